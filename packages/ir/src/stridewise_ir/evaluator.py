@@ -1,0 +1,229 @@
+"""What a kernel means, in NumPy: slow, plain, and strict about addresses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .dtypes import DType
+from .expr import Apply, Const, HeadValue, IndexValue, Load, NonNegative, Reduce, Require, Scalar, Scan
+from .index import Axis, FloorDiv, Index, Indirect, Max, Min, Mod, Sum, Symbol
+from .kernel import Attention, Convolution, Form, Kernel, Matmul, Store, Tile
+from .memory import Pointer, View
+from .node import Node, walk
+from .ops import Op, convert, evaluate, storage_type
+
+Memory: TypeAlias = Callable[[View | Pointer, Any], tuple[Any, Any]]
+"""Takes a source and an array of addresses. Returns a flat array, and where in it those addresses are."""
+
+_INDEX_OPS = {FloorDiv: np.floor_divide, Mod: np.mod, Min: np.minimum, Max: np.maximum}
+
+
+class Evaluator:
+    """Evaluates nodes at all positions at once: each axis is a dimension of the arrays."""
+
+    def __init__(
+        self,
+        numbers: Mapping[Any, Any],
+        memory: Memory | None = None,
+        ranges: Mapping[Axis, range] | None = None,
+    ) -> None:
+        self.memory = memory
+        self.ranges = ranges or {}
+        self.shape = tuple(map(len, self.ranges.values()))
+        self.faults = 0
+        self.head: Any = None
+        self._numbers = numbers
+        self._values: dict[Any, Any] = {}
+
+    def size(self, index: Index) -> int:
+        return int(self.value(index))
+
+    def value(self, root: Any) -> Any:
+        with np.errstate(all="ignore"):
+            for node in walk([root], self._values.__contains__):
+                if node not in self._values:
+                    self._values[node] = self._compute(node)
+        return self._known(root)
+
+    def _known(self, node: Any) -> Any:
+        return self._values[node] if isinstance(node, Node) else np.int64(node)
+
+    def _spread(self, array: Any, axes: Iterable[Axis]) -> Any:
+        """`array` with an element for each position of `axes`."""
+        shape = [n if axis in axes else 1 for axis, n in zip(self.ranges, self.shape)]
+        return np.broadcast_to(array, np.broadcast_shapes(np.shape(array), shape))
+
+    def _compute(self, node: Node) -> Any:
+        known = self._known
+        match node:
+            case Symbol():
+                return np.int64(self._numbers[node])
+            case Scalar():
+                return np.asarray(self._numbers[node], storage_type(node.dtype))
+            case Axis():
+                shape = [-1 if axis is node else 1 for axis in self.ranges]
+                return np.arange(self.ranges[node].start, self.ranges[node].stop).reshape(shape)
+            case Sum():
+                return sum(factor * math.prod(map(known, atoms)) for atoms, factor in node.terms)
+            case FloorDiv() | Mod() | Min() | Max():
+                return _INDEX_OPS[type(node)](known(node.left), known(node.right))
+            case Indirect():
+                return known(node.value)
+            case Const():
+                return node.array
+            case IndexValue():
+                return np.asarray(known(node.index))
+            case NonNegative():
+                return np.asarray(known(node.index) >= 0)
+            case HeadValue():
+                return self.head
+            case Apply():
+                return evaluate(node.op, [known(x) for x in node.args], node.args[-1].dtype, node.dtype)
+            case Require():
+                value, holds = known(node.value), known(node.condition)
+                self.faults |= 0 if np.all(holds) or 0 in self.shape else node.fault
+                return np.where(holds, value, value.dtype.type(0))
+            case Load():
+                address, mask = np.broadcast_arrays(self.value(node.address), self._mask(node.mask))
+                result = np.zeros(address.shape, storage_type(node.dtype))
+                if mask.any() and (node.axes or 0 not in self.shape or self._outside_empty_axes(node)):
+                    flat, where = self._locate(node.source, address[mask])
+                    result[mask] = flat[where]
+                return result
+            case Reduce() | Scan():
+                return self._fold(node)
+        raise TypeError(f"cannot evaluate {type(node).__name__}")
+
+    def _outside_empty_axes(self, node: Load) -> bool:
+        return not (isinstance(node.source, View) and 0 in map(self.size, node.source.shape))
+
+    def _mask(self, mask: Any) -> Any:
+        return np.True_ if mask is None else self.value(mask)
+
+    def _locate(self, source: View | Pointer, addresses: Any) -> tuple[Any, Any]:
+        assert self.memory is not None
+        return self.memory(source, addresses)
+
+    def _fold(self, node: Reduce | Scan) -> Any:
+        body = self._spread(self._known(node.body), node.over)
+        dims = tuple(list(self.ranges).index(axis) for axis in node.over)
+        wide = body.astype(np.float64) if node.dtype.is_float else body
+        combine: Any = np.logaddexp if node.op is Op.LOGADDEXP else node.op.reference
+        if isinstance(node, Scan):
+            result = combine.accumulate(wide, dims[0], dtype=wide.dtype)
+        elif node.op is Op.SPREAD:
+            count = max(math.prod(self.shape[d] for d in dims), 1)
+            result = np.square(wide - wide.sum(dims, keepdims=True) / count).sum(dims, keepdims=True)
+        else:
+            start = node.op.identity(node.dtype)
+            result = combine.reduce(wide, dims, dtype=wide.dtype, keepdims=True, initial=start)
+        return np.asarray(result).astype(body.dtype)
+
+    def run(self, stores: Sequence[Store]) -> None:
+        """All loads, and then all stores."""
+        pending = []
+        for store in stores:
+            parts = [self.value(store.address), self.value(store.value), self._mask(store.mask)]
+            if store.scatters:
+                parts[0] = self._spread(parts[0], self.ranges)
+            pending.append(np.broadcast_arrays(*parts))
+        for store, (address, value, mask) in zip(stores, pending):
+            if not mask.any():
+                continue
+            flat, where = self._locate(store.target, address[mask])
+            if store.combine is None:
+                flat[where] = value[mask]
+            else:
+                with np.errstate(all="ignore"):
+                    store.combine.reference.at(flat, where, value[mask])  # type: ignore[union-attr]
+
+
+def read_strided(memory: Memory, source: View | Pointer, addresses: Any) -> Any:
+    """The elements as float64."""
+    if not addresses.size:
+        return np.zeros(addresses.shape)
+    flat, where = memory(source, addresses)
+    return convert(flat[where], source.dtype, DType.FLOAT64)
+
+
+def write_strided(memory: Memory, source: View | Pointer, addresses: Any, values: Any) -> None:
+    if addresses.size:
+        flat, where = memory(source, addresses)
+        flat[where] = convert(values, DType.FLOAT64, source.dtype)
+
+
+def grid(sizes: Evaluator, shape: Sequence[Index], strides: Sequence[Index], offset: Index = 0) -> Any:
+    """The address of each element."""
+    extents = [sizes.size(n) for n in shape]
+    steps = (i * sizes.size(s) for i, s in zip(np.indices(extents, sparse=True), strides))
+    return np.asarray(sum(steps, np.full(extents, sizes.size(offset))))
+
+
+def multiply(form: Form, operands: Sequence[Any]) -> tuple[Any, Any]:
+    """The result of a product, and the statistics of attention."""
+    with np.errstate(all="ignore"):
+        match form:
+            case Matmul():
+                return operands[0] @ operands[1], None
+            case Convolution():
+                return _convolve(form, operands[0], operands[1]), None
+            case Attention():
+                return _attend(form, *operands)
+
+
+def _convolve(form: Convolution, x: Any, weight: Any) -> Any:
+    x = np.pad(x, [(0, 0), (0, 0), *((p, p) for p in form.padding)])
+    reach = tuple((k - 1) * d + 1 for k, d in zip(weight.shape[2:], form.dilation))
+    windows = np.lib.stride_tricks.sliding_window_view(x, reach, (2, 3))  # type: ignore[call-overload]
+    windows = windows[:, :, *(slice(None, None, step) for step in form.stride + form.dilation)]
+    groups = zip(np.split(windows, form.groups, 1), np.split(weight, form.groups))
+    return np.concatenate([np.einsum("nchwyx,ocyx->nohw", a, b, optimize=True) for a, b in groups], 1)
+
+
+def _attend(form: Attention, q: Any, k: Any, v: Any, mask: Any = 0.0) -> tuple[Any, Any]:
+    k, v = (np.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if form.scale is None else form.scale) + mask
+    if form.causal:
+        scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+    top = scores.max(3, keepdims=True, initial=-np.inf)
+    top = np.where(top == -np.inf, 0, top)
+    weights = np.exp(scores - top)
+    total = weights.sum(3, keepdims=True)
+    total = np.where(total == 0, 1, total)
+    return weights / total @ v, (top + np.log(total))[..., 0]
+
+
+def run_kernel(kernel: Kernel, numbers: Mapping[Any, Any], memory: Memory) -> int:
+    """Run one row of arguments, and return the faults."""
+    sizes = Evaluator(numbers)
+    looped = (*([] if kernel.serial is None else [kernel.serial]), *kernel.inner)
+    ranges = {axis: range(sizes.size(axis.extent)) for axis in kernel.outer + looped}
+    if any(not ranges[axis] for axis in kernel.outer):
+        return 0
+    parts = [ranges]
+    if kernel.limit is not None:
+        parts = []
+        for block in ranges[kernel.outer[0]]:
+            one = {kernel.outer[0]: range(block, block + 1)}
+            limit = Evaluator(numbers, None, one).value(kernel.limit).item()
+            parts.append(ranges | one | {looped[0]: ranges[looped[0]][: max(limit, 0)]})
+    faults = 0
+    for part in parts:
+        evaluator = Evaluator(numbers, memory, part)
+        if head := kernel.head:
+
+            def addresses(tile: Tile) -> Any:
+                return grid(sizes, tile.shape, tile.strides)
+
+            operands = [read_strided(memory, tile.pointer, addresses(tile)) for tile in head.operands]
+            result, statistics = multiply(head.form, operands)
+            evaluator.head = result.astype(head.operands[0].pointer.dtype.computed_as.value)
+            if head.statistics:
+                write_strided(memory, head.statistics.pointer, addresses(head.statistics), statistics)
+        evaluator.run(kernel.stores)
+        faults |= evaluator.faults
+    return faults

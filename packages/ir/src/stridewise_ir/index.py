@@ -1,0 +1,543 @@
+"""The algebra of sizes and addresses: integer polynomials over atoms that know their own range.
+
+An `Index` is a plain `int` wherever it can be. Operators simplify as they build, on proved ranges only, so equal
+addresses tend to be identical objects. Division and modulo floor, and a divisor is positive wherever it is used.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, TypeAlias
+
+from .node import Node
+
+_memoise = lru_cache(maxsize=1 << 15)
+_UNKNOWN_HINT = 1024
+
+
+class Symbolic(Node):
+    """An index that is not a plain integer."""
+
+    def __add__(self, other: Index) -> Index:
+        return _add(self, other)
+
+    def __mul__(self, other: Index) -> Index:
+        return _multiply(self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Index:
+        return _multiply(self, -1)
+
+    def __sub__(self, other: Index) -> Index:
+        return _add(self, -other)
+
+    def __rsub__(self, other: Index) -> Index:
+        return _add(-self, other)
+
+    def __floordiv__(self, other: Index) -> Index:
+        return _floordiv(self, other)
+
+    def __rfloordiv__(self, other: Index) -> Index:
+        return _floordiv(other, self)
+
+    def __mod__(self, other: Index) -> Index:
+        return _mod(self, other)
+
+    def __rmod__(self, other: Index) -> Index:
+        return _mod(other, self)
+
+    @cached_property
+    def varies(self) -> bool:
+        """Whether this may differ from element to element, unlike a size."""
+        return isinstance(self, Axis | Indirect) or any(c.varies for c in self.children)  # type: ignore[attr-defined]
+
+
+Index: TypeAlias = int | Symbolic
+Monomial: TypeAlias = tuple[Symbolic, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Symbol(Symbolic):
+    """An integer that the host knows at run time. `low` and `high` are inclusive, or None; `hint` is typical."""
+
+    name: str
+    low: int | None
+    high: int | None
+    hint: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Axis(Symbolic):
+    """A loop variable in `range(extent)`."""
+
+    number: int
+    extent: Index
+
+    def _free_axes(self, below: frozenset[Any]) -> frozenset[Any]:
+        return frozenset([self])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Indirect(Symbolic):
+    """An int64 expression used as an index. Its builder has made sure that it is in `range(bound)`."""
+
+    value: Any
+    bound: Index
+
+    def _operands(self) -> Iterable[object]:
+        return self.value, self.bound
+
+    def rebuild(self, new: Callable[[Any], Any]) -> Any:
+        return new(self.value).as_index(new(self.bound))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Binary(Symbolic):
+    left: Index
+    right: Index
+
+    def _operands(self) -> Iterable[object]:
+        return self.left, self.right
+
+    def rebuild(self, new: Callable[[Any], Any]) -> Any:
+        return _BUILDERS[type(self)](new(self.left), new(self.right))
+
+
+class FloorDiv(_Binary):
+    """Built by `//`."""
+
+
+class Mod(_Binary):
+    """Built by `%`."""
+
+
+class Min(_Binary):
+    """Built by `smaller`."""
+
+
+class Max(_Binary):
+    """Built by `larger`."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sum(Symbolic):
+    """A polynomial: pairs of a product of atoms (empty for the constant) and its coefficient."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    def _operands(self) -> Iterable[object]:
+        return dict.fromkeys(atom for atoms, _ in self.terms for atom in atoms)
+
+    def rebuild(self, new: Callable[[Any], Any]) -> Any:
+        return total(product([factor, *map(new, atoms)]) for atoms, factor in self.terms)
+
+
+def terms(index: Index) -> tuple[tuple[Monomial, int], ...]:
+    if isinstance(index, Sum):
+        return index.terms
+    if isinstance(index, int):
+        return (((), index),) if index else ()
+    return (((index,), 1),)
+
+
+def total(parts: Iterable[Index]) -> Index:
+    collected: dict[Monomial, int] = {}
+    for part in parts:
+        for atoms, factor in terms(part):
+            collected[atoms] = collected.get(atoms, 0) + factor
+    return _polynomial(collected)
+
+
+def product(factors: Iterable[Index]) -> Index:
+    result: Index = 1
+    for factor in factors:
+        result = result * factor
+    return result
+
+
+def ceil_div(a: Index, b: Index) -> Index:
+    return (a + b - 1) // b
+
+
+def smaller(a: Index, b: Index) -> Index:
+    return a if is_nonnegative(b - a) else b if is_nonnegative(a - b) else Min(a, b)
+
+
+def larger(a: Index, b: Index) -> Index:
+    return b if is_nonnegative(b - a) else a if is_nonnegative(a - b) else Max(a, b)
+
+
+def flatten(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
+    """The row-major position of `indices`."""
+    return total(i * product(shape[d + 1 :]) for d, i in enumerate(indices))
+
+
+def unflatten(position: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
+    """The inverse of `flatten`, for a position that is inside the shape."""
+    if 0 in shape:
+        return (0,) * len(shape)
+    digits = [position // product(shape[d + 1 :]) for d in range(len(shape))]
+    return tuple(
+        0 if n == 1 else digit % n if d else digit for d, (digit, n) in enumerate(zip(digits, shape))
+    )
+
+
+def axes_for(shape: Sequence[Index], first: int = 0) -> tuple[Axis, ...]:
+    return tuple(Axis(first + d, extent) for d, extent in enumerate(shape))
+
+
+def positions(axes: Iterable[Axis]) -> tuple[Index, ...]:
+    """The axes as indices: one of extent 1 is just 0."""
+    return tuple(0 if axis.extent == 1 else axis for axis in axes)
+
+
+def volume(axes: Iterable[Axis]) -> Index:
+    return product(axis.extent for axis in axes)
+
+
+@_memoise
+def stride_along(index: Index, axis: Axis) -> Index | None:
+    """How much `index` grows with each step along `axis`, or None if that is not a fixed size."""
+    stride: Index = 0
+    for atoms, factor in _by_position(index).items():
+        if atoms == (axis,):
+            stride = factor
+        elif any(axis in atom.axes for atom in atoms):
+            return None
+    return stride
+
+
+@_memoise
+def hint(index: Index) -> int:
+    """A typical value, for choices that affect speed alone. Axes count as their last position."""
+    match index:
+        case int():
+            return index
+        case Symbol():
+            return index.hint
+        case Axis():
+            return hint(index.extent) - 1
+        case Indirect():
+            return hint(index.bound) - 1
+        case Sum():
+            return sum(factor * math.prod(map(hint, atoms)) for atoms, factor in index.terms)
+        case FloorDiv() | Mod() if hint(index.right) <= 0:
+            return _UNKNOWN_HINT
+    assert isinstance(index, _Binary)
+    return int(_BUILDERS[type(index)](hint(index.left), hint(index.right)))
+
+
+# Building polynomials
+
+
+def _polynomial(collected: dict[Monomial, int]) -> Index:
+    live = [(atoms, factor) for atoms, factor in collected.items() if factor]
+    if not live:
+        return 0
+    if len(live) == 1:
+        atoms, factor = live[0]
+        if not atoms:
+            return factor
+        if factor == 1 and len(atoms) == 1:
+            return atoms[0]
+    elif (joined := _rejoin_digits(dict(live))) is not None:
+        return joined
+    live.sort(key=lambda term: (not term[0], -abs(term[1]), [atom.digest for atom in term[0]]))
+    return Sum(tuple(live))
+
+
+def _rejoin_digits(live: dict[Monomial, int]) -> Index | None:
+    """Undo a reshape: `n * (x // n) + x % n` is `x`, and `n * (x // n % m) + x % n` is `x % (n * m)`."""
+    remainders = [(atom, atoms) for atoms in live for atom in atoms if isinstance(atom, Mod)]
+    for low, atoms in remainders:
+        scale = product([live[atoms], *_without(atoms, low)])
+        quotient = low.left // low.right
+        candidates: list[tuple[Index, Index | None]] = [(quotient, None)]
+        candidates += [(high, high.right) for high, _ in remainders if high.left is quotient]
+        for high, base in candidates:
+            upper = terms(scale * low.right * high)
+            if upper and all(a != atoms and live.get(a) == factor for a, factor in upper):
+                used = {atoms, *(a for a, _ in upper)}
+                rest = _polynomial({a: factor for a, factor in live.items() if a not in used})
+                return rest + scale * (low.left if base is None else low.left % (low.right * base))
+    return None
+
+
+def _without(atoms: Monomial, atom: Symbolic) -> Monomial:
+    at = atoms.index(atom)
+    return atoms[:at] + atoms[at + 1 :]
+
+
+@_memoise
+def _add(a: Index, b: Index) -> Index:
+    return total((a, b)) if isinstance(b, Symbolic | int) else NotImplemented
+
+
+@_memoise
+def _multiply(a: Index, b: Index) -> Index:
+    if not isinstance(b, Symbolic | int):
+        return NotImplemented
+    collected: dict[Monomial, int] = {}
+    for left, x in terms(a):
+        for right, y in terms(b):
+            atoms = tuple(sorted(left + right, key=lambda atom: atom.digest))
+            collected[atoms] = collected.get(atoms, 0) + x * y
+    return _polynomial(collected)
+
+
+@_memoise
+def _by_position(index: Index) -> dict[Monomial, Index]:
+    """`index` as a polynomial in its varying atoms, whose coefficients are sizes."""
+    grouped: dict[Monomial, dict[Monomial, int]] = {}
+    for atoms, factor in terms(index):
+        varying = tuple(atom for atom in atoms if atom.varies)
+        grouped.setdefault(varying, {})[tuple(atom for atom in atoms if not atom.varies)] = factor
+    return {atoms: _polynomial(sizes) for atoms, sizes in grouped.items()}
+
+
+@_memoise
+def exact_quotient(a: Index, b: Index) -> Index | None:
+    """`a / b` if `b` divides `a` as a polynomial."""
+    if b == 0:
+        return None
+
+    def leading(index: Index) -> tuple[Monomial, int]:
+        return max(terms(index), key=lambda term: (len(term[0]), [atom.digest for atom in term[0]]))
+
+    divisor_atoms, divisor_factor = leading(b)
+    quotient: Index = 0
+    while a != 0:
+        atoms, factor = leading(a)
+        for atom in divisor_atoms:
+            if atom not in atoms:
+                return None
+            atoms = _without(atoms, atom)
+        if factor % divisor_factor:
+            return None
+        step = product([factor // divisor_factor, *atoms])
+        quotient, a = quotient + step, a - step * b
+    return quotient
+
+
+# Division
+
+
+def _split(a: Index, b: Index) -> tuple[Index, Index]:
+    """(q, r) with `a == b * q + r`, where q takes every part of `a` that is a multiple of `b`."""
+    quotient: list[Index] = []
+    for atoms, size in _by_position(a).items():
+        if (whole := exact_quotient(size, b)) is not None:
+            quotient.append(product([whole, *atoms]))
+        elif not atoms:
+            for sizes, factor in terms(size):
+                if not sizes and isinstance(b, int):
+                    quotient.append(factor // b)
+                elif (whole := exact_quotient(product([factor, *sizes]), b)) is not None:
+                    quotient.append(whole)
+    q = total(quotient)
+    return q, a - b * q
+
+
+def _is_below(r: Index, b: Index) -> bool:
+    return is_nonnegative(r) and is_nonnegative(b - 1 - r)
+
+
+def _common_unit(r: Index, b: Index) -> tuple[Index, Index, Index, Index] | None:
+    """(unit, b / unit, u, w) with `r == unit * u + w` and w in `range(unit)`."""
+    sizes = [size for atoms, size in _by_position(r).items() if atoms or not isinstance(size, int)]
+    whole = math.gcd(*(factor for _, factor in terms(b)))
+    units: list[Index] = [-size if hint(size) < 0 else size for size in sizes]
+    units += [math.gcd(whole, *(factor for _, factor in terms(size))) for size in sizes]
+    for unit in sorted(dict.fromkeys(units), key=hint, reverse=True):
+        if unit not in (1, b) and is_nonnegative(unit) and (rest := exact_quotient(b, unit)) is not None:
+            u, w = _split(r, unit)
+            if _is_below(w, unit):
+                return unit, rest, u, w
+    return None
+
+
+@_memoise
+def _floordiv(a: Index, b: Index) -> Index:
+    if b == 0:
+        return 0
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b
+    if _is_below(a, b):
+        return 0
+    q, r = _split(a, b)
+    if r == 0 or _is_below(r, b):
+        return q
+    if _is_below(r + b, b):
+        return q - 1
+    if (found := _common_unit(r, b)) is not None:
+        return q + found[2] // found[1]
+    if isinstance(r, Mod) and (base := exact_quotient(r.right, b)) is not None:
+        return q + r.left // b % base
+    for atoms, factor in terms(r):
+        if factor == 1 and len(atoms) == 1 and isinstance(inner := atoms[0], FloorDiv):
+            return q + (inner.left + (r - inner) * inner.right) // (inner.right * b)
+    return _keep_nonnegative(a, q, r, b, lambda q, r: q + FloorDiv(r, b))
+
+
+@_memoise
+def _mod(a: Index, b: Index) -> Index:
+    if b == 0:
+        return 0
+    if isinstance(a, int) and isinstance(b, int):
+        return a % b
+    if _is_below(a, b):
+        return a
+    q, r = _split(a, b)
+    if r == 0 or _is_below(r, b):
+        return r
+    if _is_below(r + b, b):
+        return r + b
+    for atoms, factor in terms(r):
+        inner = atoms[0] if len(atoms) == 1 else None
+        if isinstance(inner, Mod) and exact_quotient(inner.right * factor, b) is not None:
+            return (r + factor * (inner.left - inner)) % b
+    if (found := _common_unit(r, b)) is not None:
+        unit, rest, u, w = found
+        return unit * (u % rest) + w
+    return _keep_nonnegative(a, q, r, b, lambda _, r: Mod(r, b))
+
+
+def _keep_nonnegative(
+    a: Index, q: Index, r: Index, b: Index, build: Callable[[Index, Index], Index]
+) -> Index:
+    """Hardware divides numbers that are known to be nonnegative more cheaply, so do not split that away."""
+    return build(0, a) if is_nonnegative(a) and not is_nonnegative(r) else build(q, r)
+
+
+_BUILDERS: dict[type, Callable[[Any, Any], Any]] = {
+    FloorDiv: _floordiv,
+    Mod: _mod,
+    Min: smaller,
+    Max: larger,
+}
+
+
+# Ranges
+
+
+@_memoise
+def is_nonnegative(index: Index) -> bool:
+    """True only if that is proved, for every position of the axes and every value of the symbols."""
+    if isinstance(index, int):
+        return index >= 0
+    if value_range(index)[0] >= 0:
+        return True
+    for atoms, factor in terms(index):
+        if len(atoms) == 1 and isinstance(atom := atoms[0], Min | Max):
+            cases = (is_nonnegative(index + factor * (side - atom)) for side in (atom.left, atom.right))
+            if (any if isinstance(atom, Max) == (factor > 0) else all)(cases):
+                return True
+    if index.varies:
+        least = size_bound(index, upper=False)
+        return least is not None and is_nonnegative(least)
+    return _grows_from_nonnegative(index) or _holds_without_rounding(index)
+
+
+def _grows_from_nonnegative(size: Index) -> bool:
+    """Count each atom from its lowest value: `s * t - t` then has no negative coefficient."""
+    parts = []
+    for atoms, factor in terms(size):
+        lows = [value_range(atom)[0] for atom in atoms]
+        if -math.inf in lows:
+            return False
+        parts.append(
+            product([factor, *(Symbol(str(a.digest), 0, None, 1) + int(n) for a, n in zip(atoms, lows))])
+        )
+    return all(factor >= 0 for _, factor in terms(total(parts)))
+
+
+def _holds_without_rounding(size: Index) -> bool:
+    """Use `x - n < n * (x // n) <= x`, as in `s - 2 * (s // 2) >= 0`."""
+    for atoms, factor in terms(size):
+        if len(atoms) == 1 and isinstance(atom := atoms[0], FloorDiv) and isinstance(n := atom.right, int):
+            scaled = atom.left if factor < 0 else atom.left - n + 1
+            return is_nonnegative(n * (size - factor * atom) + factor * scaled + n - 1)
+    return False
+
+
+@_memoise
+def size_bound(index: Index, upper: bool) -> Index | None:
+    """An inclusive bound on `index` that is made of sizes alone, or None."""
+    if isinstance(index, int) or not index.varies:
+        return index
+    match index:
+        case Axis():
+            return index.extent - 1 if upper else 0
+        case Indirect():
+            return index.bound - 1 if upper else 0
+        case Mod():
+            return size_bound(index.right - 1, True) if upper else 0
+        case FloorDiv():
+            left = size_bound(index.left, upper)
+            return None if left is None or _varies(index.right) else left // index.right
+        case Min() | Max():
+            sides = [b for side in (index.left, index.right) if (b := size_bound(side, upper)) is not None]
+            if len(sides) == 2:
+                return _BUILDERS[type(index)](*sides)  # type: ignore[no-any-return]
+            return sides[0] if sides and upper == isinstance(index, Min) else None
+    parts = []
+    for atoms, size in _by_position(index).items():
+        grows = not atoms or is_nonnegative(size)
+        if not (grows or is_nonnegative(-size)) or (len(atoms) > 1 and not all(map(is_nonnegative, atoms))):
+            return None
+        bounds = [b for atom in atoms if (b := size_bound(atom, upper == grows)) is not None]
+        if len(bounds) < len(atoms):
+            return None
+        parts.append(product([size, *bounds]))
+    return total(parts)
+
+
+def _varies(index: Index) -> bool:
+    return not isinstance(index, int) and index.varies
+
+
+@_memoise
+def value_range(index: Index) -> tuple[float, float]:
+    """Inclusive numeric bounds: integers, or infinities."""
+    match index:
+        case int():
+            return index, index
+        case Symbol():
+            return (
+                -math.inf if index.low is None else index.low,
+                math.inf if index.high is None else index.high,
+            )
+        case Axis():
+            return 0, max(value_range(index.extent)[1] - 1, 0)
+        case Indirect():
+            return 0, max(value_range(index.bound)[1] - 1, 0)
+        case Sum():
+            ranges = [_term_range(atoms, factor) for atoms, factor in index.terms]
+            return sum(low for low, _ in ranges), sum(high for _, high in ranges)
+    assert isinstance(index, _Binary)
+    (low, high), (least, most) = value_range(index.left), value_range(index.right)
+    if isinstance(index, Min | Max):
+        pick = min if isinstance(index, Min) else max
+        return pick(low, least), pick(high, most)
+    if isinstance(index, Mod):
+        return 0, max(most - 1, 0)
+    least = max(least, 1)
+    return _floor(low, least if low < 0 else most), _floor(high, most if high < 0 else least)
+
+
+def _floor(a: float, b: float) -> float:
+    return a if math.isinf(a) else a // max(b, 1) if b < math.inf else -(a < 0)
+
+
+def _term_range(atoms: Monomial, factor: int) -> tuple[float, float]:
+    low: float = factor
+    high: float = factor
+    for atom in atoms:
+        corners = [x * y if x and y else 0 for x in (low, high) for y in value_range(atom)]
+        low, high = min(corners), max(corners)
+    return low, high

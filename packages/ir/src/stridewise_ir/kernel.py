@@ -1,0 +1,200 @@
+"""The one form of kernel that targets compile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from .dtypes import DType
+from .expr import Expr, Reduce, Scalar
+from .index import Axis, Index, Symbol
+from .memory import Pointer, View
+from .node import Node, rewrite, walk
+from .ops import Op
+
+
+@dataclass(frozen=True)
+class Store:
+    """Write `value` where `mask` holds, or with `combine` (ADD, MUL, MINIMUM, MAXIMUM) fold it into what is there.
+
+    Each position has an address of its own, unless the store `scatters`: then positions of the inner axes may
+    collide, and the last one wins. Positions of the outer axes never collide.
+    """
+
+    target: View | Pointer
+    indices: tuple[Index, ...]
+    value: Expr
+    mask: Expr | None = None
+    combine: Op | None = None
+    scatters: bool = False
+
+    @cached_property
+    def address(self) -> Index:
+        return self.target.address(self.indices)
+
+    @property
+    def roots(self) -> tuple[Any, ...]:
+        return *self.indices, self.value, self.mask
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset().union(*(root.axes for root in self.roots if isinstance(root, Node)))
+
+
+def roots_of(stores: Iterable[Store]) -> list[Any]:
+    return [root for store in stores for root in store.roots]
+
+
+def rewrite_stores(stores: Iterable[Store], changes: Any = None, rule: Any = None) -> tuple[Store, ...]:
+    """`rewrite` over everything in `stores` at once."""
+    stores = tuple(stores)
+    new = iter(rewrite(roots_of(stores), changes, rule))
+    return tuple(
+        replace(s, indices=tuple(next(new) for _ in s.indices), value=next(new), mask=next(new))
+        for s in stores
+    )
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """`a[batch, m, k]` and `b[batch, k, n]` give `[batch, m, n]`."""
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """`x[n, c, h, w]` and `weight[o, c / groups, kh, kw]` give `[n, o, oh, ow]`, padded with zeros."""
+
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    dilation: tuple[int, int]
+    groups: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`softmax(scale * q @ k.T + mask) @ v`, where a row with no score above -inf gives zeros.
+
+    `q[b, h, i, d]`, `k[b, g, j, d]`, `v[b, g, j, e]` and optionally `mask[b, h, i, j]` give `[b, h, i, e]`.
+    Head `x` of the queries uses head `x // (h / g)` of the keys. If `causal`, only `j <= i` counts.
+    A scale of None is `d ** -0.5`.
+    """
+
+    scale: float | None
+    causal: bool
+
+
+Form: TypeAlias = Matmul | Convolution | Attention
+
+
+@dataclass(frozen=True)
+class Tile:
+    """An operand of a head. Its first element is at the pointer.
+
+    With `panel`, it is a weight that was packed once, zero-padded, and its strides mean nothing:
+    `[batch, ceil(n / panel), k, panel]` for a matmul, `[ceil(o / panel), kh, kw, c, panel]` for a convolution.
+    """
+
+    pointer: Pointer
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    panel: int = 0
+
+
+@dataclass(frozen=True)
+class Head:
+    """A product whose result the kernel's stores read as `HeadValue`: they are its epilogue.
+
+    `statistics[b, h, i]`, if present, receives the log-sum-exp of each row of attention scores.
+    """
+
+    form: Form
+    operands: tuple[Tile, ...]
+    statistics: Tile | None = None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Independent rows over the `outer` axes, each made of `sweeps` over the `inner` axes.
+
+    Axes are listed from the largest stride to the smallest; either list may be empty, and an extent may be 0 at run
+    time. Every `Reduce` and `Scan` is over exactly the inner axes. The unit stride may be on an outer axis, as in a
+    column sum. Loads come before stores: a pointer that is both read and written is read only at the address
+    written, and no other pointer overlaps a written one. Equal kernels are equal objects, whatever their `name`.
+
+    A launcher takes the `pointers` and then the `numbers`.
+    """
+
+    outer: tuple[Axis, ...]
+    inner: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    pointers: tuple[Pointer, ...]
+    numbers: tuple[Symbol | Scalar, ...] = ()
+    serial: Axis | None = None
+    """Partial results carried across a block of rows, as for the gradient of a norm's weight.
+
+    The one outer axis then counts blocks, and this axis the rows of a block. A `Reduce` over `(serial,)` depends on
+    the inner axes, is only ever the whole value of a store, and is stored when the block ends.
+    """
+    limit: Index | None = None
+    """Where blocks are uneven: the first of `serial` and the inner axes stops here, if that is before its extent.
+
+    It depends on `outer[0]` alone, which counts blocks, and may be zero or less.
+    """
+    head: Head | None = None
+    """If present, the outer axes are the dimensions of its result, in order, and there are no inner axes.
+
+    Addresses in the stores and their loads are then affine in each axis but the second of a matmul.
+    """
+    workspace: Pointer | None = None
+    """Scratch memory of the size that `Target.workspace` asked for. It is the last of the pointers."""
+    batched: bool = False
+    """The launcher takes the arguments of many independent runs, one after the other. There are no inner axes."""
+    name: str = field(default="kernel", compare=False)
+    """An identifier that tells what it does."""
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return walk(roots_of(self.stores))
+
+    @property
+    def parameter_types(self) -> tuple[DType, ...]:
+        """How each argument of one run is passed: pointers and symbols are int64."""
+        numbers = (n.dtype if isinstance(n, Scalar) else DType.INT64 for n in self.numbers)
+        return *(DType.INT64 for _ in self.pointers), *numbers
+
+    def __str__(self) -> str:
+        from .printer import format_kernel
+
+        return format_kernel(self)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One pass over the inner axes of a row. Scans that it needs are computed along the way."""
+
+    reductions: tuple[Reduce, ...]
+    stores: tuple[Store, ...]
+
+
+def sweeps(kernel: Kernel) -> tuple[list[Sweep], list[Store]]:
+    """The passes that a row takes, in order, and the stores that then happen once for the row.
+
+    A sweep uses only the reductions of earlier ones. All stores along the inner axes are in the last, so that an
+    update in place cannot be read back; one whose pointer is never loaded may be moved earlier.
+    """
+    passes: dict[Node, int] = {}
+    reductions: dict[int, list[Reduce]] = {}
+    for node in kernel.nodes:
+        passes[node] = max((passes[child] for child in node.children), default=0)
+        if isinstance(node, Reduce) and node.over != (kernel.serial,):
+            reductions.setdefault(passes[node], []).append(node)
+            passes[node] += 1
+    along = [s for s in kernel.stores if kernel.inner and (s.scatters or not s.axes.isdisjoint(kernel.inner))]
+    needed = max((passes[root] + 1 for root in roots_of(along) if isinstance(root, Node)), default=0)
+    count = max(needed, len(reductions))
+    found = [
+        Sweep(tuple(reductions.get(n, ())), tuple(along) if n == count - 1 else ()) for n in range(count)
+    ]
+    return found, [store for store in kernel.stores if store not in along]

@@ -1,0 +1,214 @@
+"""Every stage as short text. The text of a kernel is complete: kernels that print alike are equal."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from .expr import Apply, Const, HeadValue, IndexValue, Load, NonNegative, Reduce, Require, Scalar, Scan
+from .index import Axis, FloorDiv, Indirect, Max, Min, Mod, Sum, Symbol
+from .kernel import Kernel, Store, Tile, roots_of
+from .memory import Buffer, Pointer, View, dense_strides
+from .node import Node, walk
+from .ops import Op
+from .program import Assert, Bind, Call, Compute, Formula, Free, Launch, Product, Program, Step, leaves
+
+_INFIX = {
+    Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|", Op.XOR: "^",
+    Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!=",
+}  # fmt: skip
+_LONGEST_INLINE = 60
+
+
+def format_node(root: Node) -> str:
+    lines: list[str] = []
+    text = _name_shared([root], lines)
+    return "; ".join([*lines, text(root)])
+
+
+def _name_shared(roots: list[Any], lines: list[str]) -> Callable[[Any], str]:
+    """Append a line for each value that is shared or long, and return how to spell any node."""
+    nodes = walk(roots)
+    uses = Counter(child for node in nodes for child in node.children) + Counter(roots)
+    texts: dict[Node, str] = {}
+    compound: set[Node] = set()
+
+    def text(node: Any) -> str:
+        return texts[node] if isinstance(node, Node) else str(node)
+
+    def operand(node: Any) -> str:
+        return f"({texts[node]})" if node in compound else text(node)
+
+    for node in nodes:
+        spelled = _spell(node, text, operand)
+        shared = uses[node] > 1 and isinstance(node, Apply | Load | Require)
+        if (
+            shared
+            or isinstance(node, Reduce | Scan)
+            or (len(spelled) > _LONGEST_INLINE and node not in roots)
+        ):
+            texts[node] = f"v{len(lines)}"
+            lines.append(f"{texts[node]} = {spelled}")
+        else:
+            texts[node] = spelled
+            if isinstance(node, Sum | FloorDiv | Mod | NonNegative) or getattr(node, "op", None) in _INFIX:
+                compound.add(node)
+    return text
+
+
+def _spell(node: Node, text: Callable[[Any], str], operand: Callable[[Any], str]) -> str:
+    match node:
+        case Symbol() | Scalar():
+            return node.name
+        case Axis():
+            return f"i{node.number}"
+        case Pointer():
+            return f"p{node.number}"
+        case View():
+            if node is node.buffer.whole:
+                return node.buffer.name
+            dtype = "" if node.dtype is node.buffer.dtype else f", {node.dtype}"
+            return f"{node.buffer}.view({list(node.shape)}, {list(node.strides)}, {node.offset}{dtype})"
+        case Sum():
+            parts = []
+            for atoms, factor in node.terms:
+                factors = [str(abs(factor))] * (abs(factor) != 1 or not atoms) + [operand(a) for a in atoms]
+                parts += ["-" if factor < 0 else "+", "*".join(factors)]
+            return "-" * (parts[0] == "-") + " ".join(parts[1:])
+        case FloorDiv() | Mod():
+            return f"{operand(node.left)} {'%' if isinstance(node, Mod) else '//'} {operand(node.right)}"
+        case Min() | Max():
+            return f"{type(node).__name__.lower()}({text(node.left)}, {text(node.right)})"
+        case Indirect():
+            return f"index({text(node.value)}, {text(node.bound)})"
+        case Const():
+            return (
+                node.text
+                if node.dtype.value in ("bool", "int64", "float32")
+                else f"{node.dtype}({node.text})"
+            )
+        case IndexValue():
+            return f"int64({text(node.index)})"
+        case NonNegative():
+            return f"{text(node.index)} >= 0"
+        case Load():
+            return _access(node.source, node.indices, node.mask, text)
+        case Apply() if node.op in _INFIX:
+            return f"{operand(node.args[0])} {_INFIX[node.op]} {operand(node.args[1])}"
+        case Apply():
+            name = {Op.CAST: f"{node.dtype}", Op.BITCAST: f"as_{node.dtype}"}.get(node.op, node.op.label)
+            return f"{name}({', '.join(map(text, node.args))})"
+        case Require():
+            return f"require({text(node.value)}, {text(node.condition)}, {node.fault.name})"
+        case Reduce() | Scan():
+            return f"{type(node).__name__.lower()} {node.op.label} {_ranges(node.over)}: {text(node.body)}"
+        case HeadValue():
+            return "head"
+    raise TypeError(f"no text for {type(node).__name__}")
+
+
+def _access(source: Node, indices: Iterable[Any], mask: Any, text: Callable[[Any], str]) -> str:
+    return f"{source}[{', '.join(map(text, indices))}{'' if mask is None else f' if {text(mask)}'}]"
+
+
+def _ranges(axes: Iterable[Axis]) -> str:
+    return ", ".join(f"{axis} < {axis.extent}" for axis in axes)
+
+
+def _body(stores: Iterable[Store]) -> list[str]:
+    lines: list[str] = []
+    text = _name_shared(roots_of(stores), lines)
+    for store in stores:
+        sign = f"{store.combine.label}=" if store.combine else "="
+        place = _access(store.target, store.indices, store.mask, text)
+        lines.append(f"{'scatter ' * store.scatters}{place} {sign} {text(store.value)}")
+    return lines
+
+
+def _loops(outer: Iterable[Axis], inner: tuple[Axis, ...]) -> str:
+    return f"for {_ranges(outer) or 'once'}" + f"; inner {_ranges(inner)}" * bool(inner)
+
+
+def _declare(value: Any) -> str:
+    match value:
+        case Buffer():
+            strides = "" if value.strides == dense_strides(value.shape) else f" strides {list(value.strides)}"
+            return f"{value}: {value.dtype}{list(value.shape)}{strides}" + f" on {value.device}" * (
+                value.device != "cpu"
+            )
+        case Symbol():
+            return f"{value}: {'' if value.low is None else value.low}..{'' if value.high is None else value.high} ~{value.hint}"
+        case Pointer() | Scalar():
+            return f"{value}: {value.dtype}"
+        case Tile():
+            layout = f"panels of {value.panel}" if value.panel else f"strides {list(value.strides)}"
+            return f"{value.pointer}{list(value.shape)} {layout}"
+    return "_" if value is None else str(value)
+
+
+def format_kernel(kernel: Kernel, name: str = "kernel") -> str:
+    lines = [
+        f"{'batched ' * kernel.batched}{name}({', '.join(map(_declare, kernel.pointers + kernel.numbers))}):"
+    ]
+    if head := kernel.head:
+        tiles = [
+            *map(_declare, head.operands),
+            *([f"into {_declare(head.statistics)}"] if head.statistics else []),
+        ]
+        lines.append(f"  head = {head.form} of {', '.join(tiles)}")
+    loops = _loops(kernel.outer, kernel.inner)
+    loops += "" if kernel.serial is None else f"; serial {_ranges([kernel.serial])}"
+    loops += "" if kernel.limit is None else f"; limit {kernel.limit}"
+    return "\n".join([*lines, f"  {loops}:", *(f"    {line}" for line in _body(kernel.stores))])
+
+
+def _formula(formula: Formula) -> str:
+    return formula.template.format(*map(str, formula.operands))
+
+
+def _step(step: Step, names: Mapping[Kernel, str]) -> str:
+    match step:
+        case Compute():
+            head, body = f"{_loops(step.axes, step.inner)}:", _body([step.store])
+            return f"{head} {body[0]}" if len(body) == 1 else "\n  ".join([head, *body])
+        case Call():
+            arguments = [*map(repr, step.args), *(f"{key}={value!r}" for key, value in step.kwargs.items())]
+            results = "" if step.results is None else f"{', '.join(map(_declare, leaves(step.results)))} = "
+            return f"{results}{step.function}({', '.join(arguments)})"
+        case Product():
+            bias = "" if step.bias is None else f" + {step.bias}"
+            return f"{step.result} = {step.form} of {', '.join(map(str, step.operands))}{bias}"
+        case Bind():
+            return f"{step.variable} = {_formula(step.value)}"
+        case Assert():
+            return f"assert {_formula(step.condition)}"
+        case Launch():
+            rows = ("(" + ", ".join(str(_address(x)) for x in row) + ")" for row in step.rows)
+            return names[step.kernel] + ", ".join(rows)
+        case Free():
+            return f"free {', '.join(map(str, step.values))}"
+    raise TypeError(f"no text for {type(step).__name__}")
+
+
+def _address(argument: Any) -> Any:
+    if not isinstance(argument, View):
+        return argument
+    return argument.buffer if argument.offset == 0 else f"{argument.buffer} + {argument.offset}"
+
+
+def format_program(program: Program) -> str:
+    steps = program.setup + program.steps
+    kernels = dict.fromkeys(step.kernel for step in steps if isinstance(step, Launch))
+    names = {kernel: f"{kernel.name}_{number}" for number, kernel in enumerate(kernels)}
+    known = {*program.inputs, *program.constants}
+    lines = []
+    for number, step in enumerate(steps):
+        results = list(leaves(step.results)) if isinstance(step, Call) else []
+        fresh = [x for x in step.defines if isinstance(x, Buffer) and x not in known and x not in results]
+        known.update(step.defines)
+        text = [*map(_declare, fresh), *_step(step, names).splitlines()]
+        lines += [f"  {'once: ' * (number < len(program.setup))}{line}" for line in text]
+    head = f"program({', '.join(map(_declare, program.inputs))}):"
+    body = "\n".join([head, *lines, f"  return {', '.join(map(repr, program.outputs))}"])
+    return "\n\n".join([*(format_kernel(kernel, name) for kernel, name in names.items()), body])

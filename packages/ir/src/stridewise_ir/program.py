@@ -1,0 +1,286 @@
+"""A program is a list of steps over named values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from .expr import Load, Scalar
+from .index import Axis, Index, Symbol
+from .kernel import Form, Kernel, Store
+from .memory import Buffer, Handle, View
+from .node import Node, walk
+
+Variable: TypeAlias = Buffer | Handle | Symbol | Scalar
+"""What the host program holds under a name. Names are identifiers, unique in their program."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a step came from: the graph's node, its operator, and the user's line (empty if unknown)."""
+
+    node: str
+    operator: str
+    file: str = ""
+    line: int = 0
+    code: str = ""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Step:
+    """A buffer that is neither an input, a constant nor a call's result is allocated before its first write."""
+
+    origins: tuple[Origin, ...] = ()
+
+    @property
+    def uses(self) -> tuple[Variable, ...]:
+        """What must exist before the step runs, other than the buffers that it only writes."""
+        return ()
+
+    @property
+    def defines(self) -> tuple[Variable, ...]:
+        """What the step binds or writes."""
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Compute(Step):
+    """Before scheduling: one store, at each position of `axes`.
+
+    To define a buffer, use `axes_for(buffer.shape)` and store to `buffer.whole` at their `positions`. A buffer may
+    also be written piece by piece, or filled and then scattered into, before anything else reads it. `inner` are the
+    further axes of every `Reduce` in the value, or the axis of every `Scan`, or the axes on which a scatter may
+    collide. The value may load the buffer that it writes only at the address written.
+    """
+
+    axes: tuple[Axis, ...]
+    store: Store
+    inner: tuple[Axis, ...] = ()
+
+    @property
+    def buffer(self) -> Buffer:
+        assert isinstance(self.store.target, View)
+        return self.store.target.buffer
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return walk(self.store.roots)
+
+    @cached_property
+    def uses(self) -> tuple[Variable, ...]:
+        views = [node.source for node in self.nodes if isinstance(node, Load)]
+        sizes = [axis.extent for axis in self.axes + self.inner]
+        named = [node for node in self.nodes if isinstance(node, Symbol | Scalar)]
+        return variables([views, sizes, named, _layout(self.store.target)])
+
+    @property
+    def defines(self) -> tuple[Variable, ...]:
+        return (self.buffer,)
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Step):
+    """`results = function(*args, **kwargs)`, on the host. Calls that are not products keep their order.
+
+    `function` is a dotted path from an importable module, such as "torch.ops.aten.sort.default", or a handle.
+    Arguments are lists, tuples and dicts of views, indices, scalars, handles and plain values. `results` is a
+    variable, None, or a list of those that mirrors the returned value. A result buffer is what the function allocated:
+    if it comes back with other strides than declared, the runtime copies it.
+    """
+
+    function: str | Handle
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    results: Any = None
+    writes: tuple[Buffer | Handle, ...] = ()
+    """What it changes through its arguments, as `out=` does."""
+    effect: bool = False
+    """Run it even if nothing uses the results: it checks, draws, communicates or prints."""
+    retains: bool = False
+    """It may keep its arguments after it returns, so their memory must be their own."""
+    reason: str = ""
+    """Why no generated kernel does this."""
+
+    @cached_property
+    def uses(self) -> tuple[Variable, ...]:
+        kwargs = {k: _layout(v) if k == "out" else v for k, v in self.kwargs.items()}
+        return variables([self.function, self.args, kwargs])
+
+    @cached_property
+    def defines(self) -> tuple[Variable, ...]:
+        return *(leaf for leaf in leaves(self.results) if leaf is not None), *self.writes
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Step):
+    """Before scheduling: `result = form(*operands) + bias`, by a target's own kernel or else by `library`.
+
+    `result` covers its buffer, and `bias` is broadcast to its shape. The library's call defines the same buffer,
+    through `out=` or as a result, and accepts operands of any strides.
+    """
+
+    form: Form
+    operands: tuple[View, ...]
+    result: View
+    library: Call
+    bias: View | None = None
+    statistics: View | None = None
+
+    @property
+    def uses(self) -> tuple[Variable, ...]:
+        return self.library.uses
+
+    @property
+    def defines(self) -> tuple[Variable, ...]:
+        return self.library.defines
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Python text for the host, with `math` in scope: "{0}.size(1)", "{0} <= 2 * {1}". Never a user's text."""
+
+    template: str
+    operands: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Bind(Step):
+    """Give a name to a number. It is dropped if nothing uses it."""
+
+    variable: Symbol | Scalar
+    value: Formula
+
+    @property
+    def uses(self) -> tuple[Variable, ...]:
+        return variables(self.value.operands)
+
+    @property
+    def defines(self) -> tuple[Variable, ...]:
+        return (self.variable,)
+
+
+@dataclass(frozen=True, eq=False)
+class Assert(Step):
+    """Raise RuntimeError with `message` and the operands' values, unless `condition`. Later steps stay later."""
+
+    condition: Formula
+    message: str
+
+    @property
+    def uses(self) -> tuple[Variable, ...]:
+        return variables(self.condition.operands)
+
+
+@dataclass(frozen=True, eq=False)
+class Launch(Step):
+    """After scheduling: run a kernel. A row holds a view for each pointer, then an index or scalar for each number.
+
+    Only a batched kernel has more than one row. A view stands for the address of its first element.
+    """
+
+    kernel: Kernel
+    device: str
+    rows: tuple[tuple[Any, ...], ...]
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    nbytes: Index = 0
+    """The least that it must read and write."""
+    boundaries: tuple[tuple[str, str], ...] = ()
+    """For each buffer that it reads from an earlier kernel: its name, and why the two were not fused."""
+
+    @cached_property
+    def uses(self) -> tuple[Variable, ...]:
+        return variables([self.reads, [_layout(x) for row in self.rows for x in row]])
+
+    @property
+    def defines(self) -> tuple[Variable, ...]:
+        return self.writes
+
+
+@dataclass(frozen=True, eq=False)
+class Free(Step):
+    """After scheduling: nothing later uses these."""
+
+    values: tuple[Buffer | Handle, ...]
+
+
+@dataclass(frozen=True)
+class Arena:
+    """One block of memory for private buffers. Offsets are in bytes, multiples of 64, and known on entry."""
+
+    size: Index
+    offsets: Mapping[Buffer, Index]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A function from `inputs` (None for an unused one) to `outputs` (as for a call's arguments).
+
+    Steps that write to inputs come last, and every other step sees the inputs' old values.
+    """
+
+    inputs: tuple[Variable | None, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Any, ...]
+    constants: Mapping[Buffer | Handle, Any] = field(default_factory=dict)
+    """The host objects behind some variables. They are never written or returned."""
+    setup: tuple[Step, ...] = ()
+    """After scheduling: steps to run before `steps`, and again only when an input that they use has changed."""
+    arenas: Mapping[str, Arena] = field(default_factory=dict)
+    """After scheduling, for each device."""
+
+    def __str__(self) -> str:
+        from .printer import format_program
+
+        return format_program(self)
+
+
+class CompileError(RuntimeError):
+    """A fault of the compiler, not of the user's program."""
+
+    def __init__(self, stage: str, origins: tuple[Origin, ...], cause: object) -> None:
+        self._arguments = stage, origins, str(cause)
+        places = [f"\n  {o.operator}" + f" at {o.file}:{o.line}: {o.code}" * bool(o.file) for o in origins]
+        super().__init__(f"stridewise failed in {stage}: {cause}" + "".join(list(dict.fromkeys(places))[:8]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompileError, self._arguments
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """Everything in nested lists, tuples and dicts."""
+    if isinstance(tree, list | tuple | dict):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(branch)
+    else:
+        yield tree
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, branch) for key, branch in tree.items()}
+    if isinstance(tree, list | tuple):
+        return (list if isinstance(tree, list) else tuple)(map_leaves(function, branch) for branch in tree)
+    return function(tree)
+
+
+def variables(tree: Any) -> tuple[Variable, ...]:
+    """The variables that the host needs in order to evaluate `tree`."""
+    found: list[Variable] = []
+    numbers: list[Any] = []
+    for leaf in leaves(tree):
+        if isinstance(leaf, View):
+            found.append(leaf.buffer)
+        elif isinstance(leaf, Buffer | Handle):
+            found.append(leaf)
+        numbers += _layout(leaf)
+    found += [node for node in walk(numbers) if isinstance(node, Symbol | Scalar)]
+    return tuple(dict.fromkeys(found))
+
+
+def _layout(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, View):
+        return *value.shape, *value.strides, value.offset, *value.buffer.shape, *value.buffer.strides
+    return (value,)

@@ -1,0 +1,92 @@
+"""What the scheduler and the runtime ask of a code generator."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+
+from .index import Index
+from .kernel import Kernel
+from .program import Product
+
+Launcher: TypeAlias = Callable[..., int]
+"""`launcher(context, *pointers, *numbers)` runs a kernel and returns its `Fault` bits. Pointers are integers.
+
+For CPU memory the context is `(parallel_for, threads)`: the address of a C function
+`parallel_for(begin, end, grain, task(begin, end, data), data)`, or 0 to stay on the calling thread. For CUDA memory it
+is `(stream,)`, the device is current, and a fault is a device assertion. A launcher may be called from many threads.
+"""
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The facts about a machine that scheduling depends on."""
+
+    rows_to_fill: int = 16
+    """A reduction with fewer rows than this leaves the machine idle, and is cut into blocks."""
+    columns_to_fill: int = 4096
+    """The same, where neighbouring rows are neighbours in memory and so share a vector."""
+    least_block: int = 16384
+    """The fewest elements that are worth a block of their own."""
+    longest_cached_row: int = 16384
+    """The most elements in a row that stays in registers or in the nearest cache between sweeps."""
+    carried_blocks: int = 16
+    """How many blocks of rows to use where partial results are carried across rows."""
+    work_per_byte: float = 3.0
+    """How much `Op.cost` takes as long as moving one byte."""
+    row_alignment: int = 0
+    """Odd rows of a matmul's private operands and results are padded to this many bytes, unless it is 0."""
+    largest_planned: int = 1 << 24
+    """Buffers of more bytes stay out of the arena, so that they can be freed early."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How a target wants a product to be run."""
+
+    generated: bool = False
+    """By a kernel with a head, rather than by the library."""
+    channels_last: bool = False
+    """For a convolution: give it its input and its result in that layout, and for the library its weight too."""
+    panel: int = 0
+    """For a generated kernel with a frozen weight: pack the weight in panels of this width."""
+
+
+class Target(Protocol):
+    """A code generator. The entry-point group `stridewise.targets` names a `TargetFactory` for each."""
+
+    @property
+    def traits(self) -> Traits: ...
+
+    @property
+    def fingerprint(self) -> str:
+        """All that compiled code depends on, besides the kernel: machine, settings and library versions."""
+
+    def place(self, product: Product, frozen: bool) -> Placement:
+        """`frozen` says that the second operand is the same on every call."""
+
+    def workspace(self, kernel: Kernel) -> Index:
+        """The bytes of scratch memory that the kernel needs, in terms of its numbers. They are aligned to 64."""
+
+    def source(self, kernel: Kernel) -> str:
+        """The generated code, for people to read."""
+
+    def compile(self, kernels: Sequence[Kernel]) -> list[bytes]:
+        """Code for each kernel that any process with the same fingerprint can load."""
+
+    def load(self, code: bytes) -> Launcher: ...
+
+
+TargetFactory: TypeAlias = Callable[[str, Mapping[str, Any]], Target]
+"""Takes a device, such as "cpu" or "cuda:1", and the backend's options. It must be quick."""
+
+
+@runtime_checkable
+class Chaining(Protocol):
+    """A target that can run many kernels in one native call."""
+
+    def chain(self, codes: Sequence[bytes], wiring: Sequence[Sequence[tuple[int | None, int]]]) -> Launcher:
+        """A `launcher(context, *frame)` that runs the kernels in order, and stops after one that faults.
+
+        Each argument of each kernel is given as `(slot, offset)`: it is `frame[slot] + offset`, or just `offset` if
+        the slot is None. A slot that feeds a float64 has offset 0, and feeds nothing else.
+        """
