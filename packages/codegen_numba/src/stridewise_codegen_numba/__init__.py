@@ -1,0 +1,1 @@
+"""Kernels to Numba source to machine code."""

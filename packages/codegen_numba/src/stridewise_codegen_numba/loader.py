@@ -1,0 +1,35 @@
+"""Object code to callable addresses, without importing Numba."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+
+_library_numbers = itertools.count()
+
+
+@functools.cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler()
+
+
+class Library:
+    """Object code in executable memory, for as long as this object lives.
+
+    A symbol that the process cannot supply raises `RuntimeError` here, not at the first call.
+    """
+
+    def __init__(self, code: bytes, names: Sequence[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in names:
+            builder.export_symbol(name)
+        self._tracker = builder.link(_linker(), f"kernel{next(_library_numbers)}")
+
+    def address(self, name: str) -> int:
+        return int(self._tracker[name])

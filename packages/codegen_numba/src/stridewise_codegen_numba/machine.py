@@ -1,0 +1,62 @@
+"""The processor that code is generated for."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+_X86 = "x86_64-unknown-linux-gnu"
+_AVX2 = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2"
+_AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
+
+
+@dataclass(frozen=True)
+class Machine:
+    """An LLVM triple, a processor's name, and its features as LLVM spells them (`+avx2,-avx512f`)."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    @staticmethod
+    def host() -> Machine:
+        """This processor, or the one that `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` name."""
+        triple, cpu, features = _detect()
+        cpu = os.environ.get("NUMBA_CPU_NAME", cpu)
+        features = os.environ.get("NUMBA_CPU_FEATURES", features)
+        return Machine(triple, cpu, features or _IMPLIED_FEATURES.get(cpu, ""))
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}," in f"{self.features},"
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512bw") else 32 if self.has("avx") else 16
+
+    @property
+    def registers(self) -> int:
+        """How many vector registers there are."""
+        return 32 if self.is_arm or self.has("avx512bw") else 16
+
+
+@functools.cache
+def _detect() -> tuple[str, str, str]:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system; the processor's name then implies them
+        features = ""
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
+_IMPLIED_FEATURES = {"haswell": _AVX2, "skylake-avx512": _AVX512}
+
+AVX2 = Machine(_X86, "haswell", _AVX2)
+AVX512 = Machine(_X86, "skylake-avx512", _AVX512)
+NEON = Machine("aarch64-unknown-linux-gnu", "generic", "+neon")

@@ -1,0 +1,282 @@
+"""Transcendental functions as vector polynomials, right on infinities, NaN, signed zeros and denormals.
+
+Coefficients written out are minimax fits for float32; the others are Taylor's. What has no polynomial
+here (most of float64) calls the C library lane by lane. The tests hold each function's bound in ulps.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stridewise_codegen_numba.vectors.arithmetic import (
+    absolute,
+    copysign,
+    fma,
+    maximum,
+    minimum,
+    rint,
+    trunc,
+    where,
+)
+from stridewise_codegen_numba.vectors.calls import libm
+from stridewise_codegen_numba.vectors.extension import primitive
+from stridewise_codegen_numba.vectors.lanes import any_lane
+from stridewise_codegen_numba.vectors.values import Element, Value, float32, float64, int32, int64, unify
+
+_LN2, _LOG2E = math.log(2), 1 / math.log(2)
+
+
+@dataclass(frozen=True)
+class _Format:
+    integer: Element
+    fraction_bits: int
+    bias: int
+    ln2: tuple[float, float]  # in two parts, for an exact reduction
+    expm1: Sequence[float]  # (exp(r) - 1 - r) / r**2 for |r| < ln(2) / 2
+    atanh: Sequence[float]  # (2 * atanh(s) / s - 2) / s**2 in s**2, for |s| < 0.172
+
+    @property
+    def rounder(self) -> float:
+        """Adding this rounds to a whole number, and leaves it in the low bits."""
+        return float(3 << self.fraction_bits - 1)
+
+
+def _format(
+    integer: Element, bits: int, bias: int, ln2: tuple[float, float], terms: tuple[int, int]
+) -> _Format:
+    expm1 = [1 / math.factorial(k + 2) for k in range(terms[0])]
+    return _Format(integer, bits, bias, ln2, expm1, [2 / (2 * k + 3) for k in range(terms[1])])
+
+
+_FORMATS = {
+    float32: _format(int32, 23, 127, (0.693145751953125, 1.428606820309417e-06), (6, 4)),
+    float64: _format(int64, 52, 1023, (0.6931471803691238, 1.9082149292705877e-10), (12, 10)),
+}
+_EXP = (1.0, 1.0, 0.499992316, 0.166671146, 0.0418901466, 0.00831252135)
+_EXP2 = (1.0, 0.693147203, 0.240226479, 0.0555033247, 0.00961843736, 0.00133988744, 0.000153533619)
+_ERF_ABOVE = (1.12837915, 0.190406896, 0.052748786, 0.00376563698, 0.000284883452, 2.0500876e-06)
+_ERF_BELOW = (1.0, 0.502076459, 0.114109295, 0.0149692565, 0.00116254088, 3.80917563e-05)
+_TANH_ABOVE = (1.0, 0.133826874, 0.00349745789, 2.06358256e-05, 1.33842951e-08)
+_TANH_BELOW = (1.0, 0.467160087, 0.0258843617, 0.000328851768, 7.79025094e-07)
+_ERFC = (  # erfc(x) * exp(x**2) / t in t - 1/2, where t = 2 / (2 + x)
+    *(0.510791357, 0.687160928, 0.558942963, 0.145743376, -0.172019093),
+    *(-0.10296075, 0.0973226057, 0.0465105014, -0.067491062, 0.0116839389),
+)
+_SIN = [(-1) ** k / math.factorial(2 * k + 1) for k in range(5)]
+_COS = [(-1) ** k / math.factorial(2 * k) for k in range(6)]
+_ATAN = [(-1) ** k / (2 * k + 1) for k in range(9)]
+_HALF_PI = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _clamp(x: Value, low: float, high: float) -> Value:
+    return minimum(high, maximum(low, x))
+
+
+def _scale(x: Value, rounded: Value) -> Value:
+    """`x * 2**n`, where `rounded` is n + 2 * bias + rounder. Two factors reach denormals and infinity."""
+    form = _FORMATS[x.element]
+    both = rounded.view(form.integer)
+    first = both >> 1
+    powers = [(exponent << form.fraction_bits).view(x.element) for exponent in (first, both - first)]
+    return x * powers[0] * powers[1]
+
+
+def _reduce_by_ln2(x: Value, offset: float) -> tuple[Value, Value]:
+    """x = n * ln(2) + r. Returns n + offset + rounder, and r."""
+    form = _FORMATS[x.element]
+    rounded = fma(x, _LOG2E, form.rounder + offset)
+    n = rounded - (form.rounder + offset)
+    return rounded, fma(n, -form.ln2[1], fma(n, -form.ln2[0], x))
+
+
+@primitive
+def exp(x: Value) -> Value:
+    form = _FORMATS[x.element]
+    # At the lower clamp both factors are zero, which spares masked scores the slow path of an underflow.
+    rounded, r = _reduce_by_ln2(_clamp(x, -2 * form.bias * _LN2, (form.bias + 2) * _LN2), 2 * form.bias)
+    return _scale(_polynomial(r, _EXP if x.element == float32 else [1.0, 1.0, *form.expm1]), rounded)
+
+
+@primitive
+def exp2(x: Value) -> Value:
+    if x.element != float32:
+        return libm("exp2", x)
+    x = _clamp(x, -254.0, 129.0)
+    offset = _FORMATS[float32].rounder + 254
+    rounded = x + offset
+    return _scale(_polynomial(x - (rounded - offset), _EXP2), rounded)
+
+
+@primitive
+def expm1(x: Value) -> Value:
+    form = _FORMATS[x.element]
+    rounded, r = _reduce_by_ln2(_clamp(x, -40.0, (form.bias + 1.4) * _LN2), form.bias - 1)
+    half_scale = (rounded.view(form.integer) << form.fraction_bits).view(x.element)  # 2**n may overflow
+    small = fma(r * r, _polynomial(r, form.expm1), r)
+    return where(absolute(x) < 1e-20, x, fma(small, half_scale, half_scale - 0.5) * 2.0)
+
+
+def _split_logarithm(x: Value) -> tuple[Value, Value]:
+    """x = 2**n * m, with m near 1. Returns n and log(m); for a special x the latter is the whole answer."""
+    form = _FORMATS[x.element]
+    tiny = x < 2.0 ** (1 - form.bias)
+    bits = where(tiny, x * 2.0**form.fraction_bits, x).view(form.integer)
+    lowest = (form.bias - 1 << form.fraction_bits) + int((math.sqrt(2) - 1) * 2**form.fraction_bits)
+    exponent = bits - lowest >> form.fraction_bits
+    f = (bits - (exponent << form.fraction_bits)).view(x.element) - 1.0
+    s = f / (f + 2.0)
+    square = s * s
+    log_m = fma(s, fma(square, _polynomial(square, form.atanh), -f), f)  # 2 * s is f - s * f
+    special = where(x == 0.0, -math.inf, where(x < 0.0, math.nan, x))
+    n = (exponent.convert(int32) - where(tiny, x.code.constant(form.fraction_bits, int32), 0)).convert(
+        x.element
+    )
+    return n, where((x > 0.0) & (x < math.inf), log_m, special)
+
+
+@primitive
+def log(x: Value) -> Value:
+    n, log_m = _split_logarithm(x)
+    high, low = _FORMATS[x.element].ln2
+    return fma(n, high, fma(n, low, log_m))
+
+
+@primitive
+def log2(x: Value) -> Value:
+    n, log_m = _split_logarithm(x)
+    return fma(log_m, _LOG2E, n)
+
+
+@primitive
+def log1p(x: Value) -> Value:
+    u = x + 1.0
+    lost = where((u > 0.0) & (u < math.inf), (x - (u - 1.0)) / u, 0.0)
+    return where(u == 1.0, x, log(u) + lost)
+
+
+@primitive
+def logaddexp(a: Value, b: Value) -> Value:
+    return maximum(a, b) + log1p(exp(where(a == b, 0.0, -absolute(a - b))))
+
+
+def _saturating(x: Value, reach: float, above: Sequence[float], below: Sequence[float]) -> Value:
+    """An odd rational function that is 1 from `reach` on."""
+    square = minimum(reach * reach, x * x)
+    return _clamp(x * _polynomial(square, above) / _polynomial(square, below), -1.0, 1.0)
+
+
+@primitive
+def tanh(x: Value) -> Value:
+    if x.element == float32:
+        return _saturating(x, 9.0, _TANH_ABOVE, _TANH_BELOW)
+    grown = expm1(minimum(40.0, absolute(x) * 2.0))
+    return copysign(grown / (grown + 2.0), x)
+
+
+@primitive
+def erf(x: Value) -> Value:
+    return _saturating(x, 3.92, _ERF_ABOVE, _ERF_BELOW) if x.element == float32 else libm("erf", x)
+
+
+@primitive
+def erfc(x: Value) -> Value:
+    if x.element != float32:
+        return libm("erfc", x)
+    size = minimum(11.0, absolute(x))
+    t, square = 2.0 / (size + 2.0), size * size
+    scaled = t * _polynomial(t - 0.5, _ERFC)
+    tail = fma(scaled, fma(-size, size, square), scaled) * exp(-square)  # with what `square` rounded off
+    return where(x < 0.0, 2.0 - tail, tail)
+
+
+def _trigonometric(name: str, x: Value) -> Value:
+    if x.element != float32:
+        return libm(name, x)
+    rounder = _FORMATS[float32].rounder
+    rounded = fma(x, 2 / math.pi, rounder)
+    n, r = rounded - rounder, x
+    for piece in _HALF_PI:
+        r = fma(n, -piece, r)
+    square = r * r
+    sine, cosine = where(x == 0.0, x, r) * _polynomial(square, _SIN), _polynomial(square, _COS)
+    quadrant = rounded.view(int32) + int(name == "cos")
+    odd = quadrant & 1 != 0
+    if name == "tan":
+        near = where(odd, -cosine, sine) / where(odd, sine, cosine)
+    else:
+        near = (where(odd, cosine, sine).view(int32) ^ (quadrant & 2) << 30).view(float32)
+
+    far, builder = absolute(x) > 2.0**17, x.builder
+    is_needed = any_lane(far)
+    usual = builder.block
+    with builder.if_then(is_needed.llvm, likely=False):
+        exact = where(far, libm(name, x), near)
+        rare = builder.block
+    result = builder.phi(near.llvm.type)
+    result.add_incoming(near.llvm, usual)
+    result.add_incoming(exact.llvm, rare)
+    return near.like(result)
+
+
+@primitive
+def sin(x: Value) -> Value:
+    return _trigonometric("sin", x)
+
+
+@primitive
+def cos(x: Value) -> Value:
+    return _trigonometric("cos", x)
+
+
+@primitive
+def tan(x: Value) -> Value:
+    return _trigonometric("tan", x)
+
+
+@primitive
+def atan2(y: Value, x: Value) -> Value:
+    y, x = unify(y, x)
+    if x.element != float32:
+        return libm("atan2", y, x)
+    rise, run = absolute(y), absolute(x)
+    ratio = where(rise == run, where(rise == 0.0, rise, 1.0), minimum(rise, run) / maximum(rise, run))
+    upper = ratio > math.tan(math.pi / 8)
+    t = where(upper, (ratio - 1.0) / (ratio + 1.0), ratio)
+    angle = t * _polynomial(t * t, _ATAN)
+    angle = where(upper, angle + math.pi / 4, angle)
+    angle = where(rise > run, math.pi / 2 - angle, angle)
+    return copysign(where(x.view(int32) < 0, math.pi - angle, angle), y)
+
+
+@primitive
+def power(x: Value, y: Value) -> Value:
+    x, y = unify(x, y)
+    if x.element != float32:
+        return libm("pow", x, y)
+    exponent = log2(absolute(x).convert(float64)) * y.convert(float64)
+    whole = rint(_clamp(exponent, -254.0, 130.0))
+    fraction = _clamp((exponent - whole).convert(float32), -0.5, 0.5)
+    size = _scale(_polynomial(fraction, _EXP2), whole.convert(float32) + (_FORMATS[float32].rounder + 254))
+    is_whole = trunc(y) == y
+    result = where(is_whole & (trunc(y * 0.5) != y * 0.5), copysign(size, x), size)
+    result = where((x < 0.0) & (x > -math.inf) & ~is_whole, math.nan, result)
+    return where((y == 0.0) | (x == 1.0) | (x == -1.0) & (absolute(y) == math.inf), 1.0, result)
+
+
+@primitive
+def lgamma(x: Value) -> Value:
+    return libm("lgamma", x)
+
+
+@primitive
+def fmod(x: Value, y: Value) -> Value:
+    return libm("fmod", x, y)

@@ -1,0 +1,192 @@
+"""Loads and stores. None needs more than its element's alignment, or touches a lane that is masked off.
+
+A `mask` is a vector of booleans, one boolean for all the lanes, or a count of leading lanes.
+Lanes that are masked off are loaded as zero.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+
+from stridewise_codegen_numba.vectors.extension import primitive
+from stridewise_codegen_numba.vectors.lanes import first_lanes, iota, part, transposed
+from stridewise_codegen_numba.vectors.values import (
+    ADDRESS,
+    Code,
+    Element,
+    Pointer,
+    Value,
+    boolean,
+    int32,
+    int64,
+)
+
+_I32 = ir.IntType(32)
+
+
+@primitive
+def pointer(address: Value | Pointer, element: Element) -> Pointer:
+    """An integer address, or another pointer, as a pointer to `element`."""
+    if isinstance(address, Pointer):
+        return Pointer(address.code, address.llvm, element)
+    return Pointer(address.code, address.builder.inttoptr(address.llvm, ADDRESS), element)
+
+
+@primitive
+def address_of(at: Pointer) -> Value:
+    return Value(at.code, at.code.builder.ptrtoint(at.llvm, int64.llvm()), int64, plain=True)
+
+
+@primitive
+def scratch(code: Code, element: Element, count: int) -> Pointer:
+    """Uninitialised room on the stack, until the function returns."""
+    return Pointer(code, code.stack(count * element.size), element)
+
+
+def _loaded(source: Pointer, llvm: Any, lanes: int) -> Value:
+    value = Value(source.code, llvm, source.stored, lanes)
+    return value != 0 if source.element == boolean else value
+
+
+def _to_store(target: Pointer, x: Value) -> Value:
+    if x.element != target.element and not x.plain:
+        raise TypeError(f"cannot store {x.element.name} through a pointer to {target.element.name}")
+    return x.convert(target.stored)
+
+
+def _lane_mask(code: Code, mask: Value | None, lanes: int) -> Any:
+    if mask is None:
+        return code.constant(1, boolean, lanes).as_vector()
+    return (mask.widen(lanes) if mask.element == boolean else first_lanes(mask, lanes)).as_vector()
+
+
+def _zeros(code: Code, size: int) -> Any:
+    name, module = f"zeros{size}", code.builder.module
+    if name not in module.globals:
+        zeros = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), size), name)
+        zeros.initializer, zeros.global_constant, zeros.linkage = zeros.value_type(None), True, "private"
+        zeros.align = 64
+    return code.builder.bitcast(module.globals[name], ADDRESS)
+
+
+@primitive
+def load(source: Pointer, lanes: int = 1, mask: Value | None = None) -> Value:
+    """Consecutive elements."""
+    code, stored, address = source.code, source.stored, source.llvm
+    if mask is not None and mask.element != boolean and mask.known is not None and mask.known > 0:
+        count = min(int(mask.known), lanes)  # a shorter load is faster than a masked one
+        zero = code.constant(0, source.element, count)
+        return load(source, count).shuffle([min(position, count) for position in range(lanes)], zero)
+    if mask is not None and mask.lanes == 1 and (mask.element == boolean or lanes == 1):
+        wanted = mask if mask.element == boolean else mask > 0
+        address, mask = code.builder.select(wanted.llvm, address, _zeros(code, lanes * stored.size)), None
+    if mask is None:
+        return _loaded(source, code.builder.load(address, typ=stored.llvm(lanes), align=stored.size), lanes)
+    zero = code.constant(0, stored, lanes)
+    args = address, _I32(stored.size), _lane_mask(code, mask, lanes), zero.llvm
+    return _loaded(source, code.call(f"llvm.masked.load.{zero.suffix}.p0", zero.llvm.type, *args), lanes)
+
+
+@primitive
+def store(target: Pointer, x: Value, mask: Value | None = None) -> None:
+    """Write consecutive elements."""
+    code, x = target.code, _to_store(target, x)
+    if mask is not None and mask.element != boolean and mask.known is not None and mask.known > 0:
+        x, mask = part(x, 0, min(int(mask.known), x.lanes)), None
+    typed = code.builder.bitcast(target.llvm, x.llvm.type.as_pointer())
+    if mask is None:
+        code.builder.store(x.llvm, typed, align=x.element.size)
+    elif mask.lanes == 1 and (mask.element == boolean or x.lanes == 1):
+        with code.builder.if_then((mask if mask.element == boolean else mask > 0).llvm):
+            code.builder.store(x.llvm, typed, align=x.element.size)
+    else:
+        args = x.llvm, target.llvm, _I32(x.element.size), _lane_mask(code, mask, x.lanes)
+        code.call(f"llvm.masked.store.{x.suffix}.p0", ir.VoidType(), *args)
+
+
+def _addresses(base: Pointer, offsets: Value) -> Any:
+    addresses = base.code.builder.gep(base.llvm, [offsets.llvm], source_etype=base.stored.llvm())
+    addresses.type = ir.VectorType(ADDRESS, offsets.lanes)
+    return addresses
+
+
+@primitive
+def gather(source: Pointer, offsets: Value, mask: Value | None = None) -> Value:
+    """The elements at a vector of offsets."""
+    code, lanes = source.code, offsets.lanes
+    if lanes == 1:
+        return load(source + offsets, 1, mask)
+    zero = code.constant(0, source.stored, lanes)
+    args = _addresses(source, offsets), _I32(zero.element.size), _lane_mask(code, mask, lanes), zero.llvm
+    gathered = code.call(f"llvm.masked.gather.{zero.suffix}.v{lanes}p0", zero.llvm.type, *args)
+    return _loaded(source, gathered, lanes)
+
+
+@primitive
+def scatter(target: Pointer, offsets: Value, x: Value, mask: Value | None = None) -> None:
+    """Write to a vector of offsets. Of lanes with one offset, the last wins."""
+    code, lanes = target.code, offsets.lanes
+    if lanes == 1:
+        return store(target + offsets, x, mask)
+    x = _to_store(target, x).widen(lanes)
+    args = x.llvm, _addresses(target, offsets), _I32(x.element.size), _lane_mask(code, mask, lanes)
+    code.call(f"llvm.masked.scatter.{x.suffix}.v{lanes}p0", ir.VoidType(), *args)
+
+
+def _steps(stride: Value, lanes: int) -> Value:
+    small = stride.known is not None and abs(stride.known) * lanes < 2**31
+    return iota(stride.code, int32 if small else int64, lanes) * stride
+
+
+@primitive
+def load_strided(source: Pointer, stride: Value, lanes: int, mask: Value | None = None) -> Value:
+    """Elements that lie `stride` apart. Small literal strides are loaded densely and shuffled."""
+    if mask is None or (mask.element == boolean and mask.lanes == 1):
+        if stride.known == -1:
+            return part(load(source - (lanes - 1), lanes, mask), lanes - 1, lanes, -1)
+        if stride.known in (1, 2, 3, 4) and lanes > 1:
+            # Two overlapping loads of whole vectors reach exactly from the first element to the last.
+            step, half = int(stride.known), lanes // 2
+            span, last = half * step, (lanes - 1) * step
+            low, high = load(source, span, mask), load(source + (last + 1 - span), span, mask)
+            picks = [k * step if k < half else 2 * span - 1 - last + k * step for k in range(lanes)]
+            return low.shuffle(picks, high)
+    return gather(source, _steps(stride, lanes), mask)
+
+
+@primitive
+def store_strided(target: Pointer, stride: Value, x: Value, mask: Value | None = None) -> None:
+    scatter(target, _steps(stride, x.lanes), x, mask)
+
+
+@primitive
+def transpose(target: Pointer, target_stride: Value, source: Pointer, stride: Value, size: int) -> None:
+    """Copy a square whose rows lie `stride` apart, so that its columns lie `target_stride` apart."""
+    columns = transposed([load(source + stride * row, size) for row in range(size)])
+    for position, column in enumerate(columns):
+        store(target + target_stride * position, column)
+
+
+@primitive
+def prefetch(source: Pointer, level: int = 1) -> None:
+    """Ask for a line to be brought into the cache of that level. Any address is allowed."""
+    source.code.call("llvm.prefetch.p0", ir.VoidType(), source.llvm, _I32(0), _I32(4 - level), _I32(1))
+
+
+def _atomic(operation: str, target: Pointer, number: Value) -> Value:
+    operand = number.convert(target.element).llvm
+    before = target.code.builder.atomic_rmw(operation, target.llvm, operand, "acq_rel")
+    return Value(target.code, before, target.element, plain=True).convert(int64)
+
+
+@primitive
+def atomic_add(target: Pointer, number: Value) -> Value:
+    """Add to an integer that threads share, and return what it was."""
+    return _atomic("add", target, number)
+
+
+@primitive
+def atomic_or(target: Pointer, bits: Value) -> Value:
+    return _atomic("or", target, bits)
