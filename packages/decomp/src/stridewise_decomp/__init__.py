@@ -1,0 +1,15 @@
+"""ATen graphs to smaller ATen graphs: decompositions, clean-up, partitioning and freezing."""
+
+from stridewise_decomp.cleanup import simplify
+from stridewise_decomp.freezing import fold_frozen
+from stridewise_decomp.partitioning import partition
+from stridewise_decomp.table import decomposition_table, register_decomposition, user_decompositions
+
+__all__ = [
+    "decomposition_table",
+    "fold_frozen",
+    "partition",
+    "register_decomposition",
+    "simplify",
+    "user_decompositions",
+]

@@ -1,0 +1,111 @@
+"""The private names of torch that this package needs, and the differences between its versions."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch import config as functorch_config
+from torch._functorch import partitioners
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._prims_common import is_contiguous_or_false, make_contiguous_strides_for
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+__all__ = [
+    "OpOverload",
+    "Operator",
+    "aten",
+    "contiguous_strides",
+    "fake_mode",
+    "is_backward",
+    "is_known_contiguous",
+    "is_mutating",
+    "is_view",
+    "min_cut",
+    "overloads",
+    "packet",
+    "untraced",
+]
+
+aten: Any = torch.ops.aten
+
+Operator = OpOverload | OpOverloadPacket | CustomOpDef
+
+# These share their argument's memory, though their schemas do not say so.
+_UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
+
+
+def overloads(operator: Operator) -> list[OpOverload]:
+    """The overloads that `operator` stands for: of a whole packet, those that mutate nothing."""
+    if isinstance(operator, CustomOpDef):
+        return [operator._opoverload]
+    if isinstance(operator, OpOverload):
+        return [operator]
+    if not isinstance(operator, OpOverloadPacket):
+        raise TypeError(f"expected an operator of torch.ops or of torch.library.custom_op, not {operator!r}")
+    every = (getattr(operator, name) for name in operator.overloads())
+    return [op for op in every if torch._C._dispatch_has_kernel(op.name()) and not is_mutating(op)]
+
+
+def packet(target: object) -> object:
+    """What all overloads of a node's target have in common."""
+    return target.overloadpacket if isinstance(target, OpOverload) else target
+
+
+def is_mutating(target: object) -> bool:
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def is_view(target: object) -> bool:
+    return isinstance(target, OpOverload) and (target.is_view or target.overloadpacket in _UNDECLARED_VIEWS)
+
+
+def is_backward(node: Node) -> bool:
+    """Whether autograd made this node of a joint graph."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def is_known_contiguous(x: Tensor) -> bool:
+    """Like `is_contiguous`, but false where the answer would depend on data."""
+    return bool(is_contiguous_or_false(x)) if x._has_symbolic_sizes_strides else x.is_contiguous()
+
+
+def contiguous_strides(shape: list[int]) -> tuple[int, ...]:
+    return tuple(make_contiguous_strides_for(shape))
+
+
+def untraced(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The operator's result, with no node added to the graph that is being traced."""
+    with disable_proxy_modes_tracing():
+        return operator(*args, **kwargs)
+
+
+def fake_mode(value: Tensor) -> Any:
+    """The mode in which to make more values like this `meta["val"]`."""
+    return getattr(value, "fake_mode", None) or torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def min_cut(
+    joint: GraphModule,
+    inputs: object,
+    *,
+    views: Iterable[object],
+    recomputable: Iterable[object],
+    fusible: Iterable[object],
+    **settings: Any,
+) -> tuple[GraphModule, GraphModule]:
+    """Torch's min-cut partitioner, told about more operators than the ones Inductor leaves in a graph."""
+    default_kinds = partitioners.get_default_op_list
+    kinds: Any = default_kinds()
+    kinds.view_ops.update(views)
+    kinds.recomputable_ops.update([*views, *recomputable])
+    kinds.fusible_ops.update([*kinds.recomputable_ops, *fusible])
+    partitioners.get_default_op_list = lambda: kinds
+    try:
+        # Torch's own elimination of common subexpressions imports all of Inductor's lowerings.
+        with functorch_config.patch(cse=False):
+            return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)
+    finally:
+        partitioners.get_default_op_list = default_kinds

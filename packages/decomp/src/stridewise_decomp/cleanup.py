@@ -1,0 +1,95 @@
+"""Common subexpressions and dead code, removed so that no caller can tell."""
+
+import operator
+from collections.abc import Hashable
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from stridewise_decomp._torch import OpOverload, is_backward, is_mutating, is_view
+from stridewise_decomp.seeds import seed_draws
+
+_PURE_NAMESPACES = ("aten", "prims", "stridewise")
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def simplify(module: GraphModule, *, fallback_random: bool = False) -> GraphModule:
+    """Clean up a functional ATen graph and its subgraphs, in place, and return it.
+
+    Unless `fallback_random` is set, `aten.rand` becomes a hash of a seed, which can be fused.
+    """
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            if not fallback_random:
+                seed_draws(part.graph)
+            remove_repeats_and_dead_code(part.graph)
+            part.recompile()
+    return module
+
+
+def remove_repeats_and_dead_code(graph: Graph) -> None:
+    _merge_repeats(graph)
+    for node in reversed(graph.nodes):
+        if not node.users and _is_pure(node):
+            graph.erase_node(node)
+
+
+def _merge_repeats(graph: Graph) -> None:
+    """Use the first of equal nodes for all, except where the memory of one is returned or written."""
+    owners = _memory_owners(graph)
+    returned = set(graph.output_node().all_input_nodes)
+    written = {owners[x] for node in graph.nodes if is_mutating(node.target) for x in _written_by(node)}
+    exposed = written | {owners[node] for node in returned}
+    first: dict[Hashable, Node] = {}
+    for node in graph.nodes:
+        if is_mutating(node.target):
+            first.clear()  # what was read before the write may differ after it
+        elif _is_pure(node) and node not in returned and node not in exposed:
+            earlier = first.setdefault(_identity(node), node)
+            if earlier is not node:
+                node.replace_all_uses_with(earlier)
+                graph.erase_node(node)
+
+
+def _memory_owners(graph: Graph) -> dict[Node, Node]:
+    """For each node, the node that allocated its memory."""
+    owners: dict[Node, Node] = {}
+    for node in graph.nodes:
+        borrows = is_view(node.target) or is_mutating(node.target) or node.target is operator.getitem
+        source = node.args[0] if borrows and node.args else None
+        owners[node] = owners[source] if isinstance(source, Node) else node
+    return owners
+
+
+def _written_by(node: Node) -> list[Node]:
+    if node.target is torch.ops.aten.copy_.default:
+        return node.all_input_nodes[:1]
+    return node.all_input_nodes
+
+
+def _is_pure(node: Node) -> bool:
+    """Whether the node gives a function of its arguments, and does nothing else."""
+    if node.op != "call_function" or node.meta.get("unbacked_bindings"):
+        return False
+    if isinstance(node.target, OpOverload):
+        return (
+            node.target.namespace in _PURE_NAMESPACES
+            and torch.Tag.nondeterministic_seeded not in node.target.tags
+            and not node.is_impure()
+        )
+    return node.target is operator.getitem or isinstance(node.meta.get("val"), _SYMBOLS)
+
+
+def _identity(node: Node) -> Hashable:
+    # Merging across the passes, or across the edge of a checkpoint, would change what is saved.
+    region = is_backward(node), node.meta.get("recompute"), node.meta.get("ac_graph_id")
+    keywords = tuple((name, _argument(value)) for name, value in sorted(node.kwargs.items()))
+    return node.target, _argument(node.args), keywords, region
+
+
+def _argument(value: object) -> Hashable:
+    if isinstance(value, list | tuple):
+        return tuple(map(_argument, value))
+    if isinstance(value, bool | int | float | complex):
+        return repr(value)  # 1, 1.0 and True differ, and so do 0.0 and -0.0
+    return value if isinstance(value, Node | str | torch.dtype | torch.device) else id(value)

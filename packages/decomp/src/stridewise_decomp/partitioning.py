@@ -1,0 +1,43 @@
+"""Splits AOTAutograd's joint graph into a forward and a backward graph."""
+
+from typing import Any
+
+from torch.fx import GraphModule
+
+from stridewise_decomp._torch import aten, is_backward, min_cut, packet
+from stridewise_decomp.cleanup import remove_repeats_and_dead_code, simplify
+from stridewise_decomp.operators import restride, uniform
+from stridewise_decomp.seeds import seed_draws
+
+# Torch's partitioner knows the operators that Inductor's decompositions leave. Ours leave these too.
+_VIEWS = (aten.transpose, aten._unsafe_view, aten.detach, aten.diagonal, aten.split_with_sizes, aten.unbind)
+_RECOMPUTABLE = (
+    *(aten.masked_fill, aten.copy, aten.fill, aten.tril, aten.flip, aten.constant_pad_nd),
+    *(aten.ones_like, aten.new_ones, aten.new_full, aten.amin, aten.all),
+    *(aten.leaky_relu, aten.elu, aten.hardtanh, aten.hardswish, aten.hardsigmoid, aten.mish),
+    packet(restride),
+)
+# These fuse with their neighbours, but cost more to repeat than to save.
+_FUSIBLE = (
+    *(aten.embedding, aten.index_select, aten.slice_scatter, aten.select_scatter, aten.cumsum),
+    *(aten.index_put, aten.index_add, aten.scatter_add),
+    *(aten.leaky_relu_backward, aten.elu_backward, aten.hardtanh_backward, aten.softplus_backward),
+    *(aten.hardswish_backward, aten.hardsigmoid_backward, aten.mish_backward, aten.silu_backward),
+    packet(uniform),
+)
+
+
+def partition(
+    joint: GraphModule, inputs: object, *, fallback_random: bool = False, **settings: Any
+) -> tuple[GraphModule, GraphModule]:
+    """AOTAutograd's `partition_fn`: saves as few bytes as it can, given that cheap operators fuse.
+
+    Both graphs come back as `simplify` leaves them.
+    """
+    if not fallback_random:
+        # A draw that belongs to the backward pass gets a seed of its own, each time that pass runs.
+        seed_draws(joint.graph, lambda node: not is_backward(node))
+    remove_repeats_and_dead_code(joint.graph)
+    halves = min_cut(joint, inputs, views=_VIEWS, recomputable=_RECOMPUTABLE, fusible=_FUSIBLE, **settings)
+    forward, backward = (simplify(half, fallback_random=fallback_random) for half in halves)
+    return forward, backward

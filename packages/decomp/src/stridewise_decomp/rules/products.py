@@ -1,0 +1,98 @@
+"""Products of vectors and matrices, as `mm`, `bmm` and `addmm`, or as sums where memory is the bound."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stridewise_decomp._torch import aten
+from stridewise_decomp.registry import decomposes
+from stridewise_decomp.rules.common import cast, times, widen
+
+# A matrix product of 16-bit floats would be rounded before the rest is added, so those stay whole.
+_UNROUNDED = (torch.float32, torch.float64)
+
+
+def _blend(x: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
+    """`beta * x + alpha * product`. A `beta` of zero ignores even NaN."""
+    if not product.is_floating_point():
+        beta, alpha = int(beta), int(alpha)
+    product = times(product, alpha)
+    return cast(product if beta == 0 else product + times(widen(x), beta), x.dtype)
+
+
+def _inner(a: Tensor, b: Tensor) -> Tensor:
+    products = widen(a) * b
+    return products.sum(-1, dtype=products.dtype)
+
+
+@decomposes(aten.dot.default, aten.vdot.default, aten.mv.default)
+def dot(a: Tensor, b: Tensor) -> Any:
+    return NotImplemented if a.dtype == torch.bool else cast(_inner(a, b), a.dtype)
+
+
+@decomposes(aten.addmv.default)
+def addmv(x: Tensor, matrix: Tensor, vector: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return _blend(x, _inner(matrix, vector), beta, alpha)
+
+
+@decomposes(aten.addr.default)
+def addr(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+    if x.dtype == torch.bool or not x.dtype == a.dtype == b.dtype:
+        return NotImplemented
+    return _blend(x, widen(a).unsqueeze(1) * b, beta, alpha)
+
+
+@decomposes(aten.addmm.default)
+def addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+    if (beta == 1 and alpha == 1) or alpha == 0 or a.dtype not in _UNROUNDED:
+        return NotImplemented
+    return _blend(x, a.mm(b), beta, alpha)
+
+
+@decomposes(aten.baddbmm.default)
+def baddbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+    return _blend(x, a.bmm(b), beta, alpha) if a.dtype in _UNROUNDED and alpha != 0 else NotImplemented
+
+
+@decomposes(aten.addbmm.default)
+def addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@decomposes(aten._addmm_activation.default)
+def addmm_activation(x: Tensor, a: Tensor, b: Tensor, *, use_gelu: bool = False, **factors: float) -> Tensor:
+    result = torch.addmm(x, a, b, **factors)
+    return aten.gelu(result, approximate="tanh" if x.is_cuda else "none") if use_gelu else result.relu()
+
+
+@decomposes(aten._trilinear.default)
+def trilinear(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    new_in_a: Sequence[int],
+    new_in_b: Sequence[int],
+    new_in_c: Sequence[int],
+    summed: Sequence[int],
+    unroll_dim: int = 1,
+) -> Tensor:
+    rank = a.ndim + len(new_in_a)
+
+    def names(missing: Sequence[int]) -> str:
+        return "".join(chr(ord("a") + d) for d in range(rank) if d not in [m % rank for m in missing])
+
+    kept = [
+        n
+        for n in names(())
+        if n in names(new_in_c) + names(summed) and n in names(new_in_a) + names(new_in_b)
+    ]
+    pair = torch.einsum(f"{names(new_in_a)},{names(new_in_b)}->{''.join(kept)}", widen(a), widen(b))
+    return cast(torch.einsum(f"{''.join(kept)},{names(new_in_c)}->{names(summed)}", pair, widen(c)), a.dtype)
+
+
+@decomposes(aten.linalg_cross.default)
+def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
+    x, y = widen(a), widen(b)
+    return cast(x.roll(-1, dim) * y.roll(1, dim) - x.roll(1, dim) * y.roll(-1, dim), a.dtype)

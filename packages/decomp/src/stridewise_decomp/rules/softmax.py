@@ -1,0 +1,67 @@
+"""Softmax and its relatives."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from stridewise_decomp._torch import aten
+from stridewise_decomp.registry import decomposes
+from stridewise_decomp.rules.common import cast, is_empty, widen
+
+
+def _largest(x: Tensor, dim: int) -> Tensor:
+    return x if is_empty(x) else x.amax(dim, keepdim=True)
+
+
+def _normalized_exp(shifted: Tensor, dim: int) -> Tensor:
+    weights = shifted.exp()
+    return weights * weights.sum(dim, keepdim=True).reciprocal()
+
+
+@decomposes(aten._softmax.default)
+def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    wide = widen(x)
+    result = _normalized_exp(wide - _largest(wide, dim), dim)
+    return result if half_to_float else cast(result, x.dtype)
+
+
+@decomposes(aten._safe_softmax.default)
+def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Softmax, with zeros for a row that is masked entirely."""
+    wide = widen(x := cast(x, dtype))
+    largest = _largest(wide, dim)
+    return cast(_normalized_exp(wide - largest, dim).masked_fill(largest == -math.inf, 0), x.dtype)
+
+
+@decomposes(aten._log_softmax.default)
+def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    wide = widen(x)
+    shifted = wide - _largest(wide, dim)
+    result = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    return result if half_to_float else cast(result, x.dtype)
+
+
+@decomposes(aten._softmax_backward_data.default)
+def softmax_backward(grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
+    grad, output = widen(grad), widen(output)
+    return cast(output * (grad - (grad * output).sum(dim, keepdim=True)), input_dtype)
+
+
+@decomposes(aten._log_softmax_backward_data.default)
+def log_softmax_backward(grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
+    grad = widen(grad)
+    return cast(grad - widen(output).exp() * grad.sum(dim, keepdim=True), input_dtype)
+
+
+@decomposes(aten.logsumexp.default)
+def logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+    dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
+    wide = widen(cast(x, dtype))
+    if is_empty(x):
+        return cast(wide.sum(dim, keepdim).log(), dtype)
+    largest = wide.amax(dim, keepdim=True)
+    largest = largest.masked_fill(largest.isinf(), 0)
+    result = (wide - largest).exp().sum(dim, keepdim=True).log() + largest
+    return cast(result if keepdim else result.squeeze(tuple(dim or range(x.ndim))), dtype)
