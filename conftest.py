@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -34,3 +36,24 @@ def pytest_collection_modifyitems(items):
     if marked and not has_gpu():
         for item in marked:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+class Examples(pytest.Item):
+    """The examples in one Markdown page, run in a process of their own."""
+
+    def runtest(self):
+        command = [sys.executable, self.config.rootpath / "tools/run_markdown.py", self.path]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode:
+            pytest.fail(result.stderr, pytrace=False)
+
+
+class Page(pytest.File):
+    def collect(self):
+        yield Examples.from_parent(self, name="examples")
+
+
+def pytest_collect_file(file_path, parent):
+    if file_path.suffix == ".md" and "```python\n" in file_path.read_text(encoding="utf-8"):
+        return Page.from_parent(parent, path=file_path)
+    return None
