@@ -26,10 +26,11 @@ def fold_frozen(module: GraphModule, frozen: Collection[int]) -> GraphModule:
     constant = _constant_nodes(graph, frozen)
     for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
         _, weight, bias, _, _, _, transposed, _, groups = node.args
-        # The output channels of a grouped, transposed convolution are not one dimension of its weight.
-        if weight in constant and (bias is None or bias in constant) and not (transposed and groups != 1):
-            if steps := _foldable_steps(node, constant):
-                _fold(graph, node, steps)
+        if transposed and groups != 1:
+            continue  # its output channels are not one dimension of its weight
+        is_frozen = weight in constant and (bias is None or bias in constant)
+        if is_frozen and (steps := _foldable_steps(node, constant)):
+            _fold(graph, node, steps)
     remove_repeats_and_dead_code(graph)
     module.recompile()
     return module

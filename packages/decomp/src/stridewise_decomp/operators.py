@@ -6,6 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+_WORD = 2**32 - 1
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+
 
 @torch.library.custom_op("stridewise::restride", mutates_args=(), tags=(torch.Tag.flexible_layout,))
 def _restride(x: Tensor, strides: Sequence[int]) -> Tensor:
@@ -21,22 +24,31 @@ _restride.register_autograd(lambda context, grad: (grad, None))
 def _uniform(seeds: Tensor, which: int, size: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Numbers in [0, 1) that depend on `seeds[which]` and on their logical position alone."""
     position = torch.arange(math.prod(size), device=seeds.device).view(tuple(size))
-    bits = seeds[which] + position * _signed(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = (bits ^ _shift_right(bits, shift)) * _signed(factor)
-    digits = 53 if dtype == torch.float64 else 24
-    return _shift_right(bits, 64 - digits).to(dtype) * 2.0**-digits
+    first, second = _threefry(_words(seeds[which]), _words(position))
+    if dtype == torch.float64:
+        return ((first << 21) | (second >> 11)).to(dtype) * 2.0**-53
+    return (first >> 8).to(dtype) * 2.0**-24
 
 
 _uniform.register_fake(lambda seeds, which, size, dtype: seeds.new_empty(size, dtype=dtype))
 
 
-def _signed(word: int) -> int:
-    return word - 2**64 if word >= 2**63 else word
+def _words(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x & _WORD, (x >> 32) & _WORD
 
 
-def _shift_right(bits: Tensor, count: int) -> Tensor:
-    return (bits >> count) & (2 ** (64 - count) - 1)
+def _threefry(key: tuple[Tensor, Tensor], counter: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Threefry-2x32 with 13 rounds, on 32-bit words held in int64."""
+    keys = (*key, key[0] ^ key[1] ^ 0x1BD11BDA)
+    a, b = (counter[0] + keys[0]) & _WORD, (counter[1] + keys[1]) & _WORD
+    for done in range(1, 14):
+        bits = _ROTATIONS[(done - 1) % 8]
+        a = (a + b) & _WORD
+        b = (((b << bits) & _WORD) | (b >> (32 - bits))) ^ a
+        if done % 4 == 0:
+            turn = done // 4
+            a, b = (a + keys[turn % 3]) & _WORD, (b + keys[(turn + 1) % 3] + turn) & _WORD
+    return a, b
 
 
 restride = torch.ops.stridewise.restride.default

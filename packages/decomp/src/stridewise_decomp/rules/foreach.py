@@ -25,16 +25,14 @@ def _power_sum(x: Tensor, order: float = 2, dtype: torch.dtype | None = None) ->
 
 
 _SAME_NAME = (
-    "abs acos add asin atan ceil clamp_max clamp_min clone copy cos cosh div erf erfc exp expm1 floor frac "
-    "lerp lgamma log log10 log1p log2 mm mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub "
-    "tan tanh trunc"
-).split()
+    *("abs", "acos", "add", "asin", "atan", "ceil", "clamp_max", "clamp_min", "clone", "cos", "cosh", "div"),
+    *("erf", "erfc", "exp", "expm1", "floor", "frac", "lerp", "lgamma", "log", "log10", "log1p", "log2", "mm"),
+    *("mul", "neg", "pow", "reciprocal", "round", "rsqrt", "sigmoid", "sign", "sin", "sinh", "sqrt", "sub"),
+    *("tan", "tanh", "trunc"),
+)
 
-_FOR_ONE_TENSOR: dict[str, Callable[..., Tensor]] = {name: getattr(aten, name) for name in _SAME_NAME} | {
-    "add": torch.add,
-    "sub": torch.sub,
-    "mul": torch.mul,
-    "div": torch.div,
+_FOR_ONE_TENSOR: dict[str, Callable[..., Tensor]] = {name: getattr(torch, name) for name in _SAME_NAME} | {
+    "copy": aten.copy.default,
     "addcdiv": _with_value(torch.addcdiv),
     "addcmul": _with_value(torch.addcmul),
     "maximum": _extreme(torch.maximum, torch.clamp_min),
