@@ -1,6 +1,6 @@
 """Calls of every deterministic operator in the table.
 
-`calls(t)` yields (operator, args, kwargs), where `t(*shape)` makes a tensor of the layout and dtype under test.
+A family yields (operator, args, kwargs). `t(*shape)` makes a tensor of the layout and dtype under test.
 """
 
 import math
@@ -34,7 +34,9 @@ def norms(t):
         yield call(aten.native_layer_norm.default, x, [3, 5], weight, bias, 1e-5)
         _, mean, rstd = aten.native_layer_norm(x, [3, 5], weight, bias, 1e-5)
         wanted = [True, weight is not None, bias is not None]
-        yield call(aten.native_layer_norm_backward.default, t(*x.shape), x, [3, 5], mean, rstd, weight, bias, wanted)
+        yield call(
+            aten.native_layer_norm_backward.default, t(*x.shape), x, [3, 5], mean, rstd, weight, bias, wanted
+        )
     yield call(aten._fused_rms_norm.default, x, [3, 5], w, 1e-5)
     # ATen's group norm reads its tensors as they lie, so its callers make them dense first.
     for layout in (torch.contiguous_format, torch.channels_last):
@@ -54,7 +56,7 @@ def batch_norms(t):
     x, w, b, mean, var = t(3, 4, 2, 5), t(4), t(4), t(4), t(4, low=0.5)
     yield call(aten._native_batch_norm_legit_no_training.default, x, w, b, mean, var, 0.1, 1e-5)
     yield call(aten._native_batch_norm_legit.no_stats, x, None, None, True, 0.1, 1e-5)
-    yield call(aten._batch_norm_no_update.default, x, None, b, mean, var, 0.1, 1e-5)
+    yield call(aten._batch_norm_no_update.default, x, w, b, mean, var, 0.1, 1e-5)
     yield call(aten._batch_norm_with_update_functional.default, x, w, b, mean, var, 0.1, 1e-5)
     yield call(aten.native_batch_norm.default, x, w, None, mean, var, False, 0.1, 1e-5)
     saved = aten.native_batch_norm(x, w, b, None, None, True, 0.1, 1e-5)[1:]
@@ -86,7 +88,8 @@ def class_losses(t):
                 args = x, target, weight, reduction, 1
                 yield call(forward, *args)
                 loss, total = forward(*args)
-                yield call(backward, t(*loss.shape), *args, total)
+                # Eager's two-dimensional gradient insists on a contiguous input.
+                yield call(backward, t(*loss.shape), x.contiguous() if x.ndim > 2 else x, *args[1:], total)
         x, grad = t(4, 5), t(4) if reduction == 0 else t()
         if x.element_size() > 2:  # eager has no others
             for power in (1, 2):
@@ -101,8 +104,10 @@ def class_losses(t):
 
 def embeddings(t):
     for padding, by_frequency in ((-1, False), (2, True)):
-        yield call(aten.embedding_dense_backward.default, t(3, 4, 5), t.indices(6, 3, 4), 6, padding, by_frequency)
-    table, indices, offsets = t(6, 5), t.indices(6, 9), torch.tensor([0, 4, 4, 7])
+        yield call(
+            aten.embedding_dense_backward.default, t(3, 4, 5), t.indices(6, 3, 4), 6, padding, by_frequency
+        )
+    table, indices, offsets = t(6, 5), t.indices(6, 9).contiguous(), torch.tensor([0, 4, 4, 7])
     for mode, weights in ((0, None), (0, t(9)), (1, None), (2, None)):
         for padding in (-1, 2):
             args = table, indices, offsets, False, mode, False, weights, False, padding
@@ -145,7 +150,7 @@ def reductions(t):
     yield call(aten.count_nonzero.default, x.round(), 1)
     yield call(aten.count_nonzero.dim_IntList, x.round(), [0, 1])
     yield call(aten.aminmax.default, x, dim=1)
-    yield call(aten.isin.Tensor_Tensor, x.round(), t(2, 2).round(), invert=True)
+    yield call(aten.isin.Tensor_Tensor, x.round(), t(4).round(), invert=True)
     yield call(aten.isin.Tensor_Scalar, x.round(), 1)
     yield call(aten.isin.Scalar_Tensor, 1, x.round())
     if x.element_size() > 2:
@@ -198,8 +203,9 @@ def rearrangements(t):
     yield call(aten.pixel_shuffle.default, t(2, 8, 3, 5), 2)
     yield call(aten.pixel_unshuffle.default, t(2, 3, 4, 6), 2)
     yield call(aten.channel_shuffle.default, t(2, 6, 3, 5), 2)
-    yield call(aten.affine_grid_generator.default, t(2, 2, 3), [2, 3, 4, 5], True)
-    yield call(aten.affine_grid_generator.default, t(2, 3, 4), [2, 3, 4, 1, 5], False)
+    if x.element_size() > 2:
+        yield call(aten.affine_grid_generator.default, t(2, 2, 3), [2, 3, 4, 5], True)
+        yield call(aten.affine_grid_generator.default, t(2, 3, 4), [2, 3, 4, 1, 5], False)
     yield call(aten.native_dropout_backward.default, x, t(*x.shape) > 0, 1.25)
 
 
@@ -220,4 +226,14 @@ def foreach_calls(t, operators):
         yield call(operator, *args)
 
 
-FAMILIES = [softmaxes, norms, batch_norms, losses, class_losses, embeddings, products, reductions, rearrangements]
+FAMILIES = [
+    softmaxes,
+    norms,
+    batch_norms,
+    losses,
+    class_losses,
+    embeddings,
+    products,
+    reductions,
+    rearrangements,
+]

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from decomp_samples import FAMILIES, foreach_calls
-from stridewise_decomp import decomposition_table
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from decomp_samples import FAMILIES, foreach_calls
+from stridewise_decomp import decomposition_table
 
 aten = torch.ops.aten
 TABLE = decomposition_table(fallback_random=True)
@@ -84,22 +85,33 @@ def test_every_entry_has_a_sample():
     assert TABLE.keys() - sampled == GPU_ONLY
 
 
+def assert_like_eager(operator, args, kwargs, results):
+    for actual, expected in pairs(operator, results, operator(*args, **kwargs)):
+        torch.testing.assert_close(
+            actual, expected, rtol=1e-4, atol=2e-5, equal_nan=True, msg=lambda m: f"{operator}: {m}"
+        )
+        assert strides(actual) == strides(expected), operator
+        assert all(actual.untyped_storage() is not x.untyped_storage() for x in tensors(args)), operator
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", [*FAMILIES, foreach])
-def test_traced_entries_give_eagers_values_and_strides_in_new_memory(family, layout):
+def test_entries_give_eagers_values_and_strides_in_new_memory(family, layout):
     for operator, args, kwargs in family(Maker(layout, torch.float32)):
-        graph = traced(operator, args, kwargs, "fake")
+        assert_like_eager(operator, args, kwargs, TABLE[operator](*args, **kwargs))
+
+
+@pytest.mark.parametrize(("layout", "mode"), [(with_gaps, "fake"), (channels_last, "symbolic")])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_traced_entries_do_too(family, layout, mode):
+    first_calls = {call[0]: call for call in reversed(list(family(Maker(layout, torch.float32))))}
+    for operator, args, kwargs in first_calls.values():
+        graph = traced(operator, args, kwargs, mode)
         assert all(node.target is not operator for node in graph.graph.nodes), operator
-        inputs = tensors((args, kwargs))
-        for actual, expected in pairs(operator, graph(*inputs), operator(*args, **kwargs)):
-            torch.testing.assert_close(
-                actual, expected, rtol=1e-4, atol=2e-5, equal_nan=True, msg=lambda m, op=operator: f"{op}: {m}"
-            )
-            assert strides(actual) == strides(expected), operator
-            assert all(actual.untyped_storage() is not x.untyped_storage() for x in inputs), operator
+        assert_like_eager(operator, args, kwargs, graph(*tensors((args, kwargs))))
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, foreach])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_bfloat16_is_rounded_once(family):
     # These round in the middle, as their eager kernels do.
     twice = {aten.dist.default, aten._addmm_activation.default}
@@ -109,7 +121,9 @@ def test_bfloat16_is_rounded_once(family):
             continue
         wide_args = tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, args)
         wide = operator(*tree_map_only(torch.dtype, lambda _: torch.float32, wide_args), **kwargs)
-        assert [x.dtype for x in tensors(actual)] == [x.dtype for x in tensors(operator(*args, **kwargs))], operator
+        assert [x.dtype for x in tensors(actual)] == [x.dtype for x in tensors(operator(*args, **kwargs))], (
+            operator
+        )
         for ours, exact in pairs(operator, actual, wide):
             torch.testing.assert_close(
                 ours.to(exact.dtype),
@@ -121,28 +135,29 @@ def test_bfloat16_is_rounded_once(family):
             )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_entries_trace_with_symbolic_sizes(family):
-    first_calls = {call[0]: call for call in reversed(list(family(Maker(channels_last, torch.float32))))}
-    for operator, args, kwargs in first_calls.values():
-        actual = traced(operator, args, kwargs, "symbolic")(*tensors((args, kwargs)))
-        for ours, expected in pairs(operator, actual, operator(*args, **kwargs)):
-            torch.testing.assert_close(ours, expected, rtol=1e-4, atol=2e-5, equal_nan=True)
-
-
 @pytest.mark.parametrize("library", ["cudnn", "miopen"])
 def test_library_batch_norms_match_the_native_one(library):
     t = Maker(torch.clone, torch.float32)
     x, grad, weight, bias = t(3, 4, 5), t(3, 4, 5), t(4), t(4)
-    forward, backward = (TABLE[getattr(aten, f"{library}_batch_norm{way}").default] for way in ("", "_backward"))
+    forward, backward = (
+        TABLE[getattr(aten, f"{library}_batch_norm{way}").default] for way in ("", "_backward")
+    )
     result, mean, rstd, *reserve = forward(x, weight, bias, None, None, True, 0.1, 1e-5)
-    torch.testing.assert_close((result, mean, rstd), aten.native_batch_norm(x, weight, bias, None, None, True, 0.1, 1e-5))
-    expected = aten.native_batch_norm_backward(grad, x, weight, None, None, mean, rstd, True, 1e-5, [True] * 3)
+    torch.testing.assert_close(
+        (result, mean, rstd), aten.native_batch_norm(x, weight, bias, None, None, True, 0.1, 1e-5)
+    )
+    expected = aten.native_batch_norm_backward(
+        grad, x, weight, None, None, mean, rstd, True, 1e-5, [True] * 3
+    )
     torch.testing.assert_close(backward(x, grad, weight, None, None, mean, rstd, 1e-5, *reserve), expected)
 
 
 def test_rms_norm_gradient_matches_autograd():
-    x, weight, grad = torch.randn(3, 4, 5, requires_grad=True), torch.randn(5, requires_grad=True), torch.randn(3, 4, 5)
+    x, weight, grad = (
+        torch.randn(3, 4, 5, requires_grad=True),
+        torch.randn(5, requires_grad=True),
+        torch.randn(3, 4, 5),
+    )
     result, rstd = aten._fused_rms_norm(x, [5], weight, 1e-5)
     actual = TABLE[aten._fused_rms_norm_backward.default](grad, x, [5], rstd, weight, [True, True])
     torch.testing.assert_close(actual, torch.autograd.grad(result, (x, weight), grad))

@@ -9,7 +9,7 @@ from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._prims_common import is_contiguous_or_false, make_contiguous_strides_for
+from torch._prims_common import is_contiguous_or_false, make_contiguous_strides_for, suggest_memory_format
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
@@ -20,6 +20,7 @@ __all__ = [
     "contiguous_strides",
     "fake_mode",
     "is_backward",
+    "is_channels_last",
     "is_known_contiguous",
     "is_mutating",
     "is_view",
@@ -70,6 +71,11 @@ def is_backward(node: Node) -> bool:
 def is_known_contiguous(x: Tensor) -> bool:
     """Like `is_contiguous`, but false where the answer would depend on data."""
     return bool(is_contiguous_or_false(x)) if x._has_symbolic_sizes_strides else x.is_contiguous()
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """Whether ATen's kernels take `x` for channels last, gaps or not."""
+    return bool(suggest_memory_format(x) != torch.contiguous_format)
 
 
 def contiguous_strides(shape: list[int]) -> tuple[int, ...]:

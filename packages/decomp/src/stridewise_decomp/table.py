@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from stridewise_decomp import rules  # noqa: F401  (importing the rules enters them)
 from stridewise_decomp._torch import Operator, OpOverload, is_mutating, is_view, overloads
-from stridewise_decomp.registry import DETERMINISTIC, RANDOM, Body, Decomposition, with_layout_of
+from stridewise_decomp.layouts import Decomposition, with_layout_of
+from stridewise_decomp.registry import DETERMINISTIC, RANDOM, Body
 
 _USERS: dict[OpOverload, Decomposition] = {}
 

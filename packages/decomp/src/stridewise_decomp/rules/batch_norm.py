@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stridewise_decomp._torch import aten
+from stridewise_decomp.layouts import format_of
 from stridewise_decomp.registry import decomposes
 from stridewise_decomp.rules.common import along, cast, is_empty, plus, times, widen
 from stridewise_decomp.rules.norms import Gradients, statistics_dtype
@@ -42,7 +43,7 @@ def _with_batch_statistics(
     return cast(plus(scaled, None if bias is None else along(bias, 1, x.ndim)), x.dtype), mean, rstd, variance
 
 
-@decomposes(aten._native_batch_norm_legit_functional.default)
+@decomposes(aten._native_batch_norm_legit_functional.default, cpu_layout=format_of(0))
 def batch_norm_and_update(
     x: Tensor,
     weight: Tensor | None,
@@ -64,7 +65,7 @@ def batch_norm_and_update(
     return result, cast(mean, dtype), cast(rstd, dtype), *updated
 
 
-@decomposes(aten._native_batch_norm_legit.no_stats)
+@decomposes(aten._native_batch_norm_legit.no_stats, cpu_layout=format_of(0))
 def batch_norm_without_running_statistics(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, momentum: float, eps: float
 ) -> Any:
@@ -75,7 +76,7 @@ def batch_norm_without_running_statistics(
     return result, cast(mean, dtype), cast(rstd, dtype)
 
 
-@decomposes(aten._native_batch_norm_legit_no_training.default)
+@decomposes(aten._native_batch_norm_legit_no_training.default, cpu_layout=format_of(0))
 def batch_norm_in_inference(
     x: Tensor,
     weight: Tensor | None,
@@ -88,7 +89,7 @@ def batch_norm_in_inference(
     return _with_running_statistics(x, weight, bias, running_mean, running_var, eps)
 
 
-@decomposes(aten.native_batch_norm.default, aten.miopen_batch_norm.default)
+@decomposes(aten.native_batch_norm.default, aten.miopen_batch_norm.default, cpu_layout=format_of(0))
 def batch_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -118,18 +119,20 @@ def cudnn_batch_norm(x: Tensor, *others: Any) -> Any:
     return _with_reserve(batch_norm(x, *others), x)
 
 
-@decomposes(aten._batch_norm_no_update.default)
+@decomposes(aten._batch_norm_no_update.default, cpu_layout=format_of(0))
 def batch_norm_no_update(x: Tensor, *others: Any) -> Any:
     return _with_reserve(batch_norm_in_inference(x, *others), x)
 
 
-@decomposes(aten._batch_norm_with_update_functional.default)
+@decomposes(aten._batch_norm_with_update_functional.default, cpu_layout=format_of(0))
 def batch_norm_with_update(x: Tensor, *others: Any) -> Any:
     *tensors, momentum, eps = others
     return _with_reserve(batch_norm_and_update(x, *tensors, training=True, momentum=momentum, eps=eps), x)
 
 
-@decomposes(aten.native_batch_norm_backward.default, aten.batch_norm_backward.default)
+@decomposes(
+    aten.native_batch_norm_backward.default, aten.batch_norm_backward.default, cpu_layout=format_of(1)
+)
 def batch_norm_backward(
     grad: Tensor,
     x: Tensor,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from stridewise_decomp._torch import aten
+from stridewise_decomp.layouts import contiguous
 from stridewise_decomp.registry import decomposes
 from stridewise_decomp.rules.common import cast, is_empty, positions, require, times, widen
 
@@ -34,7 +35,7 @@ def mse_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
     return _reduced(error * error, reduction, dtype)
 
 
-@decomposes(aten.mse_loss_backward.default)
+@decomposes(aten.mse_loss_backward.default, cpu_layout=contiguous)
 def mse_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
     return _chained(grad, _difference(x, target)[0] * 2, reduction, x.dtype)
 
@@ -46,7 +47,7 @@ def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int = MEAN, beta: float
     return _reduced(torch.where(size < beta, size * size * 0.5 / beta, size - 0.5 * beta), reduction, dtype)
 
 
-@decomposes(aten.smooth_l1_loss_backward.default)
+@decomposes(aten.smooth_l1_loss_backward.default, cpu_layout=contiguous)
 def smooth_l1_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
     return _chained(grad, (_difference(x, target)[0] / beta).clamp(-1, 1), reduction, x.dtype)
 
@@ -59,7 +60,7 @@ def huber_loss(x: Tensor, target: Tensor, reduction: int = MEAN, delta: float = 
     return _reduced(losses, reduction, dtype)
 
 
-@decomposes(aten.huber_loss_backward.default)
+@decomposes(aten.huber_loss_backward.default, cpu_layout=contiguous)
 def huber_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
     return _chained(grad, _difference(x, target)[0].clamp(-delta, delta), reduction, x.dtype)
 
@@ -127,7 +128,7 @@ def _weights_of(classes: Tensor, weight: Tensor | None) -> Tensor | None:
     return None if weight is None else widen(aten.embedding(weight.reshape(-1, 1), classes).squeeze(-1))
 
 
-@decomposes(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+@decomposes(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default, cpu_layout=contiguous)
 def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int) -> Any:
     if is_empty(x):
         return NotImplemented
@@ -186,7 +187,7 @@ def multi_margin_loss(
     return _reduced(losses.reshape(target.shape), reduction, x.dtype)
 
 
-@decomposes(aten.multi_margin_loss_backward.default)
+@decomposes(aten.multi_margin_loss_backward.default, cpu_layout=contiguous)
 def multi_margin_loss_backward(
     grad: Tensor,
     x: Tensor,
@@ -230,7 +231,7 @@ def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Any:
     return _reduced(losses, reduction, x.dtype), cast(is_target, x.dtype).reshape(target.shape)
 
 
-@decomposes(aten.multilabel_margin_loss_backward.default)
+@decomposes(aten.multilabel_margin_loss_backward.default, cpu_layout=contiguous)
 def multilabel_margin_loss_backward(
     grad: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor
 ) -> Any:

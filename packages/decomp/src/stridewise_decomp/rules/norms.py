@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from stridewise_decomp._torch import aten
+from stridewise_decomp.layouts import contiguous, format_of
 from stridewise_decomp.registry import decomposes
 from stridewise_decomp.rules.common import cast, is_empty, plus, sum_over, times, widen
 
@@ -44,7 +45,7 @@ def layer_norm(
     return cast(plus(times(normal, weight), bias), x.dtype), cast(mean, dtype), cast(rstd, dtype)
 
 
-@decomposes(aten.native_layer_norm_backward.default)
+@decomposes(aten.native_layer_norm_backward.default, cpu_layout=contiguous)
 def layer_norm_backward(
     grad: Tensor,
     x: Tensor,
@@ -104,7 +105,7 @@ def _per_channel(parameter: Tensor | None, grouped: Tensor) -> Tensor | None:
     return None if parameter is None else parameter.view(*grouped.shape[1:3], *[1] * (grouped.ndim - 3))
 
 
-@decomposes(aten.native_group_norm.default)
+@decomposes(aten.native_group_norm.default, cpu_layout=format_of(0))
 def group_norm(
     x: Tensor,
     weight: Tensor | None,

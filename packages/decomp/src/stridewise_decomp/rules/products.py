@@ -19,7 +19,7 @@ def _blend(x: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
     if not product.is_floating_point():
         beta, alpha = int(beta), int(alpha)
     product = times(product, alpha)
-    return cast(product if beta == 0 else product + times(widen(x), beta), x.dtype)
+    return cast(product if beta == 0 else times(widen(x), beta) + product, x.dtype)
 
 
 def _inner(a: Tensor, b: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def addmv(x: Tensor, matrix: Tensor, vector: Tensor, *, beta: float = 1, alpha: 
     return _blend(x, _inner(matrix, vector), beta, alpha)
 
 
-@decomposes(aten.addr.default)
+@decomposes(aten.addr.default, cpu_layout=lambda result, args: args[0].expand(result.shape).dim_order())
 def addr(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
     if x.dtype == torch.bool or not x.dtype == a.dtype == b.dtype:
         return NotImplemented

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from stridewise_decomp._torch import Operator, aten
-from stridewise_decomp.registry import RANDOM, Decomposition, decomposes
+from stridewise_decomp.layouts import Decomposition
+from stridewise_decomp.registry import RANDOM, decomposes
 from stridewise_decomp.rules.common import HALVES, cast, require, times, widen
 
 
@@ -200,7 +201,7 @@ def dropout(x: Tensor, p: float, training: bool | None) -> Any:
     return dropout_backward(x, kept, 0.0 if p == 1 else 1 / (1 - p)), kept
 
 
-@decomposes(aten.native_dropout_backward.default)
+@decomposes(aten.native_dropout_backward.default, own_layout=True)
 def dropout_backward(grad: Tensor, kept: Tensor, scale: float) -> Tensor:
     return grad * kept * scale  # the first product is exact, so even 16-bit floats round once
 

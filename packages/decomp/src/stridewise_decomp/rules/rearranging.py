@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stridewise_decomp._torch import aten
+from stridewise_decomp.layouts import format_of
 from stridewise_decomp.registry import decomposes
 from stridewise_decomp.rules.common import cast, widen
 
@@ -119,7 +120,7 @@ def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
     return tiles.reshape(*batch, channels * factor**2, height // factor, width // factor)
 
 
-@decomposes(aten.channel_shuffle.default)
+@decomposes(aten.channel_shuffle.default, cpu_layout=format_of(0))
 def channel_shuffle(x: Tensor, groups: int) -> Tensor:
     return x.view(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]).transpose(1, 2).reshape(x.shape)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from stridewise_decomp._torch import aten
+from stridewise_decomp.layouts import contiguous
 from stridewise_decomp.registry import decomposes
 from stridewise_decomp.rules.common import cast, is_empty, widen
 
@@ -127,7 +128,7 @@ def is_among(x: Tensor, candidates: Tensor, *, assume_unique: bool = False, inve
     return ~found if invert else found
 
 
-@decomposes(aten.isin.Tensor_Scalar)
+@decomposes(aten.isin.Tensor_Scalar, cpu_layout=contiguous)
 def is_scalar(x: Tensor, candidate: float, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
     return x != candidate if invert else x == candidate
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stridewise_decomp._torch import aten
+from stridewise_decomp.layouts import contiguous
 from stridewise_decomp.registry import decomposes
 from stridewise_decomp.rules.common import cast, is_empty, widen
 
@@ -49,7 +50,7 @@ def softmax_backward(grad: Tensor, output: Tensor, dim: int, input_dtype: torch.
     return cast(output * (grad - (grad * output).sum(dim, keepdim=True)), input_dtype)
 
 
-@decomposes(aten._log_softmax_backward_data.default)
+@decomposes(aten._log_softmax_backward_data.default, cpu_layout=contiguous)
 def log_softmax_backward(grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
     grad = widen(grad)
     return cast(grad - widen(output).exp() * grad.sum(dim, keepdim=True), input_dtype)
