@@ -1,0 +1,1 @@
+"""Random tensor programs, on which eager and every target must agree. Run `python -m fuzz --help`."""

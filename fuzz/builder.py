@@ -1,0 +1,292 @@
+"""Grows a program line by line, and keeps only lines that have one right answer in every call."""
+
+import enum
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from .program import Input, Line, Program, names_in
+
+CALLS = 2
+MOST_ELEMENTS = 600_000
+LARGEST_ROUNDED = 1e4
+FLOATS = [torch.float32] * 6 + [torch.float64, torch.bfloat16, torch.float16]
+INTEGERS = [torch.int64, torch.int64, torch.int32, torch.int32, torch.int16, torch.int8, torch.uint8]
+SIZES = [1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 16, 17, 23, 32, 33, 65]
+LARGE_SHAPES = [
+    (70001,),
+    (3, 40000),
+    (20011, 3),
+    (300, 257),
+    (1024, 96),
+    (2, 130, 300),
+    (40, 35, 64),
+    (5, 17000),
+]
+
+Shapes = Sequence[Sequence[int]]
+"""A shape for each call."""
+
+
+class Kind(enum.Enum):
+    EXACT = "continuous, and the same bits from any correct compiler"
+    STEP = "exact, but it would turn a rounding error in an operand into a large one"
+    KINK = "exact and continuous, with a gradient that is a step"
+    SUM = "exact where every partial sum is"
+    ROUNDED = "correct within a few units in the last place"
+
+
+class Unsuitable(Exception):
+    """This attempt at a line is given up."""
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    tensors: tuple[torch.Tensor, ...]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def shapes(self) -> list[list[int]]:
+        return [list(t.shape) for t in self.tensors]
+
+    @property
+    def rank(self) -> int:
+        return self.tensors[0].dim()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensors[0].dtype
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.is_floating_point
+
+    @property
+    def storages(self) -> set[int]:
+        return {t.untyped_storage()._cdata for t in self.tensors}
+
+    def sizes(self, dim: int) -> list[int]:
+        return [t.shape[dim] for t in self.tensors]
+
+    def shapes_with(self, dim: int, sizes: Sequence[int]) -> list[list[int]]:
+        return [[*shape[:dim], n, *shape[dim + 1 :]] for shape, n in zip(self.shapes, sizes)]
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted((s, n) for n, s in zip(tensor.shape, tensor.stride()) if n > 1):
+        if stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def adds_up_exactly(operands: Sequence[Value]) -> bool:
+    """Whether float32 holds every sum of these values, or of their products."""
+    for tensors in zip(*(x.tensors for x in operands)):
+        numbers = [t.detach() for t in tensors if t.is_floating_point() and t.numel()]
+        if any(t.element_size() < 4 or not torch.equal(t * 4, (t * 4).round()) for t in numbers):
+            return False
+        bound = math.prod(max(1.0, 4 * t.abs().max().item()) for t in numbers)
+        if not bound * max((t.numel() for t in tensors), default=0) < 2**24:
+            return False
+    return True
+
+
+class Builder:
+    def __init__(self, source: random.Random) -> None:
+        self.random = source
+        self.dynamic = self.chance(0.25)
+        self.trains = self.chance(0.2)
+        self.inputs: dict[str, tuple[Input, ...]] = {}
+        self.lines: list[Line] = []
+        self.replay()
+        self.new_input(self.first_shapes(), torch.float32 if self.trains else None)
+
+    # Choices
+
+    def chance(self, probability: float) -> bool:
+        return self.random.random() > 1 - probability
+
+    def one_of(self, *choices):
+        return self.random.choice(choices)
+
+    def any_dtype(self) -> torch.dtype:
+        if self.chance(0.3):
+            return self.one_of(*INTEGERS, torch.bool)
+        return self.one_of(*(FLOATS[:-2] if self.trains else FLOATS))
+
+    def any_sizes(self, choices: Sequence[int] = SIZES) -> list[int]:
+        """One dimension's size in each call."""
+        first = self.one_of(*choices)
+        grows = self.dynamic and first > 1
+        return [first] + [first + self.one_of(0, 1, 2, 4, 6, 16) * grows for _ in range(CALLS - 1)]
+
+    def first_shapes(self) -> Shapes:
+        if self.chance(0.08):
+            dimensions = [self.any_sizes([n]) for n in self.one_of(*LARGE_SHAPES)]
+        else:
+            rank = self.one_of(2, 2, 2, 3, 3, 3, 1, 4, 4)
+            choices = [0] * self.chance(0.05) + (SIZES[:12] if rank == 4 else SIZES)
+            dimensions = [self.any_sizes(choices) for _ in range(rank)]
+        return list(zip(*dimensions))
+
+    def pick(self, suits: Callable[[Value], bool] = lambda x: True, rank: int = 0) -> Value:
+        """A value of at least this rank. Recent ones are likelier, so that lines form chains."""
+        fitting = [x for x in reversed(self.values.values()) if x.rank >= rank and suits(x)]
+        if not fitting:
+            raise Unsuitable
+        return fitting[min(self.random.randrange(len(fitting)) for _ in range(3))]
+
+    def pick_writable(self, rank: int = 0) -> Value:
+        return self.pick(lambda x: not any(map(overlaps_itself, x.tensors)), rank)
+
+    def dim(self, x: Value) -> int:
+        return self.random.randrange(x.rank)
+
+    def shaped(self, shapes: Shapes, dtype: torch.dtype | None = None, broadcast: bool = False) -> Value:
+        """An old value or a new input that has these shapes, or broadcasts to them."""
+
+        def fits(x: Value) -> bool:
+            return dtype in (None, x.dtype) and all(
+                len(have) <= len(want) and all(a in (1, b) for a, b in zip(have[::-1], want[::-1]))
+                if broadcast
+                else have == list(want)
+                for have, want in zip(x.shapes, shapes)
+            )
+
+        old = [x for x in self.values.values() if fits(x)]
+        if old and self.chance(0.6):
+            return self.one_of(*old)
+        if broadcast and self.chance(0.5):
+            kept = [not self.chance(0.4) for _ in shapes[0]]
+            dropped = self.random.randint(0, [*kept, True].index(True))
+            shapes = [[n if keep else 1 for n, keep in zip(shape, kept)][dropped:] for shape in shapes]
+        return self.new_input(shapes, dtype)
+
+    def index(
+        self, shapes: Shapes, limits: Sequence[int], *, negative=False, int32=False, distinct=False
+    ) -> Value:
+        if 0 in limits or (distinct and any(shape[0] > n for shape, n in zip(shapes, limits))):
+            raise Unsuitable
+        bounds = [(-n * negative, 0 if distinct and negative else n) for n in limits]
+        dtype = torch.int32 if int32 and self.chance(0.25) else torch.int64
+        return self.new_input(shapes, dtype, "distinct" if distinct else "indices", bounds)
+
+    def new_input(self, shapes: Shapes, dtype=None, values=None, bounds=((0, 0),) * CALLS) -> Value:
+        if max(map(math.prod, shapes)) > MOST_ELEMENTS:
+            raise Unsuitable
+        dtype = dtype or self.any_dtype()
+        values = values or self.one_of(
+            *["coarse"] * 6, "fine", "fine", "fine", "coarse" if self.trains else "special"
+        )
+        order = list(reversed(range(len(shapes[0]))))
+        if self.chance(0.4):
+            self.random.shuffle(order)
+        irregular = self.chance(0.35)
+        steps = [self.one_of(1, 1, 1, 2, 3, int(values == "distinct")) if irregular else 1 for _ in order]
+        gaps = [self.one_of(0, 0, 1, 5) * irregular for _ in order]
+        requires_grad = self.trains and dtype.is_floating_point and not self.chance(0.2)
+        specs = []
+        for shape, bound in zip(shapes, bounds):
+            strides, reach = [0] * len(shape), 1
+            for dim, step, gap in zip(order, steps, gaps):
+                strides[dim] = reach * step
+                reach = reach * max(step * shape[dim], 1) + gap
+            offset, seed = self.one_of(0, 16, 1, 3, 10), self.random.randrange(1000)
+            specs.append(
+                Input(tuple(shape), tuple(strides), offset, dtype, values, seed, bound, requires_grad)
+            )
+        name = f"x{len(self.inputs)}"
+        self.inputs[name] = tuple(specs)
+        value = Value(name, tuple(spec.make() for spec in specs))
+        self.bind(value, pickable=values not in ("indices", "distinct"))
+        return value
+
+    # Running lines in eager
+
+    def bind(self, value: Value, pickable: bool = True) -> None:
+        for scope, tensor in zip(self.scopes, value.tensors):
+            scope[value.name] = tensor
+        if pickable:
+            self.values[value.name] = value
+
+    def value(self, name: str) -> Value:
+        return Value(name, tuple(scope[name] for scope in self.scopes))
+
+    def replay(self) -> None:
+        """Start again from the inputs and the accepted lines."""
+        self.scopes = [{"torch": torch, "F": torch.nn.functional} for _ in range(CALLS)]
+        self.values: dict[str, Value] = {}
+        self.rounded_storages: set[int] = set()
+        for name, specs in self.inputs.items():
+            pickable = specs[0].values not in ("indices", "distinct")
+            self.bind(Value(name, tuple(spec.make() for spec in specs)), pickable)
+        for line in self.lines:
+            self.execute(line.text)
+            self.record(line)
+
+    def execute(self, text: str) -> None:
+        try:
+            for scope in self.scopes:
+                exec(text, scope)
+        except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
+            raise Unsuitable from error
+
+    def record(self, line: Line) -> None:
+        result = self.values[line.target] = self.value(line.target)
+        if line.rounds:
+            self.rounded_storages |= result.storages
+
+    def is_rounded(self, x: Value) -> bool:
+        return bool(x.storages & self.rounded_storages)
+
+    def define(self, expression: str, kind: Kind = Kind.EXACT) -> Value:
+        name = f"v{len(self.lines)}"
+        return self.attempt(f"{name} = {expression}", name, kind, names_in(expression))
+
+    def mutate(self, target: Value, statement: str, kind: Kind = Kind.EXACT) -> None:
+        try:
+            self.attempt(statement, target.name, kind, names_in(statement))
+        except Unsuitable:
+            self.replay()
+            raise
+
+    def attempt(self, text: str, target: str, kind: Kind, names: list[str]) -> Value:
+        operands = [self.value(name) for name in names]
+        inherits = any(map(self.is_rounded, operands))
+        if inherits and (kind is Kind.STEP or (kind is Kind.KINK and self.trains)):
+            raise Unsuitable
+        exact_sum = kind is Kind.SUM and not inherits and adds_up_exactly(operands)
+        self.execute(text)
+        result = self.value(target)
+        if result.rank > 5 or any(
+            t.numel() > MOST_ELEMENTS or t.dim() != result.rank for t in result.tensors
+        ):
+            raise Unsuitable
+        if inherits and not result.is_float:
+            raise Unsuitable
+        is_view = target not in names and any(result.storages <= x.storages for x in operands)
+        inexact = kind is Kind.ROUNDED or (kind is Kind.SUM and not (exact_sum and operands[0].is_float))
+        rounds = result.is_float and not is_view and (inherits or inexact)
+        if rounds and not all(
+            (t.double().abs() < LARGEST_ROUNDED).all() for x in (*operands, result) for t in x.tensors
+        ):
+            raise Unsuitable
+        self.lines.append(Line(text, target, rounds))
+        self.record(self.lines[-1])
+        return result
+
+    def finish(self) -> Program:
+        read = {name for line in self.lines for name in names_in(line.text)[1:]}
+        defined = [name for name in self.values if name.startswith("v")]
+        outputs = [
+            name for name in defined if self.chance(0.12 if name in read else 0.9) or name == defined[-1]
+        ]
+        return Program(self.inputs, tuple(self.lines), tuple(outputs), self.dynamic).without_unused_inputs()

@@ -1,0 +1,104 @@
+"""Runs a program in eager and compiled, and says how they differ.
+
+Most results must have eager's very bits. Where a line may round differently, eager is run again with noise of that
+size added to the line's result, and the effect of the noise on each output gives its tolerance.
+"""
+
+import math
+import traceback
+from dataclasses import dataclass
+
+import torch
+
+from .program import Program
+
+NOISY_RUNS = 3
+MARGIN = 6
+GRADIENT_TOLERANCE = 2e-4
+
+
+@dataclass
+class Observation:
+    """All that a caller can see of one call."""
+
+    values: dict[str, torch.Tensor]
+    facts: dict[str, object]
+
+
+def observe(program: Program, function, call, device: str) -> Observation:
+    inputs = [spec.make(device) for spec in call]
+    outputs = function(*inputs)
+    values = {name: t.detach() for name, t in zip(program.outputs, outputs)}
+    for name, t in zip(program.inputs, inputs):
+        values[f"the memory in and around {name}"] = t.new_empty(0).set_(t.untyped_storage())
+    ends, starts = ([t for t in group if t.requires_grad] for group in (outputs, inputs))
+    if ends and starts:
+        tangents = [(torch.arange(t.numel()) * 7 % 5 - 2).view(t.shape).to(t) for t in ends]
+        gradients = torch.autograd.grad(ends, starts, tangents, allow_unused=True, materialize_grads=True)
+        names = [name for name, t in zip(program.inputs, inputs) if t.requires_grad]
+        values |= {f"the gradient of {name}": gradient for name, gradient in zip(names, gradients)}
+    storages = [t.untyped_storage().data_ptr() for t in inputs + outputs if t.numel()]
+    facts = {
+        "shapes and dtypes": [(t.shape, t.dtype) for t in outputs],
+        "strides": [[s for n, s in zip(t.shape, t.stride()) if n > 1] for t in outputs if t.numel()],
+        "aliases": [storages.index(storage) for storage in storages],
+    }
+    return Observation(values, facts)
+
+
+def largest(tensor: torch.Tensor) -> float:
+    return tensor.detach().double().nan_to_num(0, 0, 0).abs().max().item() if tensor.numel() else 0.0
+
+
+def blur(result: torch.Tensor, *operands: torch.Tensor) -> None:
+    if not result.numel():
+        return
+    terms = max(t.numel() for t in operands) / result.numel()
+    scale = max(1e-3, largest(result), max(map(largest, operands)) * math.sqrt(max(terms, 1)))
+    noise = torch.finfo(result.dtype).eps * scale
+    result.data.add_(torch.empty_like(result).uniform_(noise, 2 * noise) * torch.randn_like(result).sign())
+
+
+class Reference:
+    """What eager does with a program."""
+
+    def __init__(self, program: Program, device: str) -> None:
+        self.program, self.device = program, device
+        self.expected = [observe(program, program.function(), call, device) for call in program.calls]
+        self.tolerances = [dict.fromkeys(seen.values, 0.0) for seen in self.expected]
+        torch.manual_seed(0)
+        for call, clean, tolerances in zip(program.calls, self.expected, self.tolerances):
+            for _ in range(NOISY_RUNS * any(line.rounds for line in program.lines)):
+                for what, noisy in observe(program, program.function(blur), call, device).values.items():
+                    effect = largest(noisy.double() - clean.values[what].double())
+                    tolerances[what] = max(tolerances[what], MARGIN * effect)
+            for what, value in clean.values.items():
+                if "gradient" in what:
+                    tolerances[what] += GRADIENT_TOLERANCE * max(1, largest(value))
+
+    def difference(self, backend: str, options: dict | None = None) -> str | None:
+        """The first way in which a backend departs from eager, if there is one."""
+        torch._dynamo.reset()
+        program = self.program
+        compiled = torch.compile(
+            program.function(), backend=backend, fullgraph=True, dynamic=program.dynamic, options=options
+        )
+        rounds = 1 if self.device == "cpu" else 4  # enough for a CUDA graph to be captured and replayed
+        try:
+            actual = [observe(program, compiled, call, self.device) for call in program.calls * rounds]
+        except Exception as error:
+            return f"{type(error).__name__}\n{''.join(traceback.format_exception(error, limit=-4))[-2500:]}"
+        for number, (seen, wanted, tolerances) in enumerate(
+            zip(actual, self.expected * rounds, self.tolerances * rounds)
+        ):
+            for what, fact in wanted.facts.items():
+                if seen.facts[what] != fact:
+                    return f"other {what}\nin call {number}: {seen.facts[what]}, not {fact}"
+            for what, value in wanted.values.items():
+                try:
+                    torch.testing.assert_close(
+                        seen.values.get(what), value, rtol=0, atol=tolerances[what], equal_nan=True
+                    )
+                except (AssertionError, TypeError) as error:
+                    return f"other values\nin call {number}, {what}: {error}"
+        return None

@@ -1,0 +1,58 @@
+"""Tries one program on the targets, and cuts a failing one down."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from .compare import Reference
+from .program import Program
+
+
+@dataclass(frozen=True)
+class Failure:
+    program: Program
+    target: str
+    message: str
+    in_torch: bool
+    """torch's own tracing, with no compiler behind it, also differs from eager."""
+
+
+def reference_for(program: Program, device: str) -> Reference | None:
+    """None if eager refuses the program, as it does a gradient through a value that was overwritten."""
+    try:
+        return Reference(program, device)
+    except (RuntimeError, IndexError, NameError):
+        return None
+
+
+def first_failure(reference: Reference, targets: Sequence[str]) -> Failure | None:
+    for target in targets:
+        if message := reference.difference("stridewise", {"target": target}):
+            return Failure(reference.program, target, message, reference.difference("aot_eager") is not None)
+    return None
+
+
+def smaller_programs(program: Program) -> Iterator[Program]:
+    lines, outputs = program.lines, program.outputs
+    for end in range(1, len(lines)):
+        yield replace(program, lines=lines[:end], outputs=(lines[end - 1].target,))
+    for output in outputs:
+        yield replace(program, outputs=tuple(name for name in outputs if name != output))
+    for n in reversed(range(len(lines))):
+        yield replace(program, lines=lines[:n] + lines[n + 1 :])
+    if program.dynamic:
+        yield replace(program, dynamic=False)
+
+
+def shrink(failure: Failure, device: str) -> Failure:
+    def symptom(failure: Failure) -> tuple[str, bool]:
+        return failure.message.partition("\n")[0], failure.in_torch
+
+    while True:
+        for program in smaller_programs(failure.program):
+            reference = reference_for(program.without_unused_inputs(), device)
+            smaller = reference and first_failure(reference, [failure.target])
+            if smaller and symptom(smaller) == symptom(failure):
+                failure = smaller
+                break
+        else:
+            return failure

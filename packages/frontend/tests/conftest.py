@@ -1,0 +1,1 @@
+from against_eager import check  # noqa: F401

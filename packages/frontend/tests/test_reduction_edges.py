@@ -1,0 +1,83 @@
+"""Ties, NaN, long sums, empty tensors and the borders of windows."""
+
+import torch
+import torch.nn.functional as F
+
+from against_eager import INF, NAN, trainable
+
+
+def test_the_first_nan_is_both_maximum_and_minimum(check):
+    x = torch.randn(5, 41)
+    x[0, 0] = x[1, 40] = x[3, 7] = x[3, 30] = NAN
+    x[1, 5], x[3, 1] = INF, -INF
+    check(lambda x: (x.argmax(1), x.argmin(1), x.amin(0), *x.max(1)), (x,))
+
+
+def test_ties_go_to_the_lowest_index(check):
+    x = torch.randint(4, (7, 2300)).float()
+    x[0], x[1] = INF, -INF
+    check(lambda x: (x.argmax(1), x.argmin(1), x.argmin(0), x[2:].argmax()), (x,))
+
+
+def test_false_orders_below_true(check):
+    check(lambda mask: (*mask.min(0), *mask.max(1)), (torch.randn(13, 35) > 0.9,))
+
+
+def test_a_flat_index_counts_in_logical_order(check):
+    def extremes(x):
+        y = x.clone().sin_().t()
+        return y.argmax(), y.argmin()
+
+    check(extremes, (torch.randn(7, 12),))
+
+
+def test_a_sum_of_millions_does_not_drift(check):
+    check(lambda x: (x.mean(), x.view(-1, 2).sum(0)), (torch.full((4_000_000,), 0.3),))
+
+
+def test_variance_survives_a_mean_that_dwarfs_the_spread(check):
+    mean = 1e5 if check.device == "cpu" else 100  # eager's own float32 on a GPU is good for no more
+    check(lambda x: (x.var(1), x.std()), (torch.randn(3, 2500) + mean,))
+
+
+def test_scans_of_constants_and_booleans_keep_their_dtypes(check):
+    def count(x):
+        ones = torch.ones_like(x, dtype=torch.bool)
+        return ones.cumsum(0, dtype=torch.float16), ones.cumsum(1), (x < 0).cumsum(1)
+
+    check(count, (torch.randn(4, 270),))
+
+
+def test_a_scalar_has_a_last_dimension(check):
+    check(lambda a, b: ((a * b).softmax(0), (b * b).log_softmax(-1)), (torch.randn(()), torch.randn(())))
+
+
+def test_an_empty_operand_still_promotes_a_concatenation(check):
+    arguments = torch.arange(10).view(2, 5), torch.randn(2, 0).double()
+    check(lambda x, none: (torch.cat([x, none], 1) + 1, none.sum(1), none * 2), arguments)
+
+
+def test_a_single_element_is_masked_by_its_padding(check):
+    check(lambda x: F.pad(x, (9, 11, 0, 2), value=4.0), (torch.randn(1, 1),), exact=True)
+
+
+def test_an_overhanging_window_is_averaged_over_its_clipped_size(check):
+    check(lambda x: F.avg_pool2d(x, 3, 2, ceil_mode=True), (trainable(2, 1, 8, 6),))
+
+
+def test_rounding_up_adds_no_window_outside_the_input(check):
+    def pool(x):
+        return F.max_pool2d(x, 1, 3, ceil_mode=True), F.max_pool2d(x, 2, 2, 1, ceil_mode=True)
+
+    check(pool, (-torch.rand(2, 1, 5, 12) - 1,), exact=True)
+
+
+def test_resampling_to_one_pixel_takes_the_centre_or_the_corner(check):
+    def shrink(x):
+        return [F.interpolate(x, (1, 1), mode="bilinear", align_corners=align) for align in (True, False)]
+
+    check(shrink, (torch.randn(1, 4, 7, 10),))
+
+
+def test_reflection_may_crop_one_side(check):
+    check(lambda x: F.pad(x, (2, -1, 4, 3), mode="reflect"), (trainable(2, 1, 6, 5),))

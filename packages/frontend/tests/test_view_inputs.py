@@ -1,0 +1,87 @@
+"""Inputs with any offset, gaps, stride 0 or overlap."""
+
+import pytest
+import torch
+
+from against_eager import replicate
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_offset_and_alignment_change_without_a_recompile(check, dynamic):
+    pool = torch.randn(600)
+    calls = [(pool[start : start + 6 * 35].view(6, 35),) for start in (4, 5, 64, 331)]
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        check(lambda x: (x.cos() * 2, x[2:].sum(1)), *calls, dynamic=dynamic)
+
+
+def test_gaps_zero_strides_and_self_overlap_are_read_in_place(check):
+    line = torch.randn(90)
+    arguments = line[1:81:2].view(4, 10), line[7:17].expand(4, 10), line[30:].unfold(0, 10, 3)[:4]
+    check(lambda gaps, same, windows: (gaps * same - windows, windows.amax(0), same.sum()), arguments)
+
+
+def test_a_mutated_window_changes_nothing_around_it(check):
+    def scale(window):
+        window.sub_(2).mul_(5)
+        return window.amin(0)
+
+    sheet = torch.randn(14, 50)
+    check(scale, *[(sheet[top : top + 5, left : left + 38 : 2],) for top, left in ((2, 1), (9, 0), (3, 11))])
+
+
+def test_a_write_is_seen_through_an_overlapping_input(check):
+    def shift(head, tail):
+        old = tail + 1
+        head.mul_(-3)
+        return old, tail + 1
+
+    line = torch.randn(45)
+    check(shift, *[(line[1:30], line[12:41])] * 2, native=False)
+
+
+def test_interleaved_inputs_are_both_written(check):
+    def mix(left, right):
+        left.sub_(right)
+        right.mul_(left)
+        return left + right
+
+    frames = torch.randn(37, 2)
+    check(mix, *[(frames[:, 0], frames[:, 1])] * 2, native=False)
+
+
+def test_overlap_that_appears_later_is_refused_before_any_write(check):
+    def update(target, source):
+        target.add_(source)
+        return source * 2
+
+    compiled = check.compile(update)
+    compiled(*replicate((torch.randn(20), torch.randn(20)), check.device))
+    line = torch.arange(30.0, device=check.device)
+    with pytest.raises(RuntimeError, match="overlap"):
+        compiled(line[:20], line[5:25])
+    assert line.tolist() == list(range(30))
+
+
+def test_returned_views_follow_their_input(check):
+    pool = torch.randn(11, 5)
+    check(lambda x: (x[2], x.mT[1:], x[0] * x[3]), *[(pool[top : top + 4],) for top in (3, 0, 7)])
+
+
+class Features:
+    """A keyed jagged batch, which has neither a size nor a stride."""
+
+    def __init__(self, names, values, counts):
+        self.names, self.values, self.counts = names, values, counts
+
+    def counts_of(self, name):
+        return self.counts.view(len(self.names), -1)[self.names.index(name)]
+
+
+def test_a_container_of_views_sits_among_the_inputs(check):
+    def score(weight, features, offset):
+        features.values.mul_(weight)
+        return offset * features.counts_of("clicks") + features.values.sum()
+
+    values, counts = torch.randn(40), torch.randint(5, (12,))
+    batches = [Features(["shown", "clicks"], values[n : n + 15], counts[n : n + 8]) for n in (3, 2)]
+    check(score, *[(torch.randn(()), batch, torch.randn(9)[1:5]) for batch in batches])
