@@ -17,7 +17,7 @@ import numpy as np
 from .dtypes import DType
 from .index import Axis, Index, Indirect, Symbolic, is_nonnegative, terms
 from .memory import Pointer, View
-from .node import Node, rewrite
+from .node import Node, rewrite, walk
 from .ops import Fault, Op, convert, evaluate, storage_type
 
 
@@ -305,13 +305,20 @@ def masked(value: Expr, mask: Expr | None) -> Expr:
         return value
 
     def restrict(node: Node) -> Node:
-        if isinstance(node, Load):
+        if isinstance(node, Load) and not _is_always_inside(node):
             return load(node.source, node.indices, mask if node.mask is None else mask & node.mask)
         if isinstance(node, Require):
             return require(node.value, node.condition | ~mask, node.fault)
         return node
 
     return rewrite([value], rule=restrict)[0]  # type: ignore[no-any-return]
+
+
+def _is_always_inside(access: Load) -> bool:
+    """Such a load is left unmasked, so that the positions of a window share it."""
+    if isinstance(access.source, Pointer) or any(isinstance(n, Indirect) for n in walk(access.indices)):
+        return False
+    return all(within(i, 0, n) is TRUE for i, n in zip(access.indices, access.source.shape))
 
 
 def where(condition: Expr, then: Operand, otherwise: Operand) -> Expr:

@@ -164,6 +164,10 @@ class Kernel:
         numbers = (n.dtype if isinstance(n, Scalar) else DType.INT64 for n in self.numbers)
         return *(DType.INT64 for _ in self.pointers), *numbers
 
+    def __getstate__(self) -> dict[str, Any]:
+        # With operands listed first, pickle never has to recurse along a chain.
+        return {"nodes": self.nodes, **vars(self)}
+
     def __str__(self) -> str:
         from .printer import format_kernel
 

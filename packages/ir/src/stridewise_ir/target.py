@@ -33,6 +33,8 @@ class Traits:
     """How many blocks of rows to use where partial results are carried across rows."""
     work_per_byte: float = 3.0
     """How much `Op.cost` takes as long as moving one byte."""
+    launch_bytes: int = 1 << 15
+    """How many bytes could be moved in the time that one more kernel costs."""
     row_alignment: int = 0
     """Odd rows of a matmul's private operands and results are padded to this many bytes, unless it is 0."""
     largest_planned: int = 1 << 24

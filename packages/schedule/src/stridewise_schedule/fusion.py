@@ -1,0 +1,209 @@
+"""Groups steps into kernels: greedily, in program order, the neighbour that saves the most bytes first."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from stridewise_ir import Assert, Buffer, Call, Compute, Op, Require, Step, Target, Traits, Variable
+
+from .cost import size
+from .loops import arrange, refine
+from .merging import Refusal, merge, runs_down_columns
+from .nests import Nest, buffer_of
+from .products import Headed, LibraryCall
+from .splitting import blocks_wanted, can_split
+from .usage import storages
+
+_FARTHEST_SIBLING = 24  # steps: computing a result much earlier than planned keeps it alive for longer
+_LEAST_SHARED = 1024  # bytes
+
+
+@dataclass(eq=False)
+class Task:
+    """A nest or a host step, in the graph of what must run before what."""
+
+    work: Nest | Step
+    position: int
+    before: set[Task] = field(default_factory=set)
+    after: set[Task] = field(default_factory=set)
+    members: int = 0
+    """A bit for each step that it stands for. `ancestors` has one for each that must run earlier."""
+    ancestors: int = 0
+    merged_into: Task | None = None
+    refusals: dict[Buffer, str] = field(default_factory=dict)
+
+    @property
+    def current(self) -> Task:
+        task = self
+        while task.merged_into:
+            task = task.merged_into
+        return task
+
+
+def fuse(
+    steps: Sequence[Step],
+    targets: Mapping[str, Target],
+    inputs: Collection[Variable | None],
+    kept: Collection[Variable | None],
+) -> list[Task]:
+    """`kept` are the buffers that must be stored even if no later step reads them."""
+    graph = _Graph(targets, set(inputs))
+    for step in steps:
+        graph.fuse_with_neighbours(graph.add(step), crosswise=False)
+    for task in graph.tasks:
+        if task.merged_into is None and isinstance(task.work, Nest) and task.work.inner:
+            graph.fuse_with_neighbours(task, crosswise=True)
+    tasks = [task for task in graph.tasks if task.merged_into is None]
+    _drop_unread_stores(tasks, kept)
+    return tasks
+
+
+class _Graph:
+    def __init__(self, targets: Mapping[str, Target], inputs: set[Variable | None]) -> None:
+        self.targets = targets
+        self.inputs = inputs
+        self.tasks: list[Task] = []
+        self.writer: dict[Variable, Task] = {}
+        self.readers: defaultdict[Variable, list[Task]] = defaultdict(list)
+        self.last_call: Task | None = None
+        self.last_assertion: Task | None = None
+
+    def add(self, step: Step) -> Task:
+        position = len(self.tasks)
+        task = Task(refine(Nest.of(step)) if isinstance(step, Compute | Headed) else step, position)
+        reads = [storage for variable in step.uses for storage in storages(variable)]
+        changed = step.writes if isinstance(step, Call) else step.defines
+        writes = [*step.defines, *(storage for variable in changed for storage in storages(variable))]
+        earlier = [self.last_assertion, *map(self.writer.get, reads + writes)]
+        earlier += [reader for storage in writes for reader in self.readers.pop(storage, ())]
+        if isinstance(step, Call | Assert) and not isinstance(step, LibraryCall):
+            earlier.append(self.last_call)
+            self.last_call = task
+        if isinstance(step, Assert):
+            self.last_assertion = task
+        task.members = 1 << position
+        task.before = {other.current for other in earlier if other}
+        for other in task.before:
+            other.after.add(task)
+            task.ancestors |= other.ancestors | other.members
+        for storage in reads:
+            self.readers[storage].append(task)
+        self.writer.update(dict.fromkeys(writes, task))
+        self.tasks.append(task)
+        return task
+
+    def fuse_with_neighbours(self, task: Task, crosswise: bool) -> None:
+        refused: set[Task] = set()
+        while isinstance(task.work, Nest):
+            savings = self._savings(task, task.work)
+            other = max(
+                (t for t in savings if t not in refused), key=lambda t: (savings[t], t.position), default=None
+            )
+            if other is None:
+                return
+            first, second = (task, other) if other.ancestors & task.members else (other, task)
+            merged = self._merge(first, second, crosswise)
+            if isinstance(merged, Nest):
+                task = self._unite(first, second, merged)
+                refused.clear()  # a path through the absorbed task no longer stands in the way
+            else:
+                refused.add(other)
+                assert isinstance(first.work, Nest)
+                for buffer in first.work.writes:
+                    second.refusals.setdefault(buffer, merged)
+
+    def _savings(self, task: Task, nest: Nest) -> dict[Task, int]:
+        """The nests that share memory with this one, and the bytes that joining each would save."""
+        savings: Counter[Task] = Counter()
+        fetched = {buffer_of(load): size(load.axes) * load.dtype.itemsize for load in nest.loads}
+        for buffer, nbytes in fetched.items():
+            for other in task.before:
+                if isinstance(other.work, Nest) and buffer in other.work.writes:
+                    savings[other] += 2 * nbytes
+            if nbytes >= max(_LEAST_SHARED, size(nest.axes) // 2):
+                near = (r for r in self._readers_near(buffer, task) if isinstance(r.work, Nest))
+                savings.update(dict.fromkeys(near, nbytes))
+        savings.pop(task, None)
+        return savings
+
+    def _readers_near(self, buffer: Buffer, task: Task) -> Iterator[Task]:
+        for reader in self.readers.get(buffer, [])[-_FARTHEST_SIBLING:]:
+            if abs(reader.position - task.members.bit_length()) <= _FARTHEST_SIBLING:
+                yield reader.current
+
+    def _merge(self, first: Task, second: Task, crosswise: bool) -> Nest | Refusal:
+        a, b = first.work, second.work
+        assert isinstance(a, Nest) and isinstance(b, Nest)
+        if any(other is not first and other.ancestors & first.members for other in second.before):
+            return Refusal("another step must run between them")
+        traits = self.targets[a.writes[0].device_type].traits
+        if crosswise and not _are_rows_and_columns(a, b, traits):
+            return Refusal("their loops do not line up")
+        merged = merge(a, b, crosswise)
+        if isinstance(merged, Refusal):
+            return merged
+        if not self.inputs.isdisjoint(merged.writes) and any(isinstance(n, Require) for n in merged.nodes):
+            return Refusal("a bad index must be found before an input is changed")
+        if (
+            merged.inner
+            and not crosswise
+            and not can_split(merged)
+            and blocks_wanted(arrange(merged), traits) > 1
+        ):
+            return Refusal("the reduction has too few rows to fill the machine, so it is cut into blocks")
+        return merged
+
+    @staticmethod
+    def _unite(first: Task, second: Task, nest: Nest) -> Task:
+        second.merged_into = first
+        first.work = nest
+        first.position = min(first.position, second.position)
+        first.members |= second.members
+        first.refusals |= second.refusals
+        for other in second.before:
+            other.after = other.after - {second} | {first}
+        for other in second.after:
+            other.before = other.before - {second} | {first}
+        first.before = (first.before | second.before) - {first, second}
+        first.after = (first.after | second.after) - {first, second}
+        first.ancestors = (first.ancestors | second.ancestors) & ~first.members
+        inherited = first.ancestors | first.members
+        pending = list(first.after)
+        while pending:
+            task = pending.pop()
+            if inherited & ~task.ancestors:
+                task.ancestors |= inherited
+                pending += task.after
+        return first
+
+
+def _are_rows_and_columns(a: Nest, b: Nest, traits: Traits) -> bool:
+    """Whether one reduces rows that stay in the cache, and the other could add up columns along the way."""
+    if not (a.inner and b.inner and a.outer and b.outer) or runs_down_columns(a) == runs_down_columns(b):
+        return False
+    rows, columns = (b, a) if runs_down_columns(a) else (a, b)
+    if (
+        rows.scans
+        or columns.scans
+        or columns.has_columns
+        or any(fold.op is Op.SPREAD for fold in columns.folds)
+    ):
+        return False
+    static = all(isinstance(axis.extent, int) for axis in rows.inner)
+    return (
+        static
+        and size(rows.inner) <= traits.longest_cached_row
+        and size(rows.outer) >= 4 * traits.carried_blocks
+    )
+
+
+def _drop_unread_stores(tasks: list[Task], kept: Collection[Variable | None]) -> None:
+    needed = {
+        v for task in tasks for v in (task.work.reads if isinstance(task.work, Nest) else task.work.uses)
+    }
+    for task in tasks:
+        if isinstance(nest := task.work, Nest):
+            stores = [s for s in nest.stores if buffer_of(s) in needed or buffer_of(s) in kept]
+            task.work = replace(nest, stores=tuple(stores or nest.stores))

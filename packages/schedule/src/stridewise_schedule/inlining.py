@@ -1,0 +1,140 @@
+"""Decides which buffers are never stored, and puts their definitions where they are read."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from stridewise_ir import (
+    Apply,
+    Buffer,
+    Compute,
+    Const,
+    Expr,
+    IndexValue,
+    Load,
+    Op,
+    Origin,
+    Program,
+    Reduce,
+    Require,
+    Step,
+    Target,
+    Traits,
+    Variable,
+    View,
+    index_value,
+    masked,
+    rewrite_stores,
+    substitute,
+    where,
+)
+
+from .cost import bytes_read, size, work
+from .usage import Usage, axes_of_result, storages
+
+_LARGEST_BODY = 160  # nodes: compile time grows faster than a kernel
+_NEGLIGIBLE_WORK = 3
+
+
+@dataclass(frozen=True)
+class _Definition:
+    step: Compute
+    versions: Mapping[Variable, int]
+    """How often each storage that it reads had been written, where it stood."""
+    faults: bool
+
+    def at(self, access: Load) -> Expr:
+        assert isinstance(access.source, View)
+        coordinates = access.source.coordinates(access.indices)
+        dimensions = axes_of_result(self.step) or {}
+        value = substitute(self.step.store.value, {axis: coordinates[d] for axis, d in dimensions.items()})
+        return masked(value, access.mask)
+
+
+def inline(program: Program, targets: Mapping[str, Target], frozen: Collection[Variable]) -> Program:
+    """Inlined steps stay in the program, for `prune` to drop if no reader is left."""
+    usage = Usage(program)
+    definitions: dict[Buffer, _Definition] = {}
+    versions: Counter[Variable] = Counter()
+    steps: list[Step] = []
+    for step in program.steps:
+        if isinstance(step, Compute):
+            versions.update(storages(step.buffer))
+            usable = {
+                buffer: definition
+                for buffer in step.uses
+                if (definition := definitions.get(buffer)) is not None  # type: ignore[call-overload]
+                and all(versions[storage] == seen for storage, seen in definition.versions.items())
+                and not (definition.faults and step.buffer in usage.given)  # fail before an input is changed
+                and (buffer not in frozen or step.buffer in frozen)
+            }
+            defines = usage.definition(step.buffer) is step
+            step = _expand(step, usable)
+            if (
+                defines
+                and not step.inner
+                and _is_cheaper_inline(step, usage, targets[step.buffer.device_type].traits)
+            ):
+                seen = {
+                    storage: versions[storage] for variable in step.uses for storage in storages(variable)
+                }
+                faults = any(isinstance(node, Require) for node in step.nodes)
+                definitions[step.buffer] = _Definition(step, seen, faults)
+        else:
+            versions.update(storage for variable in step.defines for storage in storages(variable))
+        steps.append(step)
+    return replace(program, steps=tuple(steps))
+
+
+def _expand(step: Compute, definitions: Mapping[Any, _Definition]) -> Compute:
+    if not definitions:
+        return step
+    origins: dict[Origin, None] = {}
+
+    def expand(node: Any) -> Any:
+        if isinstance(node, Load) and isinstance(node.source, View):
+            definition = definitions.get(node.source.buffer)
+            if definition and node.dtype is node.source.buffer.dtype:
+                origins.update(dict.fromkeys(definition.step.origins))
+                return definition.at(node)
+        return _sum_of_one_hot(node) if isinstance(node, Reduce) else node
+
+    [store] = rewrite_stores([step.store], rule=expand)
+    along = store.scatters or not store.axes.isdisjoint(step.inner)
+    step = replace(step, store=store, origins=tuple(origins | dict.fromkeys(step.origins)))
+    return step if along or any(isinstance(node, Reduce) for node in step.nodes) else replace(step, inner=())
+
+
+def _sum_of_one_hot(node: Reduce) -> Expr:
+    """The sum over j of `where(j == t, x, 0)` needs no loop. The gradient of a picked element has this form."""
+    match node:
+        case Reduce(Op.ADD, (axis,), Apply(Op.WHERE, (Apply(Op.EQ, sides), picked, Const(value=0)))):
+            others = [side for side in sides if side is not IndexValue(axis)]
+            if len(others) == 1 and axis not in others[0].axes | picked.axes:
+                return where((others[0] >= 0) & (others[0] < index_value(axis.extent)), picked + 0, 0)
+    return node
+
+
+def _is_cheaper_inline(step: Compute, usage: Usage, traits: Traits) -> bool:
+    buffer, nodes = step.buffer, step.nodes
+    readers = [reader for reader in usage.readers[buffer] if isinstance(reader, Compute)]
+    effort, fetched = work(nodes), bytes_read(nodes)
+    if effort <= _NEGLIGIBLE_WORK and not fetched:
+        return True
+    if buffer in usage.returned or len(readers) < len(usage.readers[buffer]):
+        return False  # it is stored anyway
+    elements = size(step.axes)
+    sites = [sum(isinstance(n, Load) and n.source.buffer is buffer for n in r.nodes) for r in readers]  # type: ignore[union-attr]
+    if len(nodes) * max(sites, default=0) > _LARGEST_BODY * (2 if max(sites, default=0) > 1 else 1):
+        return False
+    evaluations = [count * size(reader.axes + reader.inner) for count, reader in zip(sites, readers)]
+    if sum(evaluations) <= elements:
+        return True
+    stored = elements * buffer.dtype.itemsize
+    passes = sum(min(count / elements, 1) for count in evaluations)
+    repeated = sum(evaluations) * max(effort - _NEGLIGIBLE_WORK, 0) / traits.work_per_byte + passes * fetched
+    # A reader that visits each element once will be in the kernel that stores it.
+    shares_kernel = elements in evaluations
+    once = elements * effort / traits.work_per_byte + fetched + stored * passes
+    return repeated < (once - 1 if shares_kernel else once + stored + traits.launch_bytes)

@@ -1,0 +1,106 @@
+"""When each buffer dies, and where the private ones live in their device's arena."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from stridewise_ir import (
+    Arena,
+    Buffer,
+    Call,
+    Free,
+    Handle,
+    Index,
+    Program,
+    Step,
+    Target,
+    Variable,
+    ceil_div,
+    hint,
+    is_nonnegative,
+    larger,
+    leaves,
+    variables,
+)
+
+from .usage import Usage
+
+_ALIGNMENT = 64
+_Event = tuple[Buffer, bool]
+"""A buffer, and whether it is born or dies."""
+
+
+def plan_memory(program: Program, targets: Mapping[str, Target]) -> Program:
+    usage = Usage(program)
+    from_setup = {variable for step in program.setup for variable in step.defines}
+    steps = _with_frees(program.steps, {*usage.returned, *program.constants, *from_setup})
+    setup = _with_frees(program.setup, {*usage.readers, *usage.given})
+    results = {leaf for step in steps if isinstance(step, Call) for leaf in leaves(step.results)}
+
+    def is_planned(buffer: Variable) -> bool:
+        if not isinstance(buffer, Buffer) or not usage.is_private(buffer) or buffer in results:
+            return False
+        target = targets.get(buffer.device_type)
+        known = all(symbol in usage.given for symbol in variables(buffer.nbytes))
+        return target is not None and known and hint(buffer.nbytes) <= target.traits.largest_planned
+
+    events: defaultdict[str, list[_Event]] = defaultdict(list)
+    planned: set[Variable] = set()
+    for step in steps:
+        for buffer in step.values if isinstance(step, Free) else step.defines:
+            if (
+                isinstance(buffer, Buffer)
+                and (buffer in planned) == isinstance(step, Free)
+                and is_planned(buffer)
+            ):
+                planned.add(buffer)
+                events[buffer.device].append((buffer, not isinstance(step, Free)))
+    arenas = {device: _arena(found) for device, found in events.items()}
+    return replace(program, setup=setup, steps=steps, arenas=arenas)
+
+
+def _with_frees(steps: Iterable[Step], lasting: set[Variable | None]) -> tuple[Step, ...]:
+    seen = set(lasting)
+    line: list[Step] = []
+    for step in reversed(list(steps)):
+        touched = dict.fromkeys(step.uses + step.defines)
+        dying = tuple(v for v in touched if isinstance(v, Buffer | Handle) and v not in seen)
+        seen.update(dying)
+        line += [Free(dying), step] if dying else [step]
+    return tuple(reversed(line))
+
+
+def _room(buffer: Buffer) -> Index:
+    return ceil_div(larger(buffer.nbytes, 1), _ALIGNMENT) * _ALIGNMENT
+
+
+def _arena(events: list[_Event]) -> Arena:
+    """Buffers of static size are packed first. Each of the others takes a slot that is proved large enough."""
+    offsets: dict[Buffer, Index] = {}
+    live: list[tuple[int, int]] = []
+    end: Index = 0
+    for buffer, born in events:
+        if isinstance(room := _room(buffer), int):
+            if born:
+                gaps = zip([0, *(stop for _, stop in live)], [start for start, _ in live])
+                fits = [(stop - start, start) for start, stop in gaps if stop - start >= room]
+                offsets[buffer] = start = min(fits)[1] if fits else live[-1][1] if live else 0
+                bisect.insort(live, (start, start + room))
+                end = larger(end, start + room)
+            else:
+                live.remove((hint(offsets[buffer]), hint(offsets[buffer]) + room))
+    vacant: list[tuple[Index, Index]] = []
+    slots: dict[Buffer, tuple[Index, Index]] = {}
+    for buffer, born in events:
+        if isinstance(room := _room(buffer), int):
+            continue
+        if not born:
+            vacant.append(slots[buffer])
+        elif large := [slot for slot in vacant if is_nonnegative(slot[1] - room)]:
+            slots[buffer] = min(reversed(large), key=lambda slot: hint(slot[1]))
+            vacant.remove(slots[buffer])
+        else:
+            slots[buffer] = end, room
+            end = end + room
+    return Arena(end, offsets | {buffer: start for buffer, (start, _) in slots.items()})

@@ -1,0 +1,192 @@
+"""The legality rule: two nests become one if their loops line up and every shared element meets in one iteration."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from stridewise_ir import (
+    Axis,
+    Index,
+    Load,
+    Matmul,
+    Node,
+    Reduce,
+    Store,
+    flatten,
+    rewrite_stores,
+    roots_of,
+    stride_along,
+    unflatten,
+    volume,
+    walk,
+)
+
+from .cost import size
+from .loops import refine, typical_stride
+from .nests import Nest, buffer_of
+from .usage import storages
+
+_LARGEST_KERNEL = 400  # nodes
+_MOST_BUFFERS = 32
+
+_Mapping = dict[Axis, Index]
+
+
+class Refusal(str):
+    """Why two nests stay apart, for people to read."""
+
+
+def merge(first: Nest, second: Nest, crosswise: bool = False) -> Nest | Refusal:
+    """One nest that does the work of `first` and then of `second`.
+
+    `crosswise` joins a reduction over columns to one over rows, rather than like to like.
+    """
+    if first.scatters or second.scatters:
+        return Refusal(
+            "a scatter must finish before its result is read, and start after its target is filled"
+        )
+    if first.head and second.head or (first.head or second.head) and (first.inner or second.inner):
+        return Refusal("only pointwise work can follow a product in its kernel")
+    if first.device != second.device:
+        return Refusal("they run on different devices")
+    buffers = {*first.reads, *first.writes, *second.reads, *second.writes}
+    if len(first.nodes) + len(second.nodes) > _LARGEST_KERNEL or len(buffers) > _MOST_BUFFERS:
+        return Refusal("the kernel would be too large")
+    if not _written(first).isdisjoint(_written(second)):
+        return Refusal("both write to one buffer")
+    if any(
+        nest.head and not _operands(nest).isdisjoint(_written(other))
+        for nest, other in [(first, second), (second, first)]
+    ):
+        return Refusal("a product needs the whole of its operands")
+    host = _host(first, second, crosswise)
+    guest = second if host is first else first
+    refusal = Refusal("their loops do not line up")
+    for at in _alignments(guest, host, crosswise):
+        inner = host.outer if crosswise else host.inner
+        moved = guest.on_axes(host.inner if crosswise else host.outer, inner, at)
+        both = (host, moved) if host is first else (moved, host)
+        merged = _join(host, both[0].stores, both[1].stores)
+        if isinstance(merged, Nest):
+            return replace(merged, origins=tuple(dict.fromkeys(first.origins + second.origins)))
+        refusal = merged
+    return refusal
+
+
+def _written(nest: Nest) -> set[object]:
+    return {storage for buffer in nest.writes for storage in storages(buffer)}
+
+
+def _operands(nest: Nest) -> set[object]:
+    return (
+        {storage for view in nest.head.operands for storage in storages(view.buffer)} if nest.head else set()
+    )
+
+
+def _host(first: Nest, second: Nest, crosswise: bool) -> Nest:
+    """The nest whose loops are kept."""
+    if crosswise:
+        return second if runs_down_columns(first) else first
+    return max(first, second, key=lambda nest: (nest.head is not None, nest.scans, bool(nest.inner)))
+
+
+def runs_down_columns(nest: Nest) -> bool:
+    """Whether most of the bytes are reached with the smallest stride on an outer axis."""
+    vote = 0
+    for access in nest.accesses:
+        outer, inner = (
+            min(filter(None, (typical_stride(access.address, a) for a in axes)), default=0)
+            for axes in (nest.outer, nest.inner)
+        )
+        if outer and inner and outer != inner:
+            vote += size(_axes_of(access)) * (1 if outer < inner else -1)
+    return vote > 0
+
+
+def _axes_of(access: Load | Store) -> frozenset[Axis]:
+    return frozenset() if isinstance(access.address, int) else access.address.axes
+
+
+def _alignments(guest: Nest, host: Nest, crosswise: bool) -> Iterator[_Mapping]:
+    """Ways to express the guest's axes by the host's, each suggested by a buffer that both touch."""
+    links = [(a, b) for a in guest.accesses for b in host.accesses if buffer_of(a) is buffer_of(b)]
+    links.sort(
+        key=lambda link: (isinstance(link[0], Load) == isinstance(link[1], Load), -size(_axes_of(link[0])))
+    )
+    tried: list[_Mapping] = []
+    for own, other in links[:6]:
+        at = _align(guest, host, own, other, crosswise)
+        if at is not None and at not in tried:
+            tried.append(at)
+            yield at
+
+
+def _align(
+    guest: Nest, host: Nest, own: Load | Store, other: Load | Store, crosswise: bool
+) -> _Mapping | None:
+    def ordered(axes: Sequence[Axis], access: Load | Store) -> list[Axis]:
+        # Axes that the access does not use keep their order, after the others.
+        return sorted((a for a in axes if a.extent != 1), key=lambda a: -typical_stride(access.address, a))
+
+    if guest.inner:
+        outer, inner = (host.inner, host.outer) if crosswise else (host.outer, host.inner)
+        pairs = [(guest.outer, outer), (guest.inner, inner)]
+    elif volume(guest.outer) == volume(host.axes):
+        pairs = [(guest.outer, host.axes)]
+    else:
+        pairs = [(guest.outer, host.outer)]
+    at: _Mapping = {}
+    for mine, theirs in pairs:
+        if volume(mine) != volume(theirs):
+            return None
+        mine, theirs = tuple(ordered(mine, own)), tuple(ordered(theirs, other))
+        extents = [axis.extent for axis in theirs]
+        at |= zip(mine, unflatten(flatten(theirs, extents), [axis.extent for axis in mine]))
+    at |= {axis: 0 for axis in guest.axes if axis not in at}
+    if guest.scans and (crosswise or len(host.inner) != 1):
+        return None
+    return at
+
+
+def _join(host: Nest, earlier: tuple[Store, ...], later: tuple[Store, ...]) -> Nest | Refusal:
+    nest = refine(replace(host, stores=earlier + later))
+    earlier, later = nest.stores[: len(earlier)], nest.stores[len(earlier) :]
+    known = {(store.target, store.address): store.value for store in earlier if store.mask is None}
+    written = _written(replace(nest, stores=earlier))
+    forwarded = {}
+    for node in walk(roots_of(later)):
+        if isinstance(node, Load) and not written.isdisjoint(storages(buffer_of(node))):
+            if (node.source, node.address) not in known:
+                return Refusal("an element is read in another iteration than the one that computes it")
+            forwarded[node] = known[node.source, node.address]
+    if forwarded:
+        nest = replace(nest, stores=earlier + rewrite_stores(later, forwarded))
+    places = {storage: (s.target, s.address) for s in nest.stores for storage in storages(buffer_of(s))}
+    for load in nest.loads:
+        if any(
+            places.get(storage) not in (None, (load.source, load.address))
+            for storage in storages(buffer_of(load))
+        ):
+            return Refusal("an element would be overwritten before another iteration reads it")
+    if nest.head and not _is_simple_epilogue(nest):
+        return Refusal("the work after the product rearranges its result")
+    if nest.has_columns and not _columns_finish_last(nest):
+        return Refusal("a sum over all rows is needed by each of them")
+    return nest
+
+
+def _is_simple_epilogue(nest: Nest) -> bool:
+    assert nest.head is not None
+    affine = nest.outer[::2] if isinstance(nest.head.product.form, Matmul) else nest.outer
+    return all(stride_along(access.address, axis) is not None for access in nest.accesses for axis in affine)
+
+
+def _columns_finish_last(nest: Nest) -> bool:
+    late: set[Node] = set()
+    for node in nest.nodes:
+        if any(child in late for child in node.children):
+            if isinstance(node, Reduce):
+                return False
+            late.add(node)
+        elif isinstance(node, Reduce) and node.over == nest.outer:
+            late.add(node)
+    return all(store.axes.isdisjoint(nest.outer) for store in nest.stores if not late.isdisjoint(store.roots))

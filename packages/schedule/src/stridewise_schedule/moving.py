@@ -1,0 +1,133 @@
+"""Rewrites steps when a buffer is replaced by another of the same shape."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from stridewise_ir import (
+    Assert,
+    Bind,
+    Buffer,
+    Call,
+    Compute,
+    Index,
+    Load,
+    Origin,
+    Product,
+    Step,
+    Store,
+    View,
+    axes_for,
+    leaves,
+    load,
+    map_leaves,
+    positions,
+    rewrite_stores,
+    stride_along,
+    substitute,
+)
+
+Moves = Mapping[Buffer, Buffer]
+_S = TypeVar("_S", bound=Step)
+
+
+def copy_step(target: Buffer, source: View, origins: tuple[Origin, ...] = ()) -> Compute:
+    axes = axes_for(target.shape)
+    at = positions(axes)
+    return Compute(axes, Store(target.whole, at, load(source, at)), origins=origins)
+
+
+def moved_view(view: View, new: Buffer) -> View | None:
+    """The same elements in `new`, or None if no strides reach them."""
+    if view is view.buffer.whole:
+        return new.whole
+    if new.strides == view.buffer.strides:
+        return View(new, view.shape, view.strides, view.offset, view.dtype)
+    if view.dtype is not new.dtype:
+        return None
+    axes = axes_for(view.shape)
+    address = new.whole.address(view.coordinates(positions(axes)))
+    strides: list[Index] = []
+    for axis, old in zip(axes, view.strides):
+        stride = old if axis.extent == 1 else stride_along(address, axis)
+        if stride is None:
+            return None
+        strides.append(stride)
+    return View(new, view.shape, tuple(strides), substitute(address, dict.fromkeys(axes, 0)), view.dtype)
+
+
+def views_of(step: Step, buffer: Buffer) -> Iterator[View]:
+    found: list[Any]
+    if isinstance(step, Compute):
+        found = [step.store.target, *(node.source for node in step.nodes if isinstance(node, Load))]
+    else:
+        assert isinstance(step, Product)
+        found = [
+            step.operands,
+            step.result,
+            step.bias,
+            step.statistics,
+            step.library.args,
+            dict(step.library.kwargs),
+        ]
+    return (view for view in leaves(found) if isinstance(view, View) and view.buffer is buffer)
+
+
+def can_move(step: Step, old: Buffer, new: Buffer) -> bool:
+    """Whether the step works just as well on `new`. Only kernels and products take other strides."""
+    if old.strides == new.strides:
+        return True
+    if isinstance(step, Compute):
+        return all(view.dtype is old.dtype for view in views_of(step, old))
+    return isinstance(step, Product) and all(
+        moved_view(view, new) is not None for view in views_of(step, old)
+    )
+
+
+def move_tree(tree: Any, moves: Moves) -> Any:
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, View) and leaf.buffer in moves:
+            view = moved_view(leaf, moves[leaf.buffer])
+            assert view is not None
+            return view
+        return moves.get(leaf, leaf) if isinstance(leaf, Buffer) else leaf
+
+    return map_leaves(move, tree)
+
+
+def move_step(step: _S, moves: Moves) -> _S:
+    if not any(variable in moves for variable in step.uses + step.defines):
+        return step
+    changes: dict[str, Any] = {}
+    if isinstance(step, Compute):
+        changes["store"] = _move_store(step.store, moves)
+    elif isinstance(step, Call):
+        changes["kwargs"] = move_tree(dict(step.kwargs), moves)
+        changes |= {name: move_tree(getattr(step, name), moves) for name in ("args", "results", "writes")}
+    elif isinstance(step, Product):
+        changes["library"] = move_step(step.library, moves)
+        views = ("operands", "result", "bias", "statistics")
+        changes |= {name: move_tree(getattr(step, name), moves) for name in views}
+    else:
+        assert isinstance(step, Bind | Assert)
+        name = "value" if isinstance(step, Bind) else "condition"
+        formula = getattr(step, name)
+        changes[name] = replace(formula, operands=move_tree(formula.operands, moves))
+    return replace(step, **changes)
+
+
+def _move_store(store: Store, moves: Moves) -> Store:
+    def access(view: Any, indices: tuple[Index, ...]) -> tuple[View, tuple[Index, ...]]:
+        new = moves.get(view.buffer)
+        if new is None:
+            return view, indices
+        if new.strides == view.buffer.strides:
+            return move_tree(view, moves), indices
+        return new.whole, view.coordinates(indices)
+
+    def move_load(node: Any) -> Any:
+        return load(*access(node.source, node.indices), node.mask) if isinstance(node, Load) else node
+
+    [store] = rewrite_stores([store], rule=move_load)
+    target, indices = access(store.target, store.indices)
+    return replace(store, target=target, indices=indices)

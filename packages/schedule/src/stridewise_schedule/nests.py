@@ -1,0 +1,138 @@
+"""A loop nest: a kernel in the making, whose loads and stores have flat addresses in named buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from stridewise_ir import (
+    Axis,
+    Buffer,
+    Compute,
+    DType,
+    Expr,
+    Index,
+    Load,
+    Node,
+    Origin,
+    Reduce,
+    Scan,
+    Store,
+    View,
+    load,
+    rewrite_stores,
+    roots_of,
+    walk,
+)
+
+from .products import Headed
+
+
+def flat(buffer: Buffer, dtype: DType | None = None) -> View:
+    """The buffer as plain memory."""
+    return View(buffer, (-1,), (1,), 0, dtype or buffer.dtype)
+
+
+def put(buffer: Buffer, address: Index, value: Expr) -> Store:
+    return Store(flat(buffer), (address,), value)
+
+
+def buffer_of(access: Load | Store) -> Buffer:
+    view = access.source if isinstance(access, Load) else access.target
+    assert isinstance(view, View)
+    return view.buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """As a `Kernel`, but for one thing: a `Reduce` may also be over the outer axes, as a column sum beside rows."""
+
+    outer: tuple[Axis, ...]
+    inner: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    device: str
+    origins: tuple[Origin, ...]
+    head: Headed | None = None
+    serial: Axis | None = None
+    limit: Index | None = None
+
+    @staticmethod
+    def of(step: Compute | Headed) -> Nest:
+        def flatten(node: Any) -> Any:
+            if isinstance(node, Load):
+                return load(flat(buffer_of(node), node.dtype), [node.address], node.mask)
+            return node
+
+        [store] = rewrite_stores([step.store], rule=flatten)
+        buffer = buffer_of(store)
+        store = replace(store, target=flat(buffer, store.target.dtype), indices=(store.address,))
+        if isinstance(step, Compute):
+            return Nest(step.axes, step.inner, (store,), buffer.device, step.origins)
+        [value] = [node for node in walk([store.value]) if not node.children and hasattr(node, "at")]
+        return Nest(value.at, (), (store,), buffer.device, step.origins, head=step)
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.outer + self.inner
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return walk(roots_of(self.stores))
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [node for node in self.nodes if isinstance(node, Load)]
+
+    @property
+    def accesses(self) -> list[Load | Store]:
+        return [*self.stores, *self.loads]
+
+    @cached_property
+    def folds(self) -> list[Reduce | Scan]:
+        return [node for node in self.nodes if isinstance(node, Reduce | Scan)]
+
+    @cached_property
+    def reads(self) -> tuple[Buffer, ...]:
+        operands = [view.buffer for view in self.head.operands] if self.head else []
+        updated = [buffer_of(store) for store in self.stores if store.combine]
+        return tuple(dict.fromkeys([*operands, *map(buffer_of, self.loads), *updated]))
+
+    @cached_property
+    def writes(self) -> tuple[Buffer, ...]:
+        statistics = self.head.product.statistics if self.head else None
+        return tuple(
+            dict.fromkeys(
+                [*map(buffer_of, self.stores), *([] if statistics is None else [statistics.buffer])]
+            )
+        )
+
+    @property
+    def scans(self) -> bool:
+        return any(isinstance(fold, Scan) for fold in self.folds)
+
+    @property
+    def scatters(self) -> bool:
+        return any(store.scatters or store.combine for store in self.stores)
+
+    @property
+    def has_columns(self) -> bool:
+        return any(fold.over != self.inner for fold in self.folds)
+
+    def on_axes(self, outer: Sequence[Axis], inner: Sequence[Axis], at: Mapping[Axis, Index]) -> Nest:
+        """The same work on other loops. `at` gives the old axes in terms of the new."""
+        changes = {old: new for old, new in at.items() if old is not new}
+        if not changes and (self.outer, self.inner) == (tuple(outer), tuple(inner)):
+            return self
+        rebound = {self.outer: tuple(outer), self.inner: tuple(inner)}
+
+        def rebind(node: Any) -> Any:
+            return (
+                type(node)(node.op, rebound[node.over], node.body)
+                if isinstance(node, Reduce | Scan)
+                else node
+            )
+
+        stores = rewrite_stores(self.stores, changes, rebind if self.folds else None)
+        return replace(self, outer=tuple(outer), inner=tuple(inner), stores=stores)

@@ -1,0 +1,60 @@
+"""The passes, in order."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from stridewise_ir import Buffer, Program, Step, Target, Variable, variables
+
+from .freezing import frozen_steps
+from .fusion import fuse
+from .in_place import update_in_place
+from .inlining import inline
+from .layouts import choose_layouts
+from .lifetimes import plan_memory
+from .ordering import order
+from .overwriting import overwrite_dead_buffers
+from .products import place_products, resolve_products
+from .unrolling import unroll_short_reductions
+from .usage import prune
+
+
+def schedule(
+    program: Program,
+    targets: Mapping[str, Target],
+    *,
+    pad_strides: bool = True,
+    frozen: Collection[int] = (),
+    donated: Collection[int] = (),
+    unseen: Collection[int] = (),
+    input_strides: Mapping[int, Sequence[int]] | None = None,
+) -> Program:
+    """Turn a program of `Compute` and `Product` steps into one of kernel launches.
+
+    `targets` has a target for each type of device, such as "cpu". The rest are positions: `frozen` inputs seldom
+    change, so what depends on them alone goes into the program's `setup`. `donated` inputs may be overwritten.
+    `unseen` outputs may get padded strides, and `input_strides` says which inputs arrive with such.
+    """
+    program = update_in_place(prune(program))
+    steady = _buffers_at(program, frozen)
+    placements = place_products(program, targets, frozen_steps(program, steady)[1])
+    program = choose_layouts(program, targets, placements, pad_strides, unseen, input_strides or {})
+    program = unroll_short_reductions(resolve_products(program, placements))
+    program = prune(inline(program, targets, frozen_steps(program, steady)[1]))
+
+    once = frozen_steps(program, steady)[0]
+    setup = [step for step in program.steps if step in once]
+    steps = [step for step in program.steps if step not in once]
+    lasting: set[Variable | None] = {*program.inputs, *variables(program.outputs)}
+    from_setup = {variable for step in steps for variable in step.uses}
+
+    def as_launches(steps: list[Step], kept: set[Variable | None]) -> tuple[Step, ...]:
+        return order(fuse(steps, targets, program.inputs, kept), targets, kept)
+
+    program = replace(
+        program, setup=as_launches(setup, lasting | from_setup), steps=as_launches(steps, lasting)
+    )
+    return plan_memory(overwrite_dead_buffers(program, targets, _buffers_at(program, donated)), targets)
+
+
+def _buffers_at(program: Program, positions: Collection[int]) -> set[Buffer]:
+    return {value for position in positions if isinstance(value := program.inputs[position], Buffer)}

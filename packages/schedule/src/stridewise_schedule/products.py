@@ -1,0 +1,127 @@
+"""Each product becomes the library's call, or the head of a kernel."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from stridewise_ir import (
+    Buffer,
+    Call,
+    Compute,
+    HeadValue,
+    Matmul,
+    Origin,
+    Placement,
+    Product,
+    Program,
+    Step,
+    Store,
+    Target,
+    Variable,
+    View,
+    axes_for,
+    ceil_div,
+    dense_strides,
+    load,
+    nonnegative,
+    positions,
+    variables,
+    where,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class LibraryCall(Call):
+    """A product's call. Unlike other calls it has no effects, and so no place in their order."""
+
+
+@dataclass(frozen=True, eq=False)
+class Headed(Step):
+    """A product that a kernel computes. `store` writes its result, and `weight` is the packed second operand."""
+
+    product: Product
+    store: Store
+    weight: Buffer | None
+    panel: int
+
+    @property
+    def operands(self) -> tuple[View, ...]:
+        first, second, *rest = self.product.operands
+        return first, second if self.weight is None else self.weight.whole, *rest
+
+    @cached_property
+    def uses(self) -> tuple[Variable, ...]:
+        return variables(
+            [self.operands, self.product.bias, self.product.result.shape, self.product.result.strides]
+        )
+
+    @property
+    def defines(self) -> tuple[Variable, ...]:
+        return tuple(
+            view.buffer for view in (self.product.result, self.product.statistics) if view is not None
+        )
+
+
+def place_products(
+    program: Program, targets: Mapping[str, Target], frozen: Collection[Variable]
+) -> dict[str, Placement]:
+    """What the targets want, by the name of each product's result: that survives a change of layout."""
+    placements = {}
+    for step in program.steps:
+        if isinstance(step, Product):
+            target = targets.get(step.result.buffer.device_type)
+            empty = any(0 in view.shape for view in (*step.operands, step.result))
+            steady = all(variable in frozen for variable in variables(step.operands[1]))
+            wanted = Placement() if target is None or empty else target.place(step, steady)
+            placements[step.result.buffer.name] = wanted
+    return placements
+
+
+def resolve_products(program: Program, placements: Mapping[str, Placement]) -> Program:
+    steps: list[Step] = []
+    packed: dict[tuple[View, int], Buffer] = {}
+    for step in program.steps:
+        if not isinstance(step, Product):
+            steps.append(step)
+            continue
+        placement = placements[step.result.buffer.name]
+        if not placement.generated:
+            fields = {name: getattr(step.library, name) for name in Call.__dataclass_fields__}
+            steps.append(LibraryCall(**fields | {"origins": step.origins}))
+            continue
+        key = step.operands[1], placement.panel
+        if placement.panel and key not in packed:
+            steps.append(packing := _pack(step, placement.panel, step.origins))
+            packed[key] = packing.buffer
+        steps.append(Headed(step, _store_of(step), packed.get(key), placement.panel, origins=step.origins))
+    return replace(program, steps=tuple(steps))
+
+
+def _store_of(product: Product) -> Store:
+    axes = axes_for(product.result.shape)
+    dtype = product.operands[0].dtype.computed_as
+    value = HeadValue(axes, dtype)
+    biased = value if product.bias is None else value + load(product.bias, positions(axes)).to(dtype)
+    return Store(product.result, positions(axes), biased.to(product.result.dtype))
+
+
+def _pack(product: Product, panel: int, origins: tuple[Origin, ...]) -> Compute:
+    weight = product.operands[1]
+    if isinstance(product.form, Matmul):
+        batch, depth, width = weight.shape
+        axes = axes_for((batch, ceil_div(width, panel), depth, panel))
+        b, p, k, lane = positions(axes)
+        column = p * panel + lane
+        indices = [b, k, column]
+    else:
+        width, channels, *window = weight.shape
+        axes = axes_for((ceil_div(width, panel), *window, channels, panel))
+        p, y, x, c, lane = positions(axes)
+        column = p * panel + lane
+        indices = [column, c, y, x]
+    shape = tuple(axis.extent for axis in axes)
+    name = f"{product.result.buffer.name}_panels"
+    buffer = Buffer(name, weight.dtype, shape, dense_strides(shape), weight.buffer.device)
+    inside = nonnegative(width - 1 - column)
+    value = where(inside, load(weight, indices, inside), 0)
+    return Compute(axes, Store(buffer.whole, positions(axes), value), origins=origins)

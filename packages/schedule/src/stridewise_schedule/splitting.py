@@ -1,0 +1,223 @@
+"""One rewrite for reductions that would leave the machine idle: partial results by blocks, then a small kernel."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from stridewise_ir import (
+    Axis,
+    Buffer,
+    DType,
+    Expr,
+    Index,
+    Node,
+    Op,
+    Reduce,
+    Scan,
+    Store,
+    Traits,
+    apply,
+    ceil_div,
+    const,
+    dense_strides,
+    flatten,
+    hint,
+    index_value,
+    is_nonnegative,
+    load,
+    nonnegative,
+    rewrite_stores,
+    smaller,
+    unflatten,
+    volume,
+    walk,
+    where,
+)
+
+from .cost import size
+from .loops import arrange, fresh_number
+from .merging import runs_down_columns
+from .nests import Nest, flat, put
+from .statistics import moments, spread_of
+
+_FEWEST_ROWS_IN_BLOCK = 32  # so that partial results are few beside the data
+
+
+def can_split(nest: Nest) -> bool:
+    """Whether one sweep does it all, and results are used only when the row is complete."""
+    if nest.scatters or nest.has_columns or not nest.folds:
+        return False
+    if any(isinstance(node, Reduce | Scan) for node in walk(fold.body for fold in nest.folds)):
+        return False
+    if nest.scans:
+        return all(isinstance(fold, Scan) and fold.op is not Op.LOGADDEXP for fold in nest.folds)
+    along = [root for store in nest.stores if not store.axes.isdisjoint(nest.inner) for root in store.roots]
+    return not any(isinstance(node, Reduce) for node in walk(along))
+
+
+def blocks_wanted(nest: Nest, traits: Traits) -> int:
+    """Into how many blocks each row is best cut."""
+    rows, length = size(nest.outer), size(nest.inner)
+    if runs_down_columns(nest):
+        most = min(rows * length // traits.least_block, length // _FEWEST_ROWS_IN_BLOCK)
+        wanted = min(traits.columns_to_fill // rows, most)
+    else:
+        wanted = min(traits.rows_to_fill // rows, length // traits.least_block)
+    return wanted if wanted >= (4 if nest.scans else 2) else 1  # a scan in blocks reads its input twice
+
+
+def split(nest: Nest, traits: Traits) -> Iterator[Nest]:
+    """The kernels for an arranged nest. No `SPREAD` and no reduction over the outer axes is left in them."""
+    if nest.has_columns:
+        first, second = _carry_columns(nest, traits)
+        yield from (_expand_spreads(first), arrange(second))
+    elif can_split(nest) and (blocks := blocks_wanted(nest, traits)) > 1:
+        if any(fold.op is Op.SPREAD for fold in nest.folds) and not runs_down_columns(nest):
+            blocks = max(
+                blocks, -(-size(nest.inner) // traits.longest_cached_row)
+            )  # its second sweep is then free
+        yield from (_split_scans if nest.scans else _split_reductions)(_Blocks.of(nest, blocks))
+    else:
+        yield _expand_spreads(nest)
+
+
+def _expand_spreads(nest: Nest) -> Nest:
+    def expand(node: Any) -> Any:
+        if isinstance(node, Reduce) and node.op is Op.SPREAD:
+            count = index_value(volume(node.over)).to(node.dtype)
+            return spread_of(*moments(node.body, node.over, count)[1:], count)
+        return node
+
+    spreads = any(fold.op is Op.SPREAD for fold in nest.folds)
+    return replace(nest, stores=rewrite_stores(nest.stores, rule=expand)) if spreads else nest
+
+
+def _cut(extent: Index, pieces: int, number: int) -> tuple[Axis, Axis, Index | None]:
+    """Axes for the block and for the position in it, and where that stops in each block if they are uneven."""
+    length = 1 << (-(-max(hint(extent), 1) // pieces) - 1).bit_length()
+    block, position = Axis(number, ceil_div(extent, length)), Axis(number + 1, length)
+    left = extent - block * length
+    return block, position, None if is_nonnegative(left - length) else left
+
+
+def _partials(nest: Nest, number: int, dtype: DType, axes: tuple[Axis, ...]) -> tuple[Buffer, Index]:
+    """A buffer with an element for each position of `axes`, and the address of that."""
+    shape = tuple(axis.extent for axis in axes)
+    name = f"{nest.writes[0].name}_part{number}"
+    return Buffer(name, dtype, shape, dense_strides(shape), nest.device), flatten(axes, shape)
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """A nest whose rows are cut. `whole` is the original, and in `cut` the `blocks` have become outer axes."""
+
+    whole: Nest
+    cut: Nest
+    blocks: tuple[Axis, ...]
+
+    @staticmethod
+    def of(nest: Nest, wanted: int) -> "_Blocks":
+        inner, lifted = list(nest.inner), []
+        while len(inner) > 1 and size(inner[:1]) <= wanted:
+            wanted //= size(inner[:1])
+            lifted.append(inner.pop(0))
+        if wanted < 2:
+            return _Blocks(nest, nest.on_axes([*lifted, *nest.outer], inner, {}), tuple(lifted))
+        block, position, limit = _cut(inner[0].extent, wanted, fresh_number(nest))
+        at = {inner[0]: block * position.extent + position}
+        cut = nest.on_axes([block, *lifted, *nest.outer], [position, *inner[1:]], at)
+        return _Blocks(nest, replace(cut, limit=limit), (block, *lifted))
+
+    @property
+    def count(self) -> Expr:
+        """The number of elements in the current block."""
+        first, *rest = self.cut.inner
+        length = first.extent if self.cut.limit is None else smaller(first.extent, self.cut.limit)
+        return index_value(length * volume(rest))
+
+
+def _split_reductions(parts: _Blocks) -> Iterator[Nest]:
+    whole, cut, blocks = parts.whole, parts.cut, parts.blocks
+    partials: list[Store] = []
+
+    def keep(value: Expr) -> tuple[Buffer, Index]:
+        buffer, address = _partials(whole, len(partials), value.dtype, cut.outer)
+        partials.append(put(buffer, address, value))
+        return buffer, address
+
+    def kept(value: Expr) -> Expr:
+        buffer, address = keep(value)
+        return load(flat(buffer), [address])
+
+    def finish(fold: Reduce | Scan) -> Expr:
+        if fold.op is not Op.SPREAD:
+            return Reduce(fold.op, blocks, kept(fold))
+        # Blocks are combined in float64, around the mean of the first.
+        count = parts.count.to(DType.FLOAT64)
+        centre, distances, squares = (
+            x.to(DType.FLOAT64) for x in moments(fold.body, fold.over, parts.count.to(fold.dtype))
+        )
+        means, address = keep(centre + distances / count)
+        origin = load(
+            flat(means),
+            [flatten(whole.outer, [a.extent for a in whole.outer])],
+            nonnegative(volume(blocks) - 1),
+        )
+        distance = load(flat(means), [address]) - origin
+        squares = kept(spread_of(distances, squares, count)) + count * distance * distance
+        sums = (Reduce(Op.ADD, blocks, x) for x in (count * distance, squares))
+        return spread_of(next(sums), next(sums), index_value(volume(whole.inner)).to(DType.FLOAT64)).to(
+            fold.dtype
+        )
+
+    is_along = [not store.axes.isdisjoint(whole.inner) for store in whole.stores]
+    last = [store for store, along in zip(cut.stores, is_along) if not along]
+    finished = {fold: finish(fold) for fold in cut.folds}
+    yield replace(cut, stores=(*(store for store, along in zip(cut.stores, is_along) if along), *partials))
+    yield replace(whole, inner=blocks, stores=rewrite_stores(last, finished))
+
+
+def _split_scans(parts: _Blocks) -> Iterator[Nest]:
+    whole, cut, [block] = parts.whole, parts.cut, parts.blocks
+    totals, carries, finished = [], [], {}
+    for scan in cut.folds:
+        (total, address), (carry, _) = (
+            _partials(whole, 2 * len(totals) + n, scan.dtype, cut.outer) for n in (0, 1)
+        )
+        totals.append(put(total, address, Reduce(scan.op, scan.over, scan.body)))
+        carries.append(put(carry, address, Scan(scan.op, (block,), load(flat(total), [address]))))
+        follows = nonnegative(block - 1)
+        previous = load(flat(carry), [address - volume(whole.outer)], follows)
+        finished[scan] = apply(
+            scan.op, where(follows, previous, const(scan.op.identity(scan.dtype), scan.dtype)), scan
+        )
+    yield replace(cut, stores=tuple(totals))
+    yield replace(whole, inner=(block,), stores=tuple(carries))
+    is_along = [not store.axes.isdisjoint(whole.inner) for store in whole.stores]
+    yield replace(
+        cut, stores=rewrite_stores([s for s, along in zip(cut.stores, is_along) if along], finished)
+    )
+    if not all(is_along):
+        yield replace(
+            whole, inner=(), stores=tuple(s for s, along in zip(whole.stores, is_along) if not along)
+        )
+
+
+def _carry_columns(nest: Nest, traits: Traits) -> tuple[Nest, Nest]:
+    """Rows in blocks, each of which sums its columns as it goes, and the nest that adds up the blocks."""
+    block, serial, limit = _cut(volume(nest.outer), traits.carried_blocks, fresh_number(nest))
+    partials: list[Store] = []
+    finished: dict[Node, Expr] = {}
+    for fold in nest.folds:
+        if fold.over == nest.outer:
+            buffer, address = _partials(nest, len(partials), fold.dtype, (block, *nest.inner))
+            partials.append(put(buffer, address, fold))
+            finished[fold] = Reduce(fold.op, (block,), load(flat(buffer), [address]))
+    by_row = [store for store in nest.stores if not store.axes.isdisjoint(nest.outer)]
+    by_column = [store for store in nest.stores if store not in by_row]
+    at = dict(
+        zip(nest.outer, unflatten(block * serial.extent + serial, [axis.extent for axis in nest.outer]))
+    )
+    rows = replace(nest, stores=(*by_row, *partials)).on_axes([serial], nest.inner, at)
+    columns = replace(nest, outer=nest.inner, inner=(block,), stores=rewrite_stores(by_column, finished))
+    return replace(rows, outer=(block,), serial=serial, limit=limit), columns
