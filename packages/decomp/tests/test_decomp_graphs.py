@@ -187,6 +187,7 @@ def test_cross_entropy_saves_its_input_and_row_statistics(dtype):
     torch.testing.assert_close(*(torch.autograd.grad(f(*args), (hidden, table)) for f in (run, loss)))
     assert [value.dtype for value in saved(graphs[1]) if value.numel() == 16_000] == [dtype]
     assert count(graphs[0], aten.exp.default) == count(graphs[1], aten.exp.default) == 1
+    assert count(graphs[1], aten.sum.dim_IntList) == 0
 
 
 def convolve_and_normalize(convolve, x, weight, bias, mean, var, gain, shift):

@@ -107,7 +107,8 @@ def test_traced_entries_do_too(family, layout, mode):
     first_calls = {call[0]: call for call in reversed(list(family(Maker(layout, torch.float32))))}
     for operator, args, kwargs in first_calls.values():
         graph = traced(operator, args, kwargs, mode)
-        assert all(node.target is not operator for node in graph.graph.nodes), operator
+        is_kept = any(node.target is operator for node in graph.graph.nodes)
+        assert is_kept == (operator is aten.isin.Tensor_Tensor and mode == "symbolic"), operator
         assert_like_eager(operator, args, kwargs, graph(*tensors((args, kwargs))))
 
 

@@ -27,26 +27,31 @@ def simplify(module: GraphModule, *, fallback_random: bool = False) -> GraphModu
     return module
 
 
-def remove_repeats_and_dead_code(graph: Graph) -> None:
-    _merge_repeats(graph)
+def remove_repeats_and_dead_code(graph: Graph, *, joint: bool = False) -> None:
+    """`joint` says that the graph holds both passes, and that what is saved between them is still open."""
+    _merge_repeats(graph, joint)
     for node in reversed(graph.nodes):
         if not node.users and _is_pure(node):
             graph.erase_node(node)
 
 
-def _merge_repeats(graph: Graph) -> None:
-    """Use the first of equal nodes for all, except where the memory of one is returned or written."""
+def _merge_repeats(graph: Graph, joint: bool) -> None:
+    """Use the first of equal nodes for all, unless one is written or the caller gets the memory of both."""
     owners = _memory_owners(graph)
-    returned = set(graph.output_node().all_input_nodes)
-    written = {owners[x] for node in graph.nodes if is_mutating(node.target) for x in _written_by(node)}
-    exposed = written | {owners[node] for node in returned}
+    returned = graph.output_node().all_input_nodes
+    exposed = {*returned, *(owners[node] for node in returned)}
+    apart = {owners[x] for node in graph.nodes if is_mutating(node.target) for x in _written_by(node)}
+    if joint:
+        apart |= exposed  # the caller may write to a result, so merging must not get it saved
     first: dict[Hashable, Node] = {}
     for node in graph.nodes:
         if is_mutating(node.target):
             first.clear()  # what was read before the write may differ after it
-        elif _is_pure(node) and node not in returned and node not in exposed:
-            earlier = first.setdefault(_identity(node), node)
-            if earlier is not node:
+        elif _is_pure(node) and node not in apart:
+            earlier = first.setdefault((_computation(node), _region(node) if joint else None), node)
+            if earlier is not node and not exposed.issuperset((node, earlier)):
+                if node in exposed:
+                    exposed.add(earlier)
                 node.replace_all_uses_with(earlier)
                 graph.erase_node(node)
 
@@ -80,11 +85,14 @@ def _is_pure(node: Node) -> bool:
     return node.target is operator.getitem or isinstance(node.meta.get("val"), _SYMBOLS)
 
 
-def _identity(node: Node) -> Hashable:
-    # Merging across the passes, or across the edge of a checkpoint, would change what is saved.
-    region = is_backward(node), node.meta.get("recompute"), node.meta.get("ac_graph_id")
+def _computation(node: Node) -> Hashable:
     keywords = tuple((name, _argument(value)) for name, value in sorted(node.kwargs.items()))
-    return node.target, _argument(node.args), keywords, region
+    return node.target, _argument(node.args), keywords
+
+
+def _region(node: Node) -> Hashable:
+    """Merging across the passes, or across the edge of a checkpoint, would change what is saved."""
+    return is_backward(node), node.meta.get("recompute"), node.meta.get("ac_graph_id")
 
 
 def _argument(value: object) -> Hashable:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from torch.fx import GraphModule
+import torch
+from torch.fx import Graph, GraphModule
 
 from stridewise_decomp._torch import aten, is_backward, min_cut, packet
 from stridewise_decomp.cleanup import remove_repeats_and_dead_code, simplify
@@ -37,7 +38,26 @@ def partition(
     if not fallback_random:
         # A draw that belongs to the backward pass gets a seed of its own, each time that pass runs.
         seed_draws(joint.graph, lambda node: not is_backward(node))
-    remove_repeats_and_dead_code(joint.graph)
+    _skip_sums_of_one_hot_rows(joint.graph)
+    remove_repeats_and_dead_code(joint.graph, joint=True)
     halves = min_cut(joint, inputs, views=_VIEWS, recomputable=_RECOMPUTABLE, fusible=_FUSIBLE, **settings)
     forward, backward = (simplify(half, fallback_random=fallback_random) for half in halves)
     return forward, backward
+
+
+def _skip_sums_of_one_hot_rows(graph: Graph) -> None:
+    """Make the gradient of cross entropy elementwise.
+
+    The gradient of `log_softmax` sums each row of that of `nll_loss`, which is zero but at the target.
+    """
+    for total in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+        rows = total.args[0]
+        if rows.target is aten._to_copy.default and rows.kwargs == {"dtype": torch.float32}:
+            rows = rows.args[0]
+        origin = packet(rows.meta.get("original_aten"))
+        if rows.target is aten.where.self and origin in (aten.nll_loss_backward, aten.nll_loss2d_backward):
+            at_target, rank = rows.args[1], rows.meta["val"].ndim
+            dims, *keepdim = total.args[1:]
+            if rank > 1 and [d % rank for d in dims or ()] == [1] and keepdim == [True] and not total.kwargs:
+                total.target, total.args = aten._to_copy.default, (at_target,)
+                total.kwargs = {"dtype": total.meta["val"].dtype}

@@ -120,7 +120,7 @@ def trace(x: Tensor) -> Tensor:
     return x.diagonal().sum()
 
 
-@decomposes(aten.isin.Tensor_Tensor)
+@decomposes(aten.isin.Tensor_Tensor, cpu_layout=contiguous)
 def is_among(x: Tensor, candidates: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Any:
     if not statically_known_true(candidates.numel() <= _FEW_CANDIDATES):
         return NotImplemented
