@@ -83,7 +83,7 @@ def storages(variable: Variable) -> Iterable[Variable]:
             if alias not in found:
                 found[alias] = None
                 pending.append(alias)
-    return found
+    return list(found)
 
 
 def prune(program: Program) -> Program:
