@@ -7,8 +7,10 @@ library. There are no rewrites, reference counts or Python wrappers, and LLVM ru
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 import linecache
+from collections.abc import Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -123,7 +125,7 @@ def _lower(function: Any, routine: Routine, context: _TargetContext, library: _L
     builder.ret_void()
 
 
-def optimised_module(source: str, machine: Machine) -> Any:
+def optimised_module(source: str, machine: Machine, externals: Sequence[str] = ()) -> Any:
     """The LLVM module with every function that `source` defines."""
     linecache.cache[_FILENAME] = (len(source), None, source.splitlines(keepends=True), _FILENAME)
     scope: dict[str, Any] = {"__name__": __name__}
@@ -133,7 +135,9 @@ def optimised_module(source: str, machine: Machine) -> Any:
         for name, value in scope.items()
         if inspect.isfunction(value) and value.__globals__ is scope and value not in PRIMITIVES
     }
-    scope.update({routine.name: routine for routine in functions})
+    scope.update(
+        {routine.name: routine for routine in (*functions, *(Routine(name, 0) for name in externals))}
+    )
 
     context, library = _context(), _Library()
     context.machine = machine
@@ -153,13 +157,21 @@ def optimised_module(source: str, machine: Machine) -> Any:
     return module
 
 
-def compile_source(source: str, machine: Machine) -> bytes:
+def compile_source(source: str, machine: Machine, externals: Sequence[str] = ()) -> bytes:
     """Object code in which each function of `source` is a C function of the same name.
 
     Parameters are 64-bit integers, but one named `args` points to such. A variable keeps one type.
+    The names in `externals` are addresses that the loader supplies.
     """
-    return bytes(_target_machine(machine).emit_object(optimised_module(source, machine)))
+    return bytes(_target_machine(machine).emit_object(optimised_module(source, machine, externals)))
 
 
 def assembly(source: str, machine: Machine) -> str:
     return str(_target_machine(machine).emit_assembly(optimised_module(source, machine)))
+
+
+def warm_up() -> None:
+    """Pay what the first compilation costs beyond the others, and keep the collector off all that it loads."""
+    compile_source("def loop(count):\n    for _ in range(count):\n        pass\n", Machine.host())
+    gc.freeze()
+    gc.set_threshold(100_000)

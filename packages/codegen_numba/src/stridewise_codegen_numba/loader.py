@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -20,13 +20,21 @@ def _linker() -> Any:
 
 
 class Library:
-    """Object code in executable memory, for as long as this object lives.
+    """Object code, or LLVM's text, in executable memory, for as long as this object lives.
 
     A symbol that the process cannot supply raises `RuntimeError` here, not at the first call.
     """
 
-    def __init__(self, code: bytes, names: Sequence[str]) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    def __init__(
+        self, code: bytes | str, names: Sequence[str], imports: Mapping[str, int] | None = None
+    ) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        if isinstance(code, str):
+            builder.add_ir(code)
+        else:
+            builder.add_object_img(code)
+        for name, address in (imports or {}).items():
+            builder.import_symbol(name, address)
         for name in names:
             builder.export_symbol(name)
         self._tracker = builder.link(_linker(), f"kernel{next(_library_numbers)}")

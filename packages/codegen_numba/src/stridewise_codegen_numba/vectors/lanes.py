@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from stridewise_codegen_numba.vectors.arithmetic import cast
+from stridewise_codegen_numba.vectors.arithmetic import cast, maximum, minimum
 from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.values import Code, Element, Value, boolean, int32, int64
 
@@ -32,10 +32,10 @@ def iota(code: Code, element: Element, lanes: int) -> Value:
 
 @primitive
 def first_lanes(count: Value, lanes: int) -> Value:
-    """A mask of the first `count` lanes. The count must fit in 32 bits."""
+    """A mask of the first `count` lanes."""
     if count.known is not None:
         return count.code.integers([int(lane < count.known) for lane in range(lanes)], boolean)
-    return iota(count.code, int32, lanes) < replace(count, plain=True)
+    return iota(count.code, int32, lanes) < minimum(lanes, maximum(0, item(count)))
 
 
 @primitive

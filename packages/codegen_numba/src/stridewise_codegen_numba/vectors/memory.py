@@ -6,12 +6,16 @@ Lanes that are masked off are loaded as zero.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
+from numba.core import cgutils
 
+from stridewise_codegen_numba.vectors.arithmetic import minimum, where
 from stridewise_codegen_numba.vectors.extension import primitive
-from stridewise_codegen_numba.vectors.lanes import first_lanes, iota, part, transposed
+from stridewise_codegen_numba.vectors.lanes import any_lane, first_lanes, iota, part, transposed
 from stridewise_codegen_numba.vectors.values import (
     ADDRESS,
     Code,
@@ -190,3 +194,40 @@ def atomic_add(target: Pointer, number: Value) -> Value:
 @primitive
 def atomic_or(target: Pointer, bits: Value) -> Value:
     return _atomic("or", target, bits)
+
+
+@primitive
+def require(x: Value, holds: Value, faults: Pointer, bit: Value, count: Value | None = None) -> Value:
+    """`x` where `holds`, and elsewhere zero, with `bit` set in `faults`. Lanes from `count` on cannot fail."""
+    fails = ~holds if count is None else ~holds & first_lanes(count, holds.lanes)
+    with x.builder.if_then(any_lane(fails).llvm, likely=False):
+        atomic_or(faults, bit)
+    return where(holds, x, 0)
+
+
+@contextmanager
+def _steps_to(stop: Value, step: int = 1) -> Iterator[Value]:
+    word = int64.llvm()
+    with cgutils.for_range_slice(stop.builder, word(0), stop.llvm, word(step)) as (position, _):
+        yield Value(stop.code, position, int64, plain=True)
+
+
+@primitive
+def fill(target: Pointer, x: Value, count: Value) -> None:
+    """Repeat a vector over at least `count` elements."""
+    with _steps_to(count, x.lanes) as position:
+        store(target + position, x)
+
+
+@primitive
+def copy_transposed(
+    target: Pointer, target_stride: Value, source: Pointer, stride: Value, rows: Value, columns: Value
+) -> None:
+    """`transpose` for a block of any shape. The last squares overlap their neighbours to fit."""
+    size = min(8, target.code.machine.vector_bytes // max(target.stored.size, 4))
+    with rows.builder.if_else(((rows >= size) & (columns >= size)).llvm) as (in_squares, one_by_one):
+        for branch, step in (in_squares, size), (one_by_one, 1):
+            with branch, _steps_to(rows, step) as row, _steps_to(columns, step) as column:
+                top, left = minimum(row, rows - step), minimum(column, columns - step)
+                corner = source + (top * stride + left)
+                transpose(target + (left * target_stride + top), target_stride, corner, stride, step)

@@ -1,0 +1,167 @@
+"""Loops over axes: scalar ones, tiles, and the vector loop with its regions and edges."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from stridewise_codegen_numba.generator.emitter import Emitter, Lanes, Term, call, infix
+from stridewise_codegen_numba.generator.plan import Plan
+from stridewise_codegen_numba.generator.regions import Region, find_regions
+from stridewise_ir import (
+    Axis,
+    Index,
+    Min,
+    Node,
+    Store,
+    Symbol,
+    ceil_div,
+    hint,
+    is_nonnegative,
+    larger,
+    product,
+    smaller,
+    unflatten,
+)
+
+Span = tuple[Index, Index]
+Spans = Mapping[Axis, Span]
+Body = Callable[[Sequence[Store]], None]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Axes cut into tiles, which one `counter` numbers in row-major order."""
+
+    counter: Axis
+    spans: Spans
+
+    @staticmethod
+    def of(number: int, extents: Mapping[Axis, Index], chunks: Mapping[Axis, Index]) -> Tiling:
+        counts = [ceil_div(extent, chunks[axis]) for axis, extent in extents.items()]
+        counter = Axis(number, product(counts))
+        spans = {}
+        for (axis, extent), digit in zip(extents.items(), unflatten(counter, counts), strict=True):
+            start = digit * chunks[axis]
+            spans[axis] = start, start + 1 if chunks[axis] == 1 else smaller(start + chunks[axis], extent)
+        return Tiling(counter, spans)
+
+
+@contextmanager
+def loop(code: Emitter, axis: Axis, span: Span, step: int = 1, name: str = "") -> Iterator[None]:
+    """Bind `axis` to each position of the span. A span that is proved to have just one needs no loop."""
+    start, stop = span
+    if isinstance(stop - start, int) and 0 < hint(stop - start) <= step:
+        first = code.index(start)
+        with code.group():
+            first = code.variable(first, "i") if first.compound else first
+            code.define(axis, Term(first.text, code.depth))
+            yield
+        return
+    name = name or f"i{axis.number}"
+    bounds = [code.index(start)] * (start != 0 or step > 1) + [code.index(stop)]
+    with code.block(f"for {name} in {call('range', *bounds, step if step > 1 else None).text}"):
+        code.define(axis, Term(name, code.depth))
+        yield
+
+
+@contextmanager
+def loops(code: Emitter, spans: Spans, skip: Axis | None = None) -> Iterator[None]:
+    with ExitStack() as stack:
+        for axis, span in spans.items():
+            if axis is not skip:
+                stack.enter_context(loop(code, axis, span))
+        yield
+
+
+def vector_loop(
+    code: Emitter,
+    plan: Plan,
+    span: Span,
+    stores: Sequence[Store],
+    body: Body,
+    inside: Collection[Axis] | None = None,
+    settled: Collection[Node] = (),
+) -> None:
+    """Cover a span of the plan's axis with calls of `body`, each with `code.lanes` set.
+
+    If `inside` lists the axes that `body` loops over, the order is free, and `body` may get simpler stores.
+    """
+    axis = plan.axis
+    if axis is None:
+        return body(stores)
+
+    def run(span: Span, width: int, stores: Sequence[Store], count: Callable[[], Term] | None = None) -> None:
+        with loop(code, axis, span, width):
+            code.lanes = Lanes(axis, width, count and count())
+            body(stores)
+            code.lanes = None
+
+    def edge(span: Span) -> None:
+        length = span[1] - span[0]
+        if isinstance(length, int) and length <= plan.width:
+            width = max(4, 1 << (length - 1).bit_length())
+            run(span, width, stores, None if length == width else lambda: Term(str(length)))
+        else:
+            run(span, plan.native, stores, lambda: code.index(span[1] - axis))
+
+    start, stop = span
+    regions = [] if inside is None else find_regions(stores, axis, inside, settled, plan.native)
+    if not regions and isinstance(axis.extent, int) and is_nonnegative(-(start % plan.width)):
+        if isinstance(stop, int) or _ends_on_a_step_or_the_axis(stop, axis, plan.width):
+            last = stop if isinstance(stop, int) else axis.extent
+            whole = last - last % plan.width
+            if not is_nonnegative(start - whole):
+                run((start, smaller(stop, whole)), plan.width, stores)
+            if whole < last:
+                with (
+                    code.group()
+                    if isinstance(stop, int)
+                    else code.block(f"if {code.index(stop).text} > {whole}")
+                ):
+                    edge((whole, last))
+            return
+
+    gaps, reached = [], start
+    for region in regions or [Region(0, stop, hint(axis.extent), tuple(stores))]:
+        width = _step(region.typical_length, plan)
+        first = smaller(larger(region.start, reached), stop)
+        end = first + larger(smaller(region.stop, stop) - first, 0) // width * width
+        run((first, end), width, region.stores)
+        gaps.append((reached, first))
+        reached = end
+    gaps = [gap for gap in (*gaps, (reached, stop)) if not is_nonnegative(gap[0] - gap[1])]
+    if len(gaps) == 1:
+        edge(gaps[0])
+    elif gaps:
+        with _each_gap(code, gaps) as gap:
+            edge(gap)
+
+
+def _ends_on_a_step_or_the_axis(stop: Index, axis: Axis, width: int) -> bool:
+    ends = (stop.left, stop.right) if isinstance(stop, Min) else (stop,)
+    return all(end == axis.extent or end % width == 0 for end in ends)
+
+
+def _step(length: int, plan: Plan) -> int:
+    """The widest step that leaves little of a stretch of this length to the edge."""
+    width = plan.width
+    while width > plan.native and length % width > max(plan.native - 1, length // 8):
+        width //= 2
+    return width
+
+
+@contextmanager
+def _each_gap(code: Emitter, gaps: Sequence[Span]) -> Iterator[Span]:
+    """A loop over the gaps, so that they share one copy of the general code."""
+    bounds = [[code.index(bound) for bound in gap] for gap in gaps]
+    with code.block(f"for gap in range({len(gaps)})"):
+        ends = Symbol("gap_start", 0, None, 0), Symbol("gap_stop", 0, None, 0)
+        for side, symbol in enumerate(ends):
+            chosen = bounds[-1][side]
+            for number in reversed(range(len(gaps) - 1)):
+                is_this = infix(Term("gap"), "==", Term(str(number)))
+                chosen = call("where", is_this, bounds[number][side], chosen)
+            code.define(symbol, code.variable(chosen, "edge", code.depth))
+        yield ends

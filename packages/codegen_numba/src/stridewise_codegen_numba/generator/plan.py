@@ -1,0 +1,193 @@
+"""How a kernel is looped: which axis fills the lanes, how wide they are, and how the work is cut into tasks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from stridewise_codegen_numba.machine import Machine
+from stridewise_ir import (
+    Apply,
+    Axis,
+    Expr,
+    Kernel,
+    Load,
+    Node,
+    Reduce,
+    Scan,
+    Store,
+    hint,
+    stride_along,
+    volume,
+)
+
+# Work is counted in vector instructions, roughly.
+THREAD_WORK = 24_000
+"""Less than this is done sooner than another thread can be woken."""
+_TASK_WORK = 3_000
+_TILE = 64
+_LONGEST_TRANSPOSED_ROW = 1024
+_LONGEST_UNBANDED = 32
+
+
+@dataclass(frozen=True)
+class Plan:
+    axis: Axis | None
+    """The axis along the lanes. With none the code is scalar."""
+    native: int
+    """The lanes in one register."""
+    width: int
+    """The lanes in one step of the main loop."""
+    work: float
+    """For each position of all the axes."""
+    chunks: Mapping[Axis, int]
+    """How much of each outer axis one task covers."""
+    across: Axis | None
+    """The outer axis along which the `transposed` accesses are contiguous."""
+    transposed: tuple[Load | Store, ...]
+    """Accesses that go through a tile on the stack."""
+    banded: bool
+    """Columns are reduced a few rows at a time across a wide block, so that memory is read in order."""
+
+
+def looped_axes(kernel: Kernel) -> tuple[Axis, ...]:
+    """The axes inside a row."""
+    return kernel.inner if kernel.serial is None else (kernel.serial, *kernel.inner)
+
+
+def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
+    accesses = [*kernel.stores, *(node for node in kernel.nodes if isinstance(node, Load))]
+    sizes = [node.dtype.itemsize for node in kernel.nodes if isinstance(node, Load) and node.axes]
+    sizes += [node.dtype.itemsize for node in kernel.nodes if isinstance(node, Apply) and node.dtype.is_float]
+    sizes += [store.value.dtype.itemsize for store in kernel.stores]
+    native = machine.vector_bytes // (8 if min(sizes) == 8 else 4)
+
+    candidates = [axis for axis in kernel.outer + kernel.inner if _can_vectorise(kernel, axis)]
+    tiles = {axis: _transposable(kernel, accesses, axis, native) for axis in candidates}
+    costs: dict[Axis | None, float] = {a: _cost(kernel, a, native, tiles[a][1]) for a in reversed(candidates)}
+    costs[None] = _cost(kernel, None, 1, ())
+    axis = min(costs, key=costs.__getitem__)
+    work = max(costs[axis], 1) / max(hint(volume(kernel.outer + looped_axes(kernel))), 1)
+    if axis is None:
+        return Plan(None, 1, 1, work, _task_chunks(kernel, work, {}), None, (), banded=False)
+
+    width = native * (1 if costs[axis] < 500 or work * native > 240 else 2 if work * native > 60 else 4)
+    across, transposed = tiles[axis]
+    least = {axis: width}
+    if across is not None:
+        least = {axis: _TILE, across: _TILE if axis in kernel.outer else native * 2}
+    chunks = _task_chunks(kernel, work, least)
+    if across is not None:
+        chunks = {a: min(least.get(a, 1), chunks[a]) for a in kernel.outer}
+    banded = across is None and _wants_bands(kernel, accesses, axis, width)
+    return Plan(axis, native, width, work, chunks, across, transposed, banded)
+
+
+def _can_vectorise(kernel: Kernel, axis: Axis) -> bool:
+    if axis.extent in (0, 1):
+        return False
+    if axis in kernel.outer:
+        return kernel.serial is None and (kernel.limit is None or axis is not kernel.outer[0])
+    strides = [stride_along(store.address, axis) for store in kernel.stores if store.scatters]
+    # Lanes of one scatter must not collide, and must keep their order among the other inner axes.
+    return all(axis is kernel.inner[-1] and isinstance(s, int) and s != 0 for s in strides)
+
+
+def _transposable(
+    kernel: Kernel, accesses: Sequence[Load | Store], axis: Axis, native: int
+) -> tuple[Axis | None, tuple[Load | Store, ...]]:
+    """The accesses that stride along `axis` but are contiguous along one outer axis, and that axis."""
+    is_short_row = kernel.inner == (axis,) and isinstance(axis.extent, int)
+    if kernel.inner and not (is_short_row and hint(axis.extent) <= _LONGEST_TRANSPOSED_ROW):
+        return None, ()
+    if kernel.serial is not None or kernel.limit is not None or hint(axis.extent) < native:
+        return None, ()
+    for across in kernel.outer:
+        found = tuple(
+            access
+            for access in accesses
+            if across is not axis
+            and hint(across.extent) >= native
+            and access.mask is None
+            and (isinstance(access, Load) or not (access.combine or access.scatters))
+            and stride_along(access.address, across) == 1
+            and (stride := stride_along(access.address, axis)) is not None
+            and hint(stride) > 4
+        )
+        if found:
+            return across, found[:4]
+    return None, ()
+
+
+def _cost(kernel: Kernel, axis: Axis | None, lanes: int, transposed: Sequence[Load | Store]) -> float:
+    """The instructions that the kernel executes with `axis` along the lanes, given what is hoisted."""
+    groups = kernel.outer, looped_axes(kernel)
+    order = [a for group in groups for a in sorted(group, key=lambda a: a is axis)]
+    trips: dict[Axis, int] = {}
+    count = 1
+    for looped in order:
+        extent = max(hint(looped.extent), 1)
+        trips[looped] = count = count * (math.ceil(extent / lanes) if looped is axis else extent)
+    rows = trips[order[len(kernel.outer) - 1]] if kernel.outer else 1
+
+    cost = float(sum(trips.values()))
+    for item in (*kernel.nodes, *kernel.stores):
+        if isinstance(item, Load | Store):
+            each = 5.0 if item in transposed else _access_cost(item, axis, lanes)
+        else:
+            each = _operation_cost(item, axis, lanes)
+        if isinstance(item, Reduce):
+            cost += count + rows * (3 * math.log2(lanes) + 4) * (axis in item.over)
+        else:
+            cost += each * max((trips[a] for a in item.axes), default=0)
+    return cost
+
+
+def _access_cost(access: Load | Store, axis: Axis | None, lanes: int) -> float:
+    stride = 0 if axis is None else stride_along(access.address, axis)
+    if stride in (0, 1):
+        return 1.5 if stride == 0 else 2
+    if isinstance(access, Load) and stride in (-1, 2, 3, 4):
+        return 2 + 2 * abs(hint(stride))
+    return lanes * (2 if isinstance(access, Load) else 2.5)
+
+
+def _operation_cost(node: Node, axis: Axis | None, lanes: int) -> float:
+    if isinstance(node, Apply):
+        return node.op.cost
+    if isinstance(node, Scan):
+        return node.op.cost * (1 + 3 * math.log2(lanes) * (axis in node.over))
+    return 1 if isinstance(node, Expr) else 0 if isinstance(node, Axis) else 0.25
+
+
+def _task_chunks(kernel: Kernel, work: float, least: Mapping[Axis, int]) -> dict[Axis, int]:
+    row_work = work * max(hint(volume(looped_axes(kernel))), 1)
+    return cut(kernel.outer, _TASK_WORK / row_work, least)
+
+
+def cut(axes: Sequence[Axis], positions: float, units: Mapping[Axis, int]) -> dict[Axis, int]:
+    """The extents of a tile of about that many positions, filled from the last axis, in whole `units`."""
+    chunks = {}
+    for axis in reversed(axes):
+        unit, extent = units.get(axis, 1), max(hint(axis.extent), 1)
+        chunk = max(1, round(positions / unit)) * unit
+        if isinstance(axis.extent, int) and extent <= max(chunk, 1.5 * positions):
+            chunk = extent
+        elif extent <= 1.5 * positions:
+            chunk = max(chunk, math.ceil(extent / unit) * unit)
+        chunks[axis] = chunk
+        positions /= min(chunk, extent)
+    return chunks
+
+
+def _wants_bands(kernel: Kernel, accesses: Sequence[Load | Store], axis: Axis, width: int) -> bool:
+    if (
+        axis not in kernel.outer
+        or hint(volume(kernel.inner)) <= _LONGEST_UNBANDED
+        or hint(axis.extent) <= width
+    ):
+        return False
+    if any(isinstance(node, Reduce | Scan) and axis not in node.axes for node in kernel.nodes):
+        return False
+    return any(stride_along(a.address, axis) == 1 and not a.axes.isdisjoint(kernel.inner) for a in accesses)

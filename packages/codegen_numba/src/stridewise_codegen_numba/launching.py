@@ -1,0 +1,154 @@
+"""Compiled kernels as bytes, and the Python functions that run them, alone or in a chain."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import marshal
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from stridewise_codegen_numba.loader import Library
+from stridewise_ir import Launcher
+
+_HEADER = 3  # words before the arguments: runs, threads and faults
+_WORD = ctypes.c_int64
+_Launch = ctypes.CFUNCTYPE(None, _WORD, _WORD, _WORD)
+_Chain = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, ctypes.c_char_p, ctypes.c_char_p)
+
+# A warm process has no Numba, so this one function is written for LLVM. The script is, for each kernel, its
+# address, its count of arguments, and a slot of the frame and an offset for each; a null address ends it.
+_CHAIN = """
+define i64 @chain(i64 %pool, i64 %threads, ptr %script, ptr %frame) nounwind {
+entry:
+  %room = load i64, ptr %script
+  %header = alloca i64, i64 %room
+  %threads.at = getelementptr i64, ptr %header, i64 1
+  %faults.at = getelementptr i64, ptr %header, i64 2
+  %args = getelementptr i64, ptr %header, i64 3
+  store i64 %threads, ptr %threads.at
+  store i64 0, ptr %faults.at
+  %first = getelementptr i64, ptr %script, i64 1
+  br label %next
+next:
+  %step = phi ptr [%first, %entry], [%wire, %run]
+  %launch = load ptr, ptr %step
+  %faults = load i64, ptr %faults.at
+  %ended = icmp eq ptr %launch, null
+  %failed = icmp ne i64 %faults, 0
+  %stop = or i1 %ended, %failed
+  br i1 %stop, label %done, label %kernel
+kernel:
+  %runs.at = getelementptr i64, ptr %step, i64 1
+  %count.at = getelementptr i64, ptr %step, i64 2
+  %wires = getelementptr i64, ptr %step, i64 3
+  %runs = load i64, ptr %runs.at
+  %count = load i64, ptr %count.at
+  store i64 %runs, ptr %header
+  br label %check
+check:
+  %position = phi i64 [0, %kernel], [%following, %argument]
+  %wire = phi ptr [%wires, %kernel], [%wire.following, %argument]
+  %filled = icmp eq i64 %position, %count
+  br i1 %filled, label %run, label %argument
+argument:
+  %slot = load i64, ptr %wire
+  %offset.at = getelementptr i64, ptr %wire, i64 1
+  %offset = load i64, ptr %offset.at
+  %base.at = getelementptr i64, ptr %frame, i64 %slot
+  %base = load i64, ptr %base.at
+  %word = add i64 %base, %offset
+  %word.at = getelementptr i64, ptr %args, i64 %position
+  store i64 %word, ptr %word.at
+  %following = add i64 %position, 1
+  %wire.following = getelementptr i64, ptr %wire, i64 2
+  br label %check
+run:
+  call void %launch(i64 %pool, i64 %threads, ptr %args)
+  br label %next
+done:
+  ret i64 %faults
+}
+"""
+
+
+class Compiled(NamedTuple):
+    """Object code that defines `launch`, and how to pack its arguments, as `struct` spells it.
+
+    `linked` holds, for each name that the code leaves free, other object code and the function in it.
+    """
+
+    code: bytes
+    formats: str
+    batched: bool
+    linked: dict[str, tuple[bytes, str]]
+
+    def to_bytes(self) -> bytes:
+        return marshal.dumps(tuple(self), 2)  # later versions record sharing, so equal values may differ
+
+
+@functools.cache
+def _shared_library(code: bytes, name: str) -> Library:
+    return Library(code, [name])
+
+
+def _link(code: bytes) -> tuple[Compiled, Library]:
+    compiled = Compiled(*marshal.loads(code))
+    imports = {free: _shared_library(*other).address(other[1]) for free, other in compiled.linked.items()}
+    return compiled, Library(compiled.code, ["launch"], imports)
+
+
+def load(code: bytes) -> Launcher:
+    compiled, library = _link(code)
+    launch = _Launch(library.address("launch"))
+    launch.library = library  # type: ignore[attr-defined]
+    each = len(compiled.formats)
+
+    def for_runs(runs: int) -> Launcher:
+        make_frame = _WORD * (_HEADER + runs * each)
+        pack = struct.Struct("qqq" + compiled.formats * runs).pack_into
+
+        def launcher(context: tuple[int, int], *args: Any) -> int:
+            pool, threads = context
+            frame = make_frame()
+            pack(frame, 0, runs, threads, 0, *args)
+            launch(pool, threads, ctypes.addressof(frame) + 8 * _HEADER)
+            return frame[2]  # type: ignore[no-any-return]
+
+        return launcher
+
+    if not compiled.batched:
+        return for_runs(1)
+    cached = functools.lru_cache(for_runs)
+    return lambda context, *args: cached(len(args) // each)(context, *args)
+
+
+@functools.cache
+def _chain_library() -> Library:
+    return Library(_CHAIN, ["chain"])
+
+
+def chain(codes: Sequence[bytes], wiring: Sequence[Sequence[tuple[int | None, int]]]) -> Launcher:
+    linked = {code: _link(code) for code in dict.fromkeys(codes)}
+    script = [_HEADER + max(map(len, wiring), default=0)]
+    formats: dict[int, str] = {}
+    for code, wires in zip(codes, wiring, strict=True):
+        compiled, library = linked[code]
+        each = len(compiled.formats)
+        script += [library.address("launch"), len(wires) // each, len(wires)]
+        for position, (slot, offset) in enumerate(wires):
+            # The frame starts with a zero, for the arguments that are only an offset.
+            script += [0 if slot is None else slot + 1, offset]
+            if slot is not None:
+                formats[slot] = compiled.formats[position % each]
+    packed = struct.pack(f"{len(script) + 1}q", *script, 0)
+    used = max(formats, default=-1) + 1
+    pack = struct.Struct("8x" + "".join(formats.get(slot, "q") for slot in range(used))).pack
+    run = _Chain(_chain_library().address("chain"))
+    run.libraries = linked  # type: ignore[attr-defined]
+
+    def launcher(context: tuple[int, int], *frame: Any) -> int:
+        return run(context[0], context[1], packed, pack(*frame[:used]))  # type: ignore[no-any-return]
+
+    return launcher

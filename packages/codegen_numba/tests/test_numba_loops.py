@@ -1,0 +1,261 @@
+"""Every form of kernel, against the interpreter."""
+
+import numpy as np
+import pytest
+
+from numba_harness import Case
+from stridewise_ir import (
+    Axis,
+    DType,
+    Fault,
+    Op,
+    Reduce,
+    Scalar,
+    Scan,
+    Store,
+    Symbol,
+    apply,
+    index_value,
+    larger,
+    load,
+    nonnegative,
+    require,
+    smaller,
+    where,
+    within,
+)
+
+static_and_dynamic = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+
+
+def sized(dynamic, *sizes, hints=None):
+    """A case, and an axis for each size."""
+    case = Case()
+    if dynamic:
+        hints = hints or sizes
+        case.numbers = {Symbol(f"s{n}", 0, None, hints[n]): size for n, size in enumerate(sizes)}
+    return case, *(Axis(n, extent) for n, extent in enumerate(case.numbers or sizes))
+
+
+def softmax(x, axis):
+    grown = apply(Op.EXP, x - Reduce(Op.MAXIMUM, (axis,), x))
+    return grown / Reduce(Op.ADD, (axis,), grown)
+
+
+def checked_index(value, bound):
+    holds = (value >= 0) & (value < index_value(bound))
+    return require(value, holds, Fault.INDEX).as_index(bound)
+
+
+@static_and_dynamic
+@pytest.mark.parametrize("shape", [(1, 1), (5, 3), (3000, 3), (70, 1001), (2, 40013)])
+def test_broadcast(shape, dynamic):
+    (m, n), (case, i, j) = shape, sized(dynamic, *shape)
+    at = i * j.extent + j
+    value = case.read(m * n, at) * case.read(n, j) + apply(Op.TANH, case.read(m, i))
+    case.check([i, j], [], case.write(m * n, at, value))
+
+
+def test_one_compilation_serves_sizes_far_from_the_hints():
+    for m, n in (0, 5), (5, 0), (1, 1), (3, 7), (9, 33), (2, 20000), (900, 2):
+        case, i, j = sized(True, m, n, hints=(64, 100))
+        x = case.read(m * n, i * j.extent + j)
+        stores = case.write(m * n, i * j.extent + j, softmax(x, j)), case.write(m, i, Reduce(Op.ADD, (j,), x))
+        case.check([i], [j], *stores)
+
+
+def test_no_axes_and_scalars():
+    scale, shift = Scalar("scale", DType.FLOAT64), Scalar("shift", DType.INT64)
+    case = Case({scale: 0.1, shift: -3})
+    case.check([], [], case.write(1, 0, case.read(1, 0) * scale.to(DType.FLOAT32) + shift.to(DType.FLOAT32)))
+
+
+def test_in_place_updates_read_before_they_write():
+    case, i = sized(False, 77)
+    a, b = case.array(77), case.array(77)
+    case.check([i], [], Store(a, (i,), load(b, [i])), Store(b, (i,), load(a, [i]) + 1.0))
+
+
+@static_and_dynamic
+@pytest.mark.parametrize("shape", [(300, 3), (40, 23), (30, 197), (3, 20011)])
+def test_softmax_along_rows(shape, dynamic):
+    (m, n), (case, i, j) = shape, sized(dynamic, *shape)
+    at = i * j.extent + j
+    case.check([i], [j], case.write(m * n, at, softmax(case.read(m * n, at), j)))
+
+
+@pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.BFLOAT16])
+def test_a_row_computes_a_costly_value_once(dtype):
+    case, i, j = sized(False, 8, 256)
+    x = case.read(2048, 256 * i + j, dtype).to(DType.FLOAT32)
+    store = case.write(2048, 256 * i + j, softmax(x, j).to(dtype))
+    assert case.check([i], [j], store, tolerance=1e-2 if dtype.is_half else 1e-5).count("exp(") == 1
+
+
+@static_and_dynamic
+@pytest.mark.parametrize("shape", [(100, 7), (1500, 70), (20, 300)])
+def test_softmax_down_columns(shape, dynamic):
+    (n, m), (case, j, i) = shape, sized(dynamic, *shape)
+    x = case.read(m * n, i * j.extent + j)
+    stores = case.write(m * n, i * j.extent + j, softmax(x, i)), case.write(n, j, Reduce(Op.ADD, (i,), x))
+    case.check([j], [i], *stores)
+
+
+@static_and_dynamic
+def test_two_inner_axes(dynamic):
+    case, c, n, p = sized(dynamic, 5, 40, 301)
+    at = (n * c.extent + c) * p.extent + p
+    x = case.read(5 * 40 * 301, at)
+    case.check([c], [n, p], case.write(5 * 40 * 301, at, x - Reduce(Op.ADD, (n, p), x * x) * 1e-4))
+
+
+@pytest.mark.parametrize("columns", [1, 16, 200])
+def test_long_sums_do_not_drift(columns):
+    rows = 4_000_000 // columns
+    case, j, i = sized(False, columns, rows)
+    x = case.read(np.full(rows * columns, 0.1, np.float32), i * columns + j)
+    case.check([j], [i], case.write(columns, j, Reduce(Op.ADD, (i,), x)), tolerance=3e-6)
+
+
+@pytest.mark.parametrize("dtype", [DType.BOOL, DType.INT8, DType.INT64, DType.FLOAT64])
+def test_reductions_of_other_types(dtype):
+    case, i, j = sized(False, 9, 45)
+    x = case.read(9 * 45, 45 * i + j, dtype)
+    ops = [op for op in (Op.ADD, Op.MUL, Op.MINIMUM, Op.MAXIMUM) if dtype in op.dtypes]
+    case.check([i], [j], *(case.write(9, i, Reduce(op, (j,), x)) for op in ops))
+
+
+def test_argmax_with_nan():
+    case, i, j = sized(False, 6, 101)
+    data = np.random.default_rng(0).standard_normal(606).astype(np.float32)
+    data[[3, 201, 300]] = np.nan
+    x = case.read(data, 101 * i + j)
+    top = Reduce(Op.MAXIMUM, (j,), x)
+    position = Reduce(Op.MINIMUM, (j,), where(x.eq(top) | x.ne(x), index_value(j), 101))
+    case.check([i], [j], case.write(6, i, top), case.write(6, i, position))
+
+
+@static_and_dynamic
+@pytest.mark.parametrize("op", [Op.ADD, Op.MAXIMUM, Op.LOGADDEXP])
+@pytest.mark.parametrize("layout", ["rows", "columns", "bands"])
+def test_scans(layout, op, dynamic):
+    m, n = {"rows": (7, 1003), "columns": (45, 9), "bands": (150, 70)}[layout]
+    case, i, j = sized(dynamic, m, n)
+    at = i * j.extent + j if layout == "rows" else j * i.extent + i
+    running = Scan(op, (j,), case.read(m * n, at))
+    case.check([i], [j], case.write(m * n, at, running - Reduce(Op.MAXIMUM, (j,), running)))
+
+
+@static_and_dynamic
+@pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.INT16])
+def test_transposes_go_through_tiles(dtype, dynamic):
+    case, b, i, j = sized(dynamic, 2, 131, 70)
+    size, base = 2 * 131 * 70, b * i.extent * j.extent
+    straight, crossed = base + i * j.extent + j, base + j * i.extent + i
+    value = case.read(size, straight, dtype) + case.read(size, crossed, dtype)
+    stores = [case.write(size, at, value) for at in (straight, straight, crossed)]
+    assert case.check([b, i, j], [], *stores).count("copy_transposed") == 2
+
+
+def test_a_row_that_is_read_across():
+    case, i, j = sized(False, 50, 96)
+    case.check([i], [j], case.write(4800, 96 * i + j, softmax(case.read(4800, 50 * j + i), j)))
+
+
+@pytest.mark.parametrize("stride", [-1, 2, 3, 4, 7])
+def test_strided_loads(stride):
+    case, i = sized(False, 96)
+    case.check([i], [], case.write(96, i, case.read(95 * abs(stride) + 1, stride * i + 95 * (stride < 0))))
+
+
+@static_and_dynamic
+def test_cat(dynamic):
+    case, i, a, b = sized(dynamic, 9, 37, 50)
+    j = Axis(3, a.extent + b.extent)
+    second = nonnegative(j - a.extent)
+    left = case.read(9 * 37, i * a.extent + j, mask=~second)
+    right = case.read(9 * 50, i * b.extent + j - a.extent, mask=second)
+    value = where(second, -right, left)
+    case.check([i, j], [], case.write(9 * 87, i * j.extent + j, value))
+    case.check([i], [j], case.write(9 * 87, i * j.extent + j, softmax(value, j)))
+
+
+def test_a_cat_of_whole_vectors_has_no_masks():
+    case, i, j = sized(False, 9, 64)
+    x, second = case.array(9 * 64), nonnegative(j - 32)
+    value = where(second, load(x, [64 * i + j - 32], second), -load(x, [64 * i + j + 32], ~second))
+    assert "where" not in case.check([i, j], [], case.write(9 * 64, 64 * i + j, value))
+
+
+@static_and_dynamic
+@pytest.mark.parametrize(("channels", "step"), [(1, 1), (1, 2), (40, 2)])
+def test_stencils(channels, step, dynamic):
+    case, h, w = sized(dynamic, 12, 75)
+    y, x, c = Axis(2, h.extent // step), Axis(3, w.extent // step), Axis(4, channels)
+    source, value = case.array(12 * 75 * channels), 0.0
+    for row in (step * y - 1, step * y + 1):
+        for column in (step * x - 1, step * x, step * x + 1):
+            inside = within(row, 0, h.extent) & within(column, 0, w.extent)
+            value += where(inside, load(source, [(row * w.extent + column) * channels + c], inside), 0.0)
+    case.check([y, x, c], [], case.write(12 * 75 * channels, (y * x.extent + x) * channels + c, value))
+
+
+def test_a_window_as_an_inner_axis():
+    case, i, k = sized(False, 200, 7)
+    inside = within(i + k - 3, 0, 200)
+    x = where(inside, case.read(200, i + k - 3, mask=inside), 0.0)
+    case.check([i], [k], case.write(200, i, Reduce(Op.ADD, (k,), x)))
+
+
+@static_and_dynamic
+@pytest.mark.parametrize("pattern", ["roll", "reflect", "repeat", "causal"])
+def test_irregular_addresses(pattern, dynamic):
+    case, i, j = sized(dynamic, 40, 99)
+    n = j.extent
+    mirrored = larger(j - 3, 3 - j)
+    column = {"roll": (j + 40) % n, "reflect": smaller(mirrored, n - 1), "repeat": j // 3}.get(pattern, j)
+    mask = nonnegative(2 * i - j) if pattern == "causal" else None
+    case.check([i, j], [], case.write(40 * 99, i * n + j, case.read(40 * 99, i * n + column), mask=mask))
+
+
+@pytest.mark.parametrize("bad", [None, 0, 36])
+@pytest.mark.parametrize("width", [1, 50])
+def test_gathers_report_bad_indices(width, bad):
+    case, i, j = sized(False, 37, width)
+    indices = np.arange(37) % 11 + 1
+    if bad is not None:
+        indices[bad] = 1 << 40
+    row = checked_index(case.read(indices, i, DType.INT64) - 1, 11)
+    store = case.write(37 * width, width * i + j, case.read(11 * width, width * row + j))
+    case.check([i, j], [], store)
+
+
+@static_and_dynamic
+@pytest.mark.parametrize("combine", [None, Op.ADD, Op.MAXIMUM])
+@pytest.mark.parametrize("width", [1, 150])
+def test_scatters(width, combine, dynamic):
+    case, j, i = sized(dynamic, width, 300)
+    row = checked_index(abs(case.read(300, i, DType.INT64)), 10)
+    value, wanted = case.read(300 * width, i * j.extent + j), case.read(300, i, DType.BOOL)
+    store = case.write(10 * width, row * j.extent + j, value, mask=wanted, combine=combine, scatters=True)
+    case.check([j], [i], store)
+
+
+@static_and_dynamic
+def test_partial_results_carried_across_uneven_blocks(dynamic):
+    case, rows, j = sized(dynamic, 50, 77)
+    block, serial = Axis(2, 8), Axis(3, (rows.extent + 7) // 8)
+    at = (block * serial.extent + serial) * j.extent + j
+    x = case.read(50 * 77, at)
+    centred = x - Reduce(Op.ADD, (j,), x)
+    partial = case.write(8 * 77, block * j.extent + j, Reduce(Op.ADD, (serial,), centred * x))
+    limit = rows.extent - block * serial.extent
+    case.check([block], [j], case.write(50 * 77, at, centred), partial, serial=serial, limit=limit)
+
+
+@pytest.mark.parametrize("columns", [1, 70])
+def test_split_reductions_stop_at_the_limit(columns):
+    case, block, j, i = sized(False, 5, columns, 3000)
+    x = case.read(10001 * columns, (3000 * block + i) * columns + j)
+    store = case.write(5 * columns, block * columns + j, Reduce(Op.ADD, (i,), x))
+    case.check([block, j], [i], store, limit=10001 - 3000 * block)
