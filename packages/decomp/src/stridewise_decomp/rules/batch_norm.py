@@ -126,8 +126,8 @@ def batch_norm_no_update(x: Tensor, *others: Any) -> Any:
 
 @decomposes(aten._batch_norm_with_update_functional.default, cpu_layout=format_of(0))
 def batch_norm_with_update(x: Tensor, *others: Any) -> Any:
-    *tensors, momentum, eps = others
-    return _with_reserve(batch_norm_and_update(x, *tensors, training=True, momentum=momentum, eps=eps), x)
+    weight, bias, mean, variance, momentum, eps = others
+    return _with_reserve(batch_norm_and_update(x, weight, bias, mean, variance, True, momentum, eps), x)
 
 
 @decomposes(

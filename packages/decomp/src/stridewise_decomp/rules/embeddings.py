@@ -16,7 +16,7 @@ SUM, MEAN, MAX = range(3)
 def _add_into_zeros(count: int, rows: Tensor, values: Tensor) -> Tensor:
     """`count` rows of zeros, with each of `values` added to the one that `rows`, of any shape, names."""
     zeros = values.new_zeros(count, *values.shape[rows.ndim :])
-    return aten.index_put(zeros, [rows], values, True)
+    return zeros.index_put((rows,), values, accumulate=True)
 
 
 @decomposes(aten.embedding_dense_backward.default)
@@ -34,8 +34,9 @@ def embedding_backward(
 
 def _bag_of_each(indices: Tensor, offsets: Tensor, bags: int) -> tuple[Tensor, Tensor]:
     """The bag that each index falls in, and whether it lies past the end of the last one."""
-    at = cast(positions(indices, 0), offsets.dtype)
-    bag = torch.searchsorted(offsets, at, right=True) - 1
+    # `index_add` refuses an offset that is negative, or past the end.
+    starts = offsets.new_zeros(indices.shape[0] + 1).index_add(0, offsets, torch.ones_like(offsets))
+    bag = starts[:-1].cumsum(0) - 1
     return bag.clamp(0, bags - 1), bag >= bags
 
 
@@ -73,7 +74,6 @@ def embedding_bag(
     if indices.ndim != 1 or is_empty(indices) or is_empty(model):
         return NotImplemented
     require(offsets[:1] == 0, "offsets[0] has to be 0")
-    require(offsets <= indices.shape[0], "offsets[-1] can not be greater than input's length")
     bags = model.shape[0]
     bag, skipped = _bag_of_each(indices, offsets, bags)
     if padding_idx >= 0:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from stridewise_decomp._torch import aten
@@ -62,9 +63,9 @@ def addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1
 
 
 @decomposes(aten._addmm_activation.default)
-def addmm_activation(x: Tensor, a: Tensor, b: Tensor, *, use_gelu: bool = False, **factors: float) -> Tensor:
+def addmm_activation(x: Tensor, a: Tensor, b: Tensor, *, use_gelu: bool = False, **factors: Any) -> Tensor:
     result = torch.addmm(x, a, b, **factors)
-    return aten.gelu(result, approximate="tanh" if x.is_cuda else "none") if use_gelu else result.relu()
+    return F.gelu(result, approximate="tanh" if x.is_cuda else "none") if use_gelu else result.relu()
 
 
 @decomposes(aten._trilinear.default)

@@ -101,7 +101,7 @@ def block_diag(tensors: Sequence[Tensor]) -> Tensor:
 @decomposes(aten.rot90.default)
 def rot90(x: Tensor, turns: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     if turns % 2 == 0:
-        return x.flip(dims) if turns % 4 else x.clone(memory_format=torch.contiguous_format)
+        return x.flip(list(dims)) if turns % 4 else x.clone(memory_format=torch.contiguous_format)
     return x.flip(dims[1] if turns % 4 == 1 else dims[0]).transpose(*dims)
 
 
@@ -132,6 +132,6 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Tens
     grid = columns[-1]
     for axis, count in enumerate(reversed(space)):
         at = torch.arange(count, dtype=wide.dtype, device=theta.device) * 2 - (count - 1)
-        at = at / (torch.sym_max(count - 1, 1) if align_corners else count)
+        at = at / (count - 1 if align_corners and count > 1 else count)
         grid = grid + at.view(count, *[1] * (axis + 1)) * columns[axis]
     return cast(grid, theta.dtype)

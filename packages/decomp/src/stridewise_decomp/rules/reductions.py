@@ -1,7 +1,6 @@
 """Vector norms, distances and other reductions that are sums and extremes of something."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from stridewise_decomp.layouts import contiguous
 from stridewise_decomp.registry import decomposes
 from stridewise_decomp.rules.common import cast, is_empty, widen
 
-Dims = Sequence[int] | None
+Dims = list[int] | None
 
 # Comparing all pairs beats ATen's sorting up to about this many candidates.
 _FEW_CANDIDATES = 128

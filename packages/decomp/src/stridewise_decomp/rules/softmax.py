@@ -1,7 +1,6 @@
 """Softmax and its relatives."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -57,7 +56,7 @@ def log_softmax_backward(grad: Tensor, output: Tensor, dim: int, input_dtype: to
 
 
 @decomposes(aten.logsumexp.default)
-def logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+def logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
     wide = widen(cast(x, dtype))
     if is_empty(x):
