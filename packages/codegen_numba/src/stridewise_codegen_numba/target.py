@@ -41,7 +41,7 @@ class NumbaTarget:
         return products.place(product, frozen, self.machine)
 
     def workspace(self, kernel: Kernel) -> Index:
-        return products.workspace(kernel) if kernel.head else 0
+        return 0
 
     def _jobs(self, kernel: Kernel) -> tuple[Job, dict[str, tuple[Job, str]]]:
         """The kernel's entry, and for each name that it leaves free, a source and the function in it."""
@@ -49,14 +49,14 @@ class NumbaTarget:
             return Job(generate(kernel, self.machine), self.machine), {}
         parts = products.split(kernel, self.machine)
         linked = {
-            "epilogue": (Job(generate(parts.epilogue, self.machine), self.machine), "launch"),
-            "drive": (Job(parts.driver, self.machine), "drive"),
+            name: (Job(text, self.machine), function) for name, (text, function) in parts.linked.items()
         }
+        linked["epilogue"] = Job(generate(parts.epilogue, self.machine), self.machine), "launch"
         return Job(parts.entry, self.machine, tuple(linked)), linked
 
     def source(self, kernel: Kernel) -> str:
         entry, linked = self._jobs(kernel)
-        return "\n\n".join([entry.source, *(f"# {name}\n{job.source}" for name, (job, _) in linked.items())])
+        return f"{entry.source}\n\n# epilogue\n{linked['epilogue'][0].source}" if linked else entry.source
 
     def compile(self, kernels: Sequence[Kernel]) -> list[bytes]:
         if kernels:
