@@ -1,0 +1,53 @@
+"""Register tiles and cache blocks, as they follow from the processor."""
+
+from dataclasses import dataclass
+
+from stridewise_codegen_numba.machine import Machine
+
+TALL, SHORT = 6, 4
+"""The heights of register tiles. Two short ones avoid a tall one that is mostly empty."""
+UNROLL = 4
+"""The steps of depth in one turn of a tile's loop."""
+DOT_ROWS, DOT_COLUMNS = 4, 3
+LONGEST_COPIED_DEPTH = 640
+LARGEST_HEAD = 384
+"""Bounds that keep every block inside the memory that a thread has."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    lanes: int
+    vectors: int
+    """The width of a tall tile: its sums, one row of the panel and a broadcast fill the registers."""
+    panel_floats: int
+    """The panels that one thread keeps at a time: a good third of the second cache."""
+
+    @staticmethod
+    def of(machine: Machine) -> "Geometry":
+        lanes = machine.vector_bytes // 4
+        return Geometry(lanes, (machine.registers - 1) // (TALL + 1), 96 * 1024 if lanes == 16 else 48 * 1024)
+
+    @property
+    def panel(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def widest(self) -> int:
+        """The vectors of the widest tile. Where registers are few, a short tile is wider than a tall one."""
+        return max(3, self.vectors)
+
+    @property
+    def few(self) -> int:
+        """Up to this many columns leave so many lanes empty that dot products are faster."""
+        return self.lanes * 3 // 4
+
+    @property
+    def prefetches(self) -> int:
+        """The lines that a tile may ask for in one turn of its loop."""
+        return UNROLL if self.lanes == 16 else UNROLL // 2
+
+    @property
+    def tiles(self) -> list[tuple[int, int]]:
+        """Each (rows, vectors) that is compiled."""
+        tall = [(TALL, vectors) for vectors in range(1, self.vectors + 1)]
+        return tall + [(SHORT, vectors) for vectors in range(1, self.widest + 1)]

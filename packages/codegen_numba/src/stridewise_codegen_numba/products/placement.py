@@ -1,0 +1,80 @@
+"""Which products are generated, which are left to the library, and which way round a matmul runs."""
+
+from __future__ import annotations
+
+import math
+
+from stridewise_codegen_numba.machine import Machine
+from stridewise_codegen_numba.products.geometry import LARGEST_HEAD, LONGEST_COPIED_DEPTH, Geometry
+from stridewise_ir import Attention, Convolution, DType, Placement, Product, hint, stride_order
+
+_LIBRARY = Placement()
+_NATIVE_FEATURES = {DType.BFLOAT16: ("avx512bf16", "amx-bf16"), DType.FLOAT16: ("avx512fp16", "amx-fp16")}
+_LIBRARY_AT_PEAK = 384
+"""With every size at least this, a library that is tuned for the processor has nothing left to lose."""
+_NARROWEST_GROUP = 8
+
+# In cycles for each element. A cycle does two vectors of multiply-adds.
+_COPY, _TRANSPOSE = 0.15, 0.3
+
+
+def place(product: Product, frozen: bool, machine: Machine) -> Placement:
+    """`frozen` says that the second operand is the same on every call."""
+    dtype = product.operands[0].dtype
+    if not _is_multiplied_well(dtype, machine) or any(x.dtype is not dtype for x in product.operands[:3]):
+        return _LIBRARY
+    geometry = Geometry.of(machine)
+    panel = geometry.panel if frozen and dtype is DType.FLOAT32 else 0
+    match product.form:
+        case Attention():
+            sizes = [x.shape[3] for x in product.operands[1:3]]
+            fits = all(isinstance(n, int) and 0 < n <= LARGEST_HEAD for n in sizes)
+            masks = all(x.dtype in (dtype, DType.FLOAT32) for x in product.operands[3:])
+            return Placement(generated=fits and masks)
+        case Convolution(groups=groups):
+            shape = product.operands[1].shape
+            if not all(isinstance(n, int) and n > 0 for n in shape):
+                return _LIBRARY
+            filters, channels, *taps = map(hint, shape)
+            if math.prod(taps) > LONGEST_COPIED_DEPTH:
+                return _LIBRARY
+            if groups > 1 and min(filters // groups, channels) < _NARROWEST_GROUP:
+                return Placement(channels_last=True)
+            return Placement(generated=True, channels_last=True, panel=panel if groups == 1 else 0)
+        case _:
+            (_, m, depth), n = map(hint, product.operands[0].shape), hint(product.result.shape[2])
+            if machine.cpu.startswith("apple") or (
+                not machine.cpu.startswith("znver") and min(m, n, depth) >= _LIBRARY_AT_PEAK
+            ):
+                return _LIBRARY
+            # A few rows use each weight so briefly that its layout makes no difference.
+            streams = m <= geometry.few and stride_order(product.operands[1].strides[1:]) == [1, 0]
+            return Placement(generated=True, panel=0 if streams or n <= geometry.few else panel)
+
+
+def _is_multiplied_well(dtype: DType, machine: Machine) -> bool:
+    """16-bit floats are widened here, which loses to instructions that multiply them as they are."""
+    if dtype.is_half:
+        return not machine.is_arm and not any(map(machine.has, _NATIVE_FEATURES[dtype]))
+    return dtype is DType.FLOAT32
+
+
+def turning_pays(
+    geometry: Geometry, m: int, n: int, depth: int, a_along_k: bool, b_along_k: bool, result_along_m: bool
+) -> bool:
+    """Whether `(b.T @ a.T).T` is faster than `a @ b`. The flags say along which axis each is contiguous."""
+
+    def cycles(rows: int, columns: int, left_along_k: bool, right_along_k: bool, turned: bool) -> float:
+        lanes = geometry.lanes
+        if left_along_k and columns <= geometry.few:
+            multiplying = rows * columns * (depth / lanes / 2 + 4)
+        else:
+            multiplying = max(rows, 4) * max(math.ceil(columns / lanes), 1.3) * depth / 2
+        # Blocks are some 128 columns wide, and each copies the left operand again if it must.
+        copying = 0 if left_along_k else _TRANSPOSE * rows * depth * math.ceil(columns / 128)
+        copying += (_TRANSPOSE if right_along_k else _COPY) * columns * depth
+        return multiplying + copying + _TRANSPOSE * rows * columns * turned
+
+    return cycles(n, m, b_along_k, a_along_k, not result_along_m) < cycles(
+        m, n, a_along_k, b_along_k, result_along_m
+    )

@@ -1,0 +1,243 @@
+"""What the native sources need beyond the vector library: records, register tiles and lasting memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.imputils import lower_getattr_generic, lower_setattr_generic
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+
+from stridewise_codegen_numba.products.geometry import DOT_ROWS, UNROLL, Geometry
+from stridewise_codegen_numba.products.records import FIELDS
+from stridewise_codegen_numba.vectors.arithmetic import add, cast, fma, minimum, where
+from stridewise_codegen_numba.vectors.extension import PointerType, primitive
+from stridewise_codegen_numba.vectors.lanes import fold, transposed
+from stridewise_codegen_numba.vectors.memory import load, pointer, prefetch, scratch, store
+from stridewise_codegen_numba.vectors.values import ADDRESS, Code, Element, Pointer, Value, float32, int64
+
+__all__ = [
+    "allocate",
+    "ceil_div",
+    "dot_tile",
+    "even_span",
+    "floats",
+    "lasting_words",
+    "round_up",
+    "tile",
+    "turn_square",
+    "words",
+]
+
+_WORD = int64.llvm()
+_HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE = 14
+
+
+@infer_getattr
+class _Fields(AttributeTemplate):  # type: ignore[misc]
+    key = PointerType
+
+    def generic_resolve(self, record: Any, name: str) -> Any:
+        if name not in FIELDS:
+            return None
+        return record if FIELDS[name][1] else types.int64
+
+
+def _field(builder: Any, record: Any, name: str) -> Any:
+    return builder.gep(record, [_WORD(FIELDS[name][0])], source_etype=_WORD)
+
+
+@lower_getattr_generic(PointerType)  # type: ignore[untyped-decorator]
+def _read_field(context: Any, builder: Any, kind: Any, record: Any, name: str) -> Any:
+    at = _field(builder, record, name)
+    return at if FIELDS[name][1] else builder.load(at, typ=_WORD)
+
+
+@lower_setattr_generic(PointerType)  # type: ignore[untyped-decorator]
+def _write_field(context: Any, builder: Any, signature: Any, args: Any, name: str) -> None:
+    builder.store(args[1], builder.bitcast(_field(builder, args[0], name), _WORD.as_pointer()))
+
+
+def _read(record: Pointer, *names: str) -> list[Value]:
+    return [record[FIELDS[name][0]] for name in names]
+
+
+@primitive
+def words(code: Code, *numbers: Value | Pointer) -> Pointer:
+    """The numbers and addresses, one after the other on the stack."""
+    start = scratch(code, int64, len(numbers))
+    for position, number in enumerate(numbers):
+        word = code.builder.ptrtoint(number.llvm, _WORD) if isinstance(number, Pointer) else number.llvm
+        store(start + position, Value(code, word, int64))
+    return start
+
+
+@primitive
+def floats(address: Value) -> Pointer:
+    return pointer(address, float32)
+
+
+@primitive
+def ceil_div(a: Value, b: Value) -> Value:
+    return a.like(a.builder.udiv((a + b - 1).llvm, b.llvm))
+
+
+@primitive
+def round_up(a: Value, unit: Value) -> Value:
+    return ceil_div(a, unit) * unit
+
+
+@primitive
+def even_span(total: Value, most: Value, unit: Value) -> Value:
+    """The multiple of `unit` that cuts a positive `total` into the fewest even parts of about `most` or less."""
+    return round_up(ceil_div(total, ceil_div(total, round_up(most, unit))), unit)
+
+
+@primitive
+def lasting_words(code: Code, count: int) -> Pointer:
+    """Words that start as zeros and keep their values between calls. There is one such table in a source."""
+    module = code.builder.module
+    if "lasting" not in module.globals:
+        table = ir.GlobalVariable(module, ir.ArrayType(_WORD, count), "lasting")
+        table.initializer, table.linkage, table.align = table.value_type(None), "internal", 64
+    return Pointer(code, code.builder.bitcast(module.globals["lasting"], ADDRESS), int64)
+
+
+@primitive
+def allocate(code: Code) -> Value:
+    """The address of 2 MB that are never freed. In one huge page, their lines do not collide in the cache."""
+    start = Value(code, code.call("malloc", _WORD, _WORD(2 * _HUGE_PAGE)), int64, plain=True)
+    start = (start + (_HUGE_PAGE - 1)) & -_HUGE_PAGE
+    if "linux" in code.machine.triple:
+        code.call("madvise", ir.IntType(32), start.llvm, _WORD(_HUGE_PAGE), ir.IntType(32)(_MADV_HUGEPAGE))
+    return start
+
+
+class _Variable:
+    """A value that a loop carries. LLVM keeps it in a register."""
+
+    def __init__(self, first: Value) -> None:
+        self.first, self.slot = first, cgutils.alloca_once(first.builder, first.llvm.type)
+        self.set(first)
+
+    def get(self) -> Value:
+        return self.first.like(self.first.builder.load(self.slot))
+
+    def set(self, value: Value) -> None:
+        self.first.builder.store(value.llvm, self.slot)
+
+
+@contextmanager
+def _loop(start: Value, stop: Value, step: int) -> Iterator[Value]:
+    with cgutils.for_range_slice(start.builder, start.llvm, stop.llvm, _WORD(step)) as (position, _):
+        yield start.like(position)
+
+
+def _factor_rows(block: Pointer, row: Value, height: int, element: Element) -> list[Pointer]:
+    """A tile that is taller than what is left repeats the last row."""
+    factors, step, rows = _read(block, "factors", "factors_step", "block_rows")
+    return [pointer(factors + minimum(row + r, rows - 1) * step, element) for r in range(height)]
+
+
+def _zeros(code: Code, lanes: int, height: int, width: int) -> list[list[_Variable]]:
+    return [[_Variable(code.constant(0, float32, lanes)) for _ in range(width)] for _ in range(height)]
+
+
+def _deposit(block: Pointer, row: Value, column: Value, sums: list[list[Value]]) -> None:
+    start, step, accumulate = _read(block, "sums", "sums_step", "accumulate")
+    places = [
+        (floats(start + (row + r) * step) + column + c * x.lanes, x)
+        for r, line in enumerate(sums)
+        for c, x in enumerate(line)
+    ]
+    with row.builder.if_else((accumulate != 0).llvm) as (later, first):
+        with later:
+            for at, x in places:
+                store(at, x + load(at, x.lanes))
+        with first:
+            for at, x in places:
+                store(at, x)
+
+
+@primitive
+def tile(block: Pointer, row: Value, column: Value, panel: Value, height: int, vectors: int) -> None:
+    """`height` rows of a `Block` times the panel at an address, with all the sums in registers."""
+    code = block.code
+    lanes, zero = code.machine.vector_bytes // 4, code.constant(0, int64)
+    depth, depth_step, run, run_step, pace = _read(
+        block, "block_depth", "depth_step", "ahead_run", "ahead_step", "ahead_pace"
+    )
+    rows = _factor_rows(block, row, height, float32)
+    sums = _zeros(code, lanes, height, vectors)
+    line, ahead, end = map(_Variable, [panel, *_read(block, "ahead", "ahead_end")])
+
+    def step(k: Value) -> None:
+        across = [load(floats(line.get()) + c * lanes, lanes) for c in range(vectors)]
+        for source, totals in zip(rows, sums, strict=True):
+            factor = load(source + k).widen(lanes)
+            for total, x in zip(totals, across, strict=True):
+                total.set(fma(factor, x, total.get()))
+        line.set(line.get() + depth_step)
+
+    whole = depth & -UNROLL
+    with _loop(zero, whole, UNROLL) as k:
+        for offset in range(UNROLL):
+            if offset % (UNROLL // Geometry.of(code.machine).prefetches) == 0:
+                prefetch(floats(ahead.get()), 2)
+                ahead.set(ahead.get() + pace)
+            step(k + offset)
+        done = ahead.get() >= end.get()
+        end.set(where(done, end.get() + run_step, end.get()))
+        ahead.set(where(done, end.get() - run, ahead.get()))
+    with _loop(whole, depth, 1) as k:
+        step(k)
+    store(block + FIELDS["ahead"][0], ahead.get())
+    store(block + FIELDS["ahead_end"][0], end.get())
+    _deposit(block, row, column, [[total.get() for total in totals] for totals in sums])
+
+
+@primitive
+def dot_tile(block: Pointer, row: Value, column: Value, width: int, element: Element) -> None:
+    """Dot products of a few rows of a `Block` with `width` columns, each of which is contiguous."""
+    code = block.code
+    lanes, zero = code.machine.vector_bytes // 4, code.constant(0, int64)
+    panels, panel_step, depth, factors_step = _read(
+        block, "panels", "panel_step", "block_depth", "factors_step"
+    )
+    rows = _factor_rows(block, row, DOT_ROWS, element)
+    last = _read(block, "block_columns")[0] - 1
+    columns = [floats(panels + minimum(column + c, last) * panel_step) for c in range(width)]
+    sums = _zeros(code, lanes, DOT_ROWS, width)
+
+    def step(k: Value, count: Value | None = None) -> None:
+        down = [load(source + k, lanes, count) for source in columns]
+        for source, totals in zip(rows, sums, strict=True):
+            factor = cast(load(source + k, lanes, count), float32)
+            for total, x in zip(totals, down, strict=True):
+                total.set(fma(factor, x, total.get()))
+
+    per_line = 64 // element.size
+    whole, below = depth & -per_line, factors_step // element.size * DOT_ROWS
+    with _loop(zero, whole, per_line) as k:
+        for source in rows:
+            prefetch(source + below + k, 2)
+        for offset in range(0, per_line, lanes):
+            step(k + offset)
+    with _loop(whole, depth, lanes) as k:
+        step(k, depth - k)
+    _deposit(block, row, column, [[fold(total.get(), add) for total in totals] for totals in sums])
+
+
+@primitive
+def turn_square(target: Value, target_step: Value, source: Pointer, stride: Value, *edge: Value) -> None:
+    """Transpose a square into float32. `edge` is (lines, length) of what there is of it: the rest is zero."""
+    lanes = source.code.machine.vector_bytes // 4
+    counts = [where(edge[0] > line, edge[1], 0) if edge else None for line in range(lanes)]
+    lines = [cast(load(source + stride * line, lanes, count), float32) for line, count in enumerate(counts)]
+    for position, column in enumerate(transposed(lines)):
+        store(floats(target + target_step * position), column)

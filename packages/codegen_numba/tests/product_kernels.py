@@ -1,0 +1,63 @@
+"""Kernels with a head over NumPy arrays. Every size and stride is an argument unless the test fixes it."""
+
+import ctypes
+import threading
+
+import numpy as np
+
+from stridewise_ir import DType, Head, HeadValue, Kernel, Pointer, Store, Tile, axes_for, positions, total
+
+DTYPES = {"float32": DType.FLOAT32, "float16": DType.FLOAT16, "uint16": DType.BFLOAT16, "int64": DType.INT64}
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+
+
+@ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
+def _parallel_for(begin, end, grain, task, data):
+    threads = [threading.Thread(target=_Task(task), args=(n, n + 1, data)) for n in range(begin, end)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+def context(threads):
+    return ctypes.cast(_parallel_for, ctypes.c_void_p).value, threads
+
+
+def strides(array):
+    return tuple(stride // array.itemsize for stride in array.strides)
+
+
+def tile(number, array, shape=None, panel=0):
+    shape = shape or array.shape
+    return Tile(Pointer(number, DTYPES[array.dtype.name]), shape, strides(array)[: len(shape)], panel)
+
+
+def address(array, axes):
+    return total(i * stride for i, stride in zip(positions(axes), strides(array)))
+
+
+def kernel_of(form, tiles, out, statistics=None, epilogue=lambda value, axes: value, extra=()):
+    """Its pointers are those of the tiles, the statistics, `extra`, and then the result."""
+    axes = axes_for(out.shape)
+    pointers = [*(t.pointer for t in [*tiles, statistics] if t), *extra]
+    target = Pointer(len(pointers), DTYPES[out.dtype.name])
+    value = epilogue(HeadValue(axes, DType.FLOAT32), axes).to(target.dtype)
+    store = Store(target, (address(out, axes),), value)
+    return Kernel(axes, (), (store,), (*pointers, target), head=Head(form, tuple(tiles), statistics))
+
+
+def run(target, kernel, *arrays, numbers=(), threads=1):
+    launcher = target.load(target.compile([kernel])[0])
+    return launcher(context(threads), *(array.ctypes.data for array in arrays), *numbers)
+
+
+def laid_out(array, order):
+    """The same values, with the dimensions in memory from outermost to innermost as in `order`."""
+    return np.ascontiguousarray(array.transpose(order)).transpose(np.argsort(order))
+
+
+def in_panels(matrices, panel):
+    batches, depth, columns = matrices.shape
+    padded = np.pad(matrices, [(0, 0), (0, 0), (0, -columns % panel)])
+    return np.ascontiguousarray(padded.reshape(batches, depth, -1, panel).swapaxes(1, 2))
