@@ -208,10 +208,18 @@ def fuzz(session: nox.Session) -> None:
     """Run the property tests at length, on new seeds. With arguments, run only `python -m fuzz` on them."""
     install_bundle(session)
     if not session.posargs:
+        properties = "packages/ir", "tests/test_scalar_operators.py"
         pytest(
-            session, "packages/ir", "tests/test_scalar_operators.py", "--hypothesis-profile=long", "-nauto"
+            session, *properties, "-m", "slow or not slow", "--hypothesis-profile=long", "--numprocesses=auto"
         )
     session.run("python", "-m", "fuzz", *session.posargs)
+
+
+@nox.session(default=False, requires=["torch"])
+def opinfo(session: nox.Session) -> None:
+    """Run PyTorch's operator database. See `-- --help`."""
+    install_bundle(session, "opinfo")
+    session.run("python", "packages/frontend/tests/operator_database.py", *session.posargs)
 
 
 @nox.session(default=False, requires=["torch"], allow_parallel=False)

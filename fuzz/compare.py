@@ -1,7 +1,7 @@
 """Runs a program in eager and compiled, and says how they differ.
 
-Most results must have eager's very bits. Where a line may round differently, eager is run again with noise of that
-size added to the line's result, and the effect of the noise on each output gives its tolerance.
+Most results must have eager's very bits. Where a line may round differently, eager is run again with noise
+of that size added to the line's result, and the effect of the noise on each output gives its tolerance.
 """
 
 import math

@@ -16,7 +16,7 @@ class Input:
     offset: int
     dtype: torch.dtype
     values: str
-    """coarse (quarters, which add up exactly), fine, special, indices (in `bounds`) or distinct (likewise)."""
+    """coarse (quarters, which add up exactly), fine, special, or within `bounds`: indices or distinct."""
     seed: int
     bounds: tuple[int, int] = (0, 0)
     requires_grad: bool = False
@@ -101,7 +101,8 @@ from fuzz.program import Input
 
 {self.source()}
 
-compiled = torch.compile(program, backend="stridewise", dynamic={self.dynamic}, options={{"target": "{target}"}})
+options = {{"target": "{target}"}}
+compiled = torch.compile(program, backend="stridewise", dynamic={self.dynamic}, options=options)
 for call in [
 {calls}]:
     for function in program, compiled:

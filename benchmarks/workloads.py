@@ -1,0 +1,270 @@
+"""The programs that are timed: small and float32 on a CPU, and large and bfloat16 on a GPU."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+
+@dataclass(frozen=True)
+class Job:
+    function: Callable
+    arguments: Sequence[torch.Tensor]
+    trained: Sequence[torch.Tensor] = ()
+    """If there are any, a step is the forward pass and the gradients of these."""
+    stateful: bool = False
+    """Each step changes the next one's result."""
+
+
+@dataclass(frozen=True)
+class Maker:
+    """Makes tensors and models for one device."""
+
+    device: str
+
+    def either(self, on_cpu, on_gpu):
+        return on_cpu if self.device == "cpu" else on_gpu
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.either(torch.float32, torch.bfloat16)
+
+    def normal(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=self.device, dtype=self.dtype)
+
+    def integers(self, limit: int, *shape: int) -> torch.Tensor:
+        return torch.randint(limit, shape, device=self.device)
+
+    def matrix(self) -> torch.Tensor:
+        return self.normal(*self.either((1024, 1024), (32768, 4096)))
+
+    def vector(self) -> torch.Tensor:
+        return self.normal(self.either(1024, 4096))
+
+    def model(self, name: str, **settings) -> torch.nn.Module:
+        """A published architecture with random weights, so that nothing is downloaded."""
+        import transformers
+
+        architecture = getattr(transformers, name)
+        return architecture(architecture.config_class(**settings)).to(self.device, self.dtype).eval()
+
+
+KERNELS: dict[str, Callable[[Maker], Job]] = {}
+MODELS: dict[str, Callable[[Maker], Job]] = {}
+OTHERS: dict[str, Callable[[Maker], Job]] = {}
+
+
+def among(group):
+    return lambda build: group.setdefault(build.__name__, build)
+
+
+def make(name: str, device: str) -> Job:
+    torch.manual_seed(0)
+    return (KERNELS | MODELS | OTHERS)[name](Maker(device))
+
+
+def training(function: Callable, *arguments: torch.Tensor) -> Job:
+    return Job(function, arguments, [x.requires_grad_() for x in arguments if x.is_floating_point()])
+
+
+@among(KERNELS)
+def bias_gelu(m):
+    return Job(lambda x, bias: F.gelu(x + bias), [m.matrix(), m.vector()])
+
+
+@among(KERNELS)
+def swiglu(m):
+    def gated(x):
+        half = x.shape[-1] // 2
+        return F.silu(x[:, :half]) * x[:, half:]
+
+    return Job(gated, [m.matrix()])
+
+
+@among(KERNELS)
+def masked_softmax(m):
+    batch, tokens = m.either((2, 197), (64, 577))
+    arguments = m.normal(batch, 12, tokens, tokens), m.integers(10, batch, 1, 1, tokens) == 0
+    return Job(lambda scores, hidden: (scores / 8).masked_fill(hidden, -1e4).softmax(-1), arguments)
+
+
+@among(KERNELS)
+def residual_layer_norm(m):
+    arguments = m.matrix(), m.matrix(), m.vector(), m.vector()
+    return Job(lambda x, skip, gain, bias: F.layer_norm(x + skip, gain.shape, gain, bias), arguments)
+
+
+@among(KERNELS)
+def rms_norm(m):
+    def normalise(x, gain):
+        wide = x.float()
+        scale = (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+        return (wide * scale).to(x.dtype) * gain
+
+    return Job(normalise, [m.matrix(), m.vector()])
+
+
+@among(KERNELS)
+def rotary(m):
+    def rotate(x, cos, sin):
+        heads = x.transpose(1, 2)
+        front, back = heads.chunk(2, -1)
+        return heads * cos + torch.cat([-back, front], -1) * sin
+
+    x = m.normal(*m.either((2, 512, 16, 64), (16, 2048, 32, 128)))
+    return Job(rotate, [x, m.normal(*x.shape[1::2]), m.normal(*x.shape[1::2])])
+
+
+@among(KERNELS)
+def column_sum(m):
+    return Job(lambda a, b: (a * b).sum(0), [m.matrix(), m.matrix()])
+
+
+@among(KERNELS)
+def global_var_mean(m):
+    return Job(lambda x: torch.var_mean(x), [m.matrix()])
+
+
+@among(KERNELS)
+def transpose_add(m):
+    side = m.either(1000, 12000)
+    return Job(lambda a, b: a + b.mT, [m.normal(side, side), m.normal(side, side)])
+
+
+@among(KERNELS)
+def index_across_slice(m):
+    picks = m.either(512, 32768)
+    arguments = m.normal(64, 16, 64, 128), m.integers(64, picks), m.integers(64, picks)
+    return Job(lambda x, i, j: 2 * x[i, :, j].tanh(), arguments)
+
+
+@among(KERNELS)
+def norm_relu_pool(m):
+    images = m.normal(m.either(2, 256), 112, 112, 64).permute(0, 3, 1, 2)
+    arguments = images, m.normal(64), m.normal(64).square() + 0.5
+    return Job(
+        lambda x, mean, variance: F.max_pool2d(F.batch_norm(x, mean, variance).relu(), 3, 2, 1), arguments
+    )
+
+
+@among(KERNELS)
+def running_sum(m):
+    return Job(lambda x: x.float().sigmoid().cumsum(1), [m.matrix()])
+
+
+@among(KERNELS)
+def pairwise_nearest(m):
+    clouds = [m.normal(m.either(1024, 16384), 3).float() for _ in range(2)]
+    return Job(lambda a, b: (a.unsqueeze(1) - b).square().sum(2).amin(1), clouds)
+
+
+@among(KERNELS)
+def large_activation(m):
+    return Job(lambda x: 1 + x * x.sigmoid(), [m.normal(*m.either((4096, 4096), (65536, 8192)))])
+
+
+@among(KERNELS)
+def tiny_chain(m):
+    def layers(x, weight):
+        for _ in range(8):
+            x = F.layer_norm(x + F.relu(x @ weight), [64])
+        return x
+
+    return Job(layers, [m.normal(4, 64), m.normal(64, 64) / 8])
+
+
+@among(KERNELS)
+def layer_norm_train(m):
+    return training(
+        lambda x, gain, bias: F.layer_norm(x, gain.shape, gain, bias), m.matrix(), m.vector(), m.vector()
+    )
+
+
+@among(KERNELS)
+def cross_entropy_train(m):
+    tokens = m.either(128, 8192)
+    logits, labels = m.normal(tokens, 50257), m.integers(50257, tokens)
+    return training(lambda logits, labels: F.cross_entropy(logits.float(), labels), logits, labels)
+
+
+@among(KERNELS)
+def embedding_train(m):
+    ids, table = m.integers(8192, *m.either((128, 16), (2048, 32))), m.normal(8192, m.either(256, 1024))
+    return training(lambda ids, table: F.embedding(ids, table).tanh(), ids.mT, table.float())
+
+
+def inference(model: torch.nn.Module, x: torch.Tensor, **settings) -> Job:
+    return Job(lambda x: model(x, **settings)[0], [x])
+
+
+def llama(m: Maker, *shape: int) -> Job:
+    sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    model = m.model("LlamaForCausalLM", num_hidden_layers=m.either(8, 12), **sizes, **heads)
+    return inference(model, m.integers(49152, *shape), use_cache=False)
+
+
+@among(MODELS)
+def minilm_query(m):
+    model = m.model("BertModel", hidden_size=384, intermediate_size=1536, num_hidden_layers=6)
+    return inference(model, m.integers(30522, 1, 24))
+
+
+@among(MODELS)
+def bert_base(m):
+    return inference(m.model("BertModel"), m.integers(30522, m.either(1, 64), 128))
+
+
+@among(MODELS)
+def llama_prefill(m):
+    return llama(m, *m.either((1, 128), (8, 1024)))
+
+
+@among(MODELS)
+def llama_one_token(m):
+    return llama(m, 1, 1)
+
+
+@among(MODELS)
+def resnet50(m):
+    return inference(m.model("ResNetModel"), m.normal(m.either(1, 64), 3, 224, 224))
+
+
+@among(MODELS)
+def gpt2_train(m):
+    model = m.model("GPT2LMHeadModel", n_layer=m.either(4, 6))
+    model.loss_type = "ForCausalLM"
+    ids = m.integers(50257, *m.either((1, 128), (16, 1024)))
+    return Job(lambda ids: model(ids, labels=ids, use_cache=False).loss, [ids], list(model.parameters()))
+
+
+@among(OTHERS)
+def adamw_step(m):
+    """Six transformer layers. They start at zero, so that the check sees the update alone."""
+    width = m.either(256, 1024)
+    layer = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width), *[(width,)] * 6]
+    parameters = [torch.nn.Parameter(torch.zeros(shape, device=m.device)) for shape in layer * 6]
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+    optimizer = torch.optim.AdamW(parameters, foreach=True)
+
+    def step():
+        optimizer.step()
+        return parameters
+
+    return Job(step, [], stateful=True)
+
+
+@among(OTHERS)
+def rows_of_1001(m):
+    rows, width = m.either((512, 256), (16384, 1024))
+    arguments = m.normal(rows, width), m.normal(width, 1001) / 16, m.normal(1001, width) / 32
+    return Job(lambda x, up, down: F.gelu(x @ up) @ down, arguments)
+
+
+@among(OTHERS)
+def rows_of_50257(m):
+    rows, width = m.either((128, 256), (8192, 768))
+    arguments = m.normal(rows, width), m.normal(50257, width) / 16, m.integers(50257, rows)
+    return training(lambda x, table, labels: F.cross_entropy(F.linear(x, table).float(), labels), *arguments)
