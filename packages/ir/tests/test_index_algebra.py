@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stridewise_ir import (
+    FALSE,
+    TRUE,
     Axis,
     Symbol,
     axes_for,
@@ -21,8 +23,6 @@ from stridewise_ir import (
     substitute,
     unflatten,
     value_range,
-    TRUE,
-    FALSE,
 )
 
 s, t = Symbol("s", 1, None, 8), Symbol("t", 2, 4, 3)

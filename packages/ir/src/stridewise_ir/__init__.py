@@ -36,23 +36,18 @@ from .index import (
     Sum,
     Symbol,
     Symbolic,
-    axes_for,
     ceil_div,
     exact_quotient,
-    flatten,
     hint,
     is_nonnegative,
     larger,
-    positions,
     product,
     size_bound,
     smaller,
     stride_along,
     terms,
     total,
-    unflatten,
     value_range,
-    volume,
 )
 from .interpreter import InterpreterTarget, interpret
 from .kernel import (
@@ -68,7 +63,7 @@ from .kernel import (
     roots_of,
     sweeps,
 )
-from .memory import Buffer, Handle, Pointer, View, dense_strides, is_dense, stride_order
+from .memory import Buffer, Handle, Pointer, View, is_dense
 from .node import Node, rewrite, substitute, walk
 from .ops import Fault, Op
 from .program import (
@@ -86,14 +81,18 @@ from .program import (
     Program,
     Step,
     Variable,
+    blaming,
     leaves,
     map_leaves,
     variables,
 )
+from .shapes import axes_for, dense_strides, flatten, positions, stride_order, unflatten, volume
 from .target import Chaining, Launcher, Placement, Target, Traits
 from .verifier import verify
 
 __all__ = [
+    "FALSE",
+    "TRUE",
     "Apply",
     "Arena",
     "Assert",
@@ -109,7 +108,6 @@ __all__ = [
     "Convolution",
     "DType",
     "Expr",
-    "FALSE",
     "Fault",
     "FloorDiv",
     "Formula",
@@ -147,7 +145,6 @@ __all__ = [
     "Sweep",
     "Symbol",
     "Symbolic",
-    "TRUE",
     "Target",
     "Tile",
     "Traits",
@@ -155,6 +152,7 @@ __all__ = [
     "View",
     "apply",
     "axes_for",
+    "blaming",
     "ceil_div",
     "const",
     "dense_strides",

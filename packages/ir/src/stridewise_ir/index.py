@@ -7,7 +7,7 @@ addresses tend to be identical objects. Division and modulo floor, and a divisor
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
@@ -170,34 +170,6 @@ def smaller(a: Index, b: Index) -> Index:
 
 def larger(a: Index, b: Index) -> Index:
     return b if is_nonnegative(b - a) else a if is_nonnegative(a - b) else Max(a, b)
-
-
-def flatten(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
-    """The row-major position of `indices`."""
-    return total(i * product(shape[d + 1 :]) for d, i in enumerate(indices))
-
-
-def unflatten(position: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
-    """The inverse of `flatten`, for a position that is inside the shape."""
-    if 0 in shape:
-        return (0,) * len(shape)
-    digits = [position // product(shape[d + 1 :]) for d in range(len(shape))]
-    return tuple(
-        0 if n == 1 else digit % n if d else digit for d, (digit, n) in enumerate(zip(digits, shape))
-    )
-
-
-def axes_for(shape: Sequence[Index], first: int = 0) -> tuple[Axis, ...]:
-    return tuple(Axis(first + d, extent) for d, extent in enumerate(shape))
-
-
-def positions(axes: Iterable[Axis]) -> tuple[Index, ...]:
-    """The axes as indices: one of extent 1 is just 0."""
-    return tuple(0 if axis.extent == 1 else axis for axis in axes)
-
-
-def volume(axes: Iterable[Axis]) -> Index:
-    return product(axis.extent for axis in axes)
 
 
 @_memoise

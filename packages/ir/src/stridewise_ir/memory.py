@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from .dtypes import DType
-from .index import Index, Max, axes_for, hint, is_nonnegative, positions, product, total
+from .index import Index, Max, is_nonnegative, product, total
 from .node import Node, rewrite, substitute
+from .shapes import axes_for, positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,12 +116,6 @@ class Pointer(Node):
         return indices[0]
 
 
-def dense_strides(shape: Sequence[Index], order: Sequence[int] | None = None) -> tuple[Index, ...]:
-    """Strides with no gaps. `order` lists the dimensions from outermost to innermost; the default is row-major."""
-    order = list(range(len(shape)) if order is None else order)
-    return tuple(product(shape[e] for e in order[order.index(d) + 1 :]) for d in range(len(shape)))
-
-
 def is_dense(view: View) -> bool:
     """Whether the elements are proved to fill a block of memory, each once."""
     expected: Index = 1
@@ -132,8 +127,3 @@ def is_dense(view: View) -> bool:
         left.remove(found)
         expected = expected * found[1]
     return True
-
-
-def stride_order(strides: Sequence[Index]) -> list[int]:
-    """The dimensions from outermost to innermost."""
-    return sorted(range(len(strides)), key=lambda d: -hint(strides[d]))

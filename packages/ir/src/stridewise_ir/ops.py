@@ -23,7 +23,7 @@ def _wide(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _lgamma(x: float) -> float:
-    if x <= 0 and (math.isinf(x) or x == math.floor(x)) or x > 2e305:
+    if (x <= 0 and (math.isinf(x) or x == math.floor(x))) or x > 2e305:
         return math.inf
     return math.lgamma(x)
 

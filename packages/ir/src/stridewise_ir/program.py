@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -247,6 +248,17 @@ class CompileError(RuntimeError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompileError, self._arguments
+
+
+@contextmanager
+def blaming(stage: str, origins: tuple[Origin, ...]) -> Iterator[None]:
+    """Turn any failure inside into a `CompileError` that names the stage and the user's lines."""
+    try:
+        yield
+    except CompileError:
+        raise
+    except Exception as error:
+        raise CompileError(stage, origins, f"{type(error).__name__}: {error}") from error
 
 
 def leaves(tree: Any) -> Iterator[Any]:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from stridewise_ir import Assert, Buffer, Call, Compute, Op, Require, Step, Target, Traits, Variable
+from stridewise_ir import Assert, Buffer, Call, Compute, Op, Require, Step, Target, Traits, Variable, blaming
 
 from .cost import size
 from .loops import arrange, refine
@@ -51,10 +51,12 @@ def fuse(
     """`kept` are the buffers that must be stored even if no later step reads them."""
     graph = _Graph(targets, set(inputs))
     for step in steps:
-        graph.fuse_with_neighbours(graph.add(step), crosswise=False)
+        with blaming("fusion", step.origins):
+            graph.fuse_with_neighbours(graph.add(step), crosswise=False)
     for task in graph.tasks:
         if task.merged_into is None and isinstance(task.work, Nest) and task.work.inner:
-            graph.fuse_with_neighbours(task, crosswise=True)
+            with blaming("fusion", task.work.origins):
+                graph.fuse_with_neighbours(task, crosswise=True)
     tasks = [task for task in graph.tasks if task.merged_into is None]
     _drop_unread_stores(tasks, kept)
     return tasks
@@ -206,4 +208,11 @@ def _drop_unread_stores(tasks: list[Task], kept: Collection[Variable | None]) ->
     for task in tasks:
         if isinstance(nest := task.work, Nest):
             stores = [s for s in nest.stores if buffer_of(s) in needed or buffer_of(s) in kept]
-            task.work = replace(nest, stores=tuple(stores or nest.stores))
+            nest = replace(nest, stores=tuple(stores or nest.stores))
+            if (
+                not nest.folds
+                and not nest.scatters
+                and all(s.axes.isdisjoint(nest.inner) for s in nest.stores)
+            ):
+                nest = replace(nest, inner=())
+            task.work = nest

@@ -23,6 +23,7 @@ from stridewise_ir import (
     Traits,
     Variable,
     View,
+    blaming,
     index_value,
     masked,
     rewrite_stores,
@@ -70,7 +71,8 @@ def inline(program: Program, targets: Mapping[str, Target], frozen: Collection[V
                 and (buffer not in frozen or step.buffer in frozen)
             }
             defines = usage.definition(step.buffer) is step
-            step = _expand(step, usable)
+            with blaming("inlining", step.origins):
+                step = _expand(step, usable)
             if (
                 defines
                 and not step.inner

@@ -47,12 +47,6 @@ _ARITHMETIC = {"add", "sub", "mul", "div", "neg", "where", "reciprocal"}
 
 
 def launches(nest: Nest, target: Target, refusals: Mapping[Buffer, str]) -> Iterator[Launch]:
-    if nest.inner and not nest.folds and not nest.scatters:  # its reductions were dropped unread
-        nest = (
-            replace(nest, outer=nest.axes, inner=())
-            if all(s.axes >= {*nest.axes} for s in nest.stores)
-            else nest
-        )
     for part in split(arrange(nest), target.traits):
         launch = _with_workspace(_launch(part), target)
         yield replace(

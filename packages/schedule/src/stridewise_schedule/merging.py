@@ -44,7 +44,7 @@ def merge(first: Nest, second: Nest, crosswise: bool = False) -> Nest | Refusal:
         return Refusal(
             "a scatter must finish before its result is read, and start after its target is filled"
         )
-    if first.head and second.head or (first.head or second.head) and (first.inner or second.inner):
+    if (first.head and second.head) or ((first.head or second.head) and (first.inner or second.inner)):
         return Refusal("only pointwise work can follow a product in its kernel")
     if first.device != second.device:
         return Refusal("they run on different devices")

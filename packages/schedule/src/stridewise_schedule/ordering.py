@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from stridewise_ir import Call, CompileError, Kernel, Launch, Step, Target, Variable, hint, total
+from stridewise_ir import Call, Kernel, Launch, Step, Target, Variable, blaming, hint, total
 
 from .fusion import Task
 from .launches import launches, of_any_length
@@ -58,10 +58,8 @@ def _steps(task: Task, targets: Mapping[str, Target]) -> list[Step]:
         return [Call(**{name: getattr(work, name) for name in Call.__dataclass_fields__})]
     if not isinstance(work, Nest):
         return [work]
-    try:
+    with blaming("scheduling", work.origins):
         return list(launches(work, targets[work.writes[0].device_type], task.refusals))
-    except Exception as error:
-        raise CompileError("scheduling", work.origins, repr(error)) from error
 
 
 def _as_run(steps: list[Step], kept: Collection[Variable | None]) -> Launch | None:

@@ -1,0 +1,171 @@
+from textwrap import dedent
+
+import pytest
+
+from stridewise_ir import Call, Free, Op, Placement, Symbol, Traits, apply
+from tensor_programs import Machine, Tape, launches, narrow, permute, reshape
+
+
+def exp(x):
+    return apply(Op.EXP, x)
+
+
+def softmax(t, x, dim):
+    e = t.map(lambda x, top: exp(x - top), x, t.reduce(Op.MAXIMUM, x, dim))
+    return t.map(lambda e, total: e / total, e, t.reduce(Op.ADD, e, dim))
+
+
+def normalise(t, x, *dims):
+    scale = t.map(lambda spread: apply(Op.RSQRT, spread + 1), t.reduce(Op.SPREAD, x, *dims))
+    return t.map(lambda x, mean, scale: (x - mean) * scale, x, t.mean(x, *dims), scale)
+
+
+def test_softmax_is_one_kernel():
+    t = Tape()
+    [launch] = launches(t.check(softmax(t, t.input(2, 4, 64), 2)))
+    assert str(launch.kernel) == dedent("""\
+        kernel(p0: float32, p1: float32):
+          for i0 < 8; inner i1 < 64:
+            v0 = p0[64*i0 + i1]
+            v1 = reduce maximum i1 < 64: v0
+            v2 = exp(v0 - v1)
+            v3 = reduce add i1 < 64: v2
+            p1[64*i0 + i1] = v2 / v3""")
+
+
+@pytest.mark.parametrize("rows", [40, Symbol("rows", 2, None, 40)])
+@pytest.mark.parametrize("length", [3, 96, Symbol("length", 2, None, 96)])
+def test_a_norm_between_pointwise_work_is_one_kernel(rows, length):
+    t = Tape()
+    total = t.map(lambda x, y: x + y, t.input(rows, 6, length), t.input(rows, 6, length))
+    normal = normalise(t, reshape(total, (rows * 6, length)), 1)
+    assert len(launches(t.check(total, t.map(lambda x, w: x * w, normal, t.input(length))))) == 1
+
+
+def test_equal_layers_share_a_kernel_and_an_arena():
+    t = Tape()
+    x = t.input(32, 64)
+    for _ in range(6):
+        x = normalise(t, t.matmul(x, t.input(64, 64)), 1)
+    program = t.check(x)
+    assert len({launch.kernel for launch in launches(program)}) == 2
+    assert program.arenas["cpu"].size == 2 * 32 * 64 * 4
+
+
+def test_loops_follow_memory_and_merge():
+    t = Tape()
+    x = permute(t.input(4, 5, 6), (2, 0, 1))
+    [launch] = launches(t.check(t.reduce(Op.ADD, x, 0, 1, 2)))
+    assert [axis.extent for axis in launch.kernel.inner] == [120]
+
+
+def test_pointwise_work_after_a_product_is_its_epilogue():
+    t = Tape()
+    x = t.input(8, 16)
+    gate, up = t.matmul(x, t.input(16, 24)), t.matmul(x, t.input(16, 24))
+    program = t.check(t.map(lambda gate, up: exp(gate) * up, gate, up))
+    assert [launch.kernel.head is not None for launch in launches(program)] == [True, True]
+
+
+def test_a_product_that_the_target_declines_is_the_librarys_call():
+    t = Tape()
+    program = t.check(t.matmul(t.input(3, 4), t.input(4, 5)), machine=Machine(placement=Placement()))
+    assert [type(step) for step in program.steps] == [Call, Free]
+
+
+@pytest.mark.parametrize("length", [50_000, 65_536, Symbol("n", 2, None, 70_000)])
+@pytest.mark.parametrize("op", [Op.ADD, Op.MAXIMUM, Op.SPREAD])
+def test_a_long_reduction_is_cut_into_blocks(op, length):
+    t = Tape()
+    first, second = launches(
+        t.check(
+            t.reduce(op, t.input(length), 0), sizes={length: 41_111} if length not in (50_000, 65_536) else {}
+        )
+    )
+    assert len(first.kernel.outer) == 1 and not second.kernel.outer
+
+
+def test_a_long_scan_is_cut_into_blocks():
+    t = Tape()
+    assert len(launches(t.check(t.scan(Op.ADD, t.input(100_000), 0)))) == 3
+
+
+@pytest.mark.parametrize("rows", [128, 101, Symbol("rows", 2, None, 90)])
+def test_column_sums_ride_along_with_the_rows(rows):
+    t = Tape()
+    x, grad = t.input(rows, 48), t.input(rows, 48)
+    product = t.map(lambda x, g: x * g, x, grad)
+    by_row = t.map(lambda g, x, total: g - x * total, grad, x, t.reduce(Op.ADD, product, 1))
+    first, second = launches(t.check(by_row, t.reduce(Op.ADD, product, 0), t.reduce(Op.ADD, grad, 0)))
+    assert first.kernel.serial is not None
+    assert {x.buffer, grad.buffer}.isdisjoint(second.reads)
+
+
+def test_updates_of_many_tensors_are_one_launch_in_place():
+    t = Tape()
+    pairs = [(t.input(n, 7), t.input(n, 7)) for n in range(2, 12)]
+    for weight, new in [(w, t.map(lambda w, g: w - 0.1 * g, w, g)) for w, g in pairs]:
+        t.assign(weight, new)
+    program = t.check()
+    [launch] = launches(program)
+    assert len(launch.rows) == 10 and not program.arenas
+
+
+def test_an_input_is_not_overwritten_while_another_iteration_needs_it():
+    t = Tape()
+    x = t.input(30, 30)
+    t.assign(x, t.map(lambda x, y: x + y, x, permute(x, (1, 0))))
+    assert len(launches(t.check())) == 2
+
+
+def test_a_small_update_of_an_input_copies_nothing():
+    t = Tape()
+    cache, row = t.input(100, 8), t.input(1, 8)
+    updated = t.map(lambda x: x, cache)
+    t.assign(narrow(updated, 0, 7, 1), row)
+    total = t.reduce(Op.ADD, updated, 1)
+    t.assign(cache, updated)
+    update, _ = launches(t.check(total))
+    assert update.writes == (cache.buffer,) and update.reads == (row.buffer,)
+
+
+def test_odd_private_rows_are_padded_and_returned_ones_are_not():
+    machine = Machine(Traits(row_alignment=64), Placement())
+    t = Tape()
+    hidden = t.map(exp, t.matmul(t.input(4, 8), t.input(8, 1001)))
+    result = t.matmul(hidden, t.input(1001, 3))
+
+    def strides(*outputs, **settings):
+        [launch] = launches(t.check(*outputs, machine=machine, **settings))
+        return [buffer.strides[0] for buffer in launch.reads + launch.writes]
+
+    assert strides(result) == [1008, 1008]
+    assert strides(result, hidden) == [1008, 1001]
+    assert strides(result, hidden, unseen=[1]) == [1008, 1008]
+    assert strides(result, pad_strides=False) == [1001, 1001]
+
+
+def test_work_on_frozen_inputs_runs_once():
+    t = Tape()
+    x, weight = t.input(4, 8), t.input(8, 8)
+    program = t.check(t.matmul(x, t.map(exp, weight)), frozen=[1])
+    assert len(launches(program)) == 1
+    assert program.setup[0].reads == (weight.buffer,)
+
+
+def test_a_large_result_takes_the_place_of_a_dead_operand():
+    machine = Machine(Traits(largest_planned=64), Placement())
+    t = Tape()
+    weight = t.input(16, 16)
+    [launch] = launches(
+        t.check(t.matmul(softmax(t, t.matmul(t.input(8, 16), weight), 1), weight), machine=machine)
+    )
+    assert launch.reads == launch.writes and len(launch.kernel.pointers) == 1
+
+
+def test_a_long_chain_makes_no_giant_kernel():
+    t = Tape()
+    x = t.input(64)
+    for _ in range(5000):
+        x = t.map(lambda x: x * x - 0.5, x)
+    assert max(len(launch.kernel.nodes) for launch in launches(t.check(x))) <= 400
