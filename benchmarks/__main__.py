@@ -76,9 +76,7 @@ def measure(name: str, study: Study, device: str, arguments: argparse.Namespace)
 
 
 def render(folder: Path) -> None:
-    results: dict[str, dict] = {}
-    for path in sorted(folder.glob("*/*.json")):
-        results.setdefault(path.parent.name, {})[path.stem] = json.loads(path.read_text())
+    results = report.load(folder)
     for page in PAGES:
         page.write_text(report.fill(page.read_text(encoding="utf-8"), results), encoding="utf-8")
     report.draw_chart(results, ROOT / "docs/speed.png")

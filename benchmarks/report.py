@@ -4,6 +4,7 @@ A page asks for a table with the lines `<!-- benchmark cpu kernels -->` and `<!-
 summary of all devices with `<!-- benchmark summary -->`.
 """
 
+import json
 import re
 import statistics
 from pathlib import Path
@@ -16,6 +17,14 @@ SLOT = re.compile(r"(<!-- benchmark (?P<what>[^>]+) -->\n).*?(<!-- end -->)", re
 PER_SECOND = {"µs": 1e6, "ms": 1e3, "s": 1}
 HEADLINE_STUDIES = "kernels", "models"
 UNMEASURED = "Not measured."
+
+
+def load(folder: Path) -> dict[str, dict]:
+    """The results by device and study, from files such as `cpu/kernels.json`."""
+    results: dict[str, dict] = {}
+    for path in sorted(folder.glob("*/*.json")):
+        results.setdefault(path.parent.name, {})[path.stem] = json.loads(path.read_text())
+    return results
 
 
 def markdown(header: list[str], rows: list[list[str]], text_columns: int = 1) -> str:

@@ -1,0 +1,57 @@
+"""The benchmarks' checks and reports. Nothing here depends on how long anything takes."""
+
+from pathlib import Path
+
+import pytest
+
+from benchmarks import report, studies, timing
+
+ROOT = Path(__file__).parent.parent
+RESULTS = {
+    "cpu": {
+        "kernels": {
+            "machine": "Some processor",
+            "software": "some torch",
+            "rows": {
+                "won": {"copy": 1e-6, "eager": 8e-6, "Inductor": 4e-6, "stridewise": 1e-6},
+                "lost": {"copy": 1e-6, "eager": 4e-6, "Inductor": 1e-6, "stridewise": 2e-6},
+                "broke": None,
+            },
+        }
+    }
+}
+
+
+def test_tables_show_losses_and_failures_with_the_wins():
+    page = report.fill("a\n<!-- benchmark cpu kernels -->\nstale\n<!-- end -->\nb", RESULTS)
+    assert "| lost | 1.00 | 4.00 | 1.00 | 2.00 | 2.00× | 0.50× |" in page
+    assert "| broke | failed |" in page
+    assert "**4.00×** | **1.41×** |" in page
+    assert "Some processor" in page
+    assert "stale" not in page
+    assert "0.50× (lost)" in report.summary(RESULTS)
+
+
+def test_the_chart_is_drawn(tmp_path):
+    report.draw_chart(RESULTS, tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/performance.md"])
+def test_the_manual_shows_the_saved_results(page):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    assert report.fill(text, report.load(ROOT / "benchmarks/results")) == text
+
+
+def test_every_contender_is_timed():
+    times = timing.Race("column_sum", ["copy", "eager", "stridewise"], "cpu").run()
+    assert list(times) == ["copy", "eager", "stridewise"]
+
+
+def test_a_wrong_result_gets_no_time(monkeypatch):
+    def doubling(graph, examples):
+        return lambda *arguments: [2 * result for result in graph(*arguments)]
+
+    monkeypatch.setitem(studies.CONTENDERS, "wrong", {"backend": doubling})
+    with pytest.raises(timing.WrongResult):
+        timing.Race("column_sum", ["wrong"], "cpu")
