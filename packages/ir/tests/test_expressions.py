@@ -67,7 +67,7 @@ def test_no_float_identity_is_used_and_no_rounding_is_lost():
 
 
 def test_mixed_dtypes_are_refused():
-    with pytest.raises(TypeError, match="add does not take .float32, int64."):
+    with pytest.raises(TypeError, match=r"add does not take \(float32, int64\)"):
         load(x.whole, (i,)) + index_value(i)
 
 
@@ -141,8 +141,6 @@ def test_a_deep_kernel_pickles_and_prints():
 
 def test_a_failure_names_the_stage_and_the_users_line():
     origin = Origin("add", "aten.add.Tensor", "model.py", 12, "y = x + 1")
-    with pytest.raises(
-        CompileError, match=r"(?s)in fusion: KeyError.*aten.add.Tensor at model.py:12: y = x \+ 1"
-    ):
+    with pytest.raises(CompileError, match=r"(?s)in fusion: KeyError.*aten.add.Tensor at model.py:12: y = x \+ 1"):
         with blaming("fusion", (origin,)):
             raise KeyError(3)

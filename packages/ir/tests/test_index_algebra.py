@@ -46,9 +46,7 @@ trees = st.recursive(
         st.tuples(st.sampled_from(["+", "+", "-", "min", "max"]), tree, tree)
         | st.tuples(st.sampled_from(["*", "//", "%"]), tree, divisors)
         | st.builds(lambda a, n, b: ("+", ("*", a, n), b), tree, divisors, tree)
-        | st.builds(
-            lambda a, n, m: ("+", ("*", ("%", ("//", a, n), m), n), ("%", a, n)), tree, divisors, divisors
-        )
+        | st.builds(lambda a, n, m: ("+", ("*", ("%", ("//", a, n), m), n), ("%", a, n)), tree, divisors, divisors)
     ),
     max_leaves=6,
 )

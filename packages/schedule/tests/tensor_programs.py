@@ -1,6 +1,5 @@
 """A few tensor operators that write unscheduled programs, as the lowering does."""
 
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -40,10 +39,9 @@ from stridewise_schedule import schedule
 F32 = DType.FLOAT32
 
 
-@dataclass
 class Machine:
-    traits: Traits = Traits()
-    placement: Placement = Placement(generated=True)
+    def __init__(self, traits=None, placement=None):
+        self.traits, self.placement = traits or Traits(), placement or Placement(generated=True)
 
     def place(self, product, frozen):
         return self.placement if frozen else Placement(self.placement.generated, self.placement.channels_last)
@@ -52,9 +50,7 @@ class Machine:
 
 
 def permute(x, order):
-    return View(
-        x.buffer, tuple(x.shape[d] for d in order), tuple(x.strides[d] for d in order), x.offset, x.dtype
-    )
+    return View(x.buffer, tuple(x.shape[d] for d in order), tuple(x.strides[d] for d in order), x.offset, x.dtype)
 
 
 def narrow(x, dim, start, length, step=1):
@@ -141,17 +137,12 @@ class Tape:
 
         def run(program):
             random = np.random.default_rng(0)
-            arrays = [
-                random.uniform(-1, 1, [substitute(n, sizes) for n in x.shape]).astype("f")
-                for x in self.inputs
-            ]
+            arrays = [random.uniform(-1, 1, [substitute(n, sizes) for n in x.shape]).astype("f") for x in self.inputs]
             return interpret(program, *arrays, *(sizes[n] for n in symbols)) + arrays
 
         for actual, expected in zip(run(scheduled), run(program), strict=True):
             scale = np.abs(expected).max(initial=1)
-            np.testing.assert_allclose(
-                actual, expected, atol=2e-4 * scale, err_msg=f"{program}\n\n{scheduled}"
-            )
+            np.testing.assert_allclose(actual, expected, atol=2e-4 * scale, err_msg=f"{program}\n\n{scheduled}")
         return scheduled
 
 

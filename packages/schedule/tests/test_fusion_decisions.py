@@ -78,9 +78,7 @@ def test_a_product_that_the_target_declines_is_the_librarys_call():
 def test_a_long_reduction_is_cut_into_blocks(op, length):
     t = Tape()
     first, second = launches(
-        t.check(
-            t.reduce(op, t.input(length), 0), sizes={length: 41_111} if length not in (50_000, 65_536) else {}
-        )
+        t.check(t.reduce(op, t.input(length), 0), sizes={length: 41_111} if length not in (50_000, 65_536) else {})
     )
     assert len(first.kernel.outer) == 1 and not second.kernel.outer
 
@@ -157,9 +155,7 @@ def test_a_large_result_takes_the_place_of_a_dead_operand():
     machine = Machine(Traits(largest_planned=64), Placement())
     t = Tape()
     weight = t.input(16, 16)
-    [launch] = launches(
-        t.check(t.matmul(softmax(t, t.matmul(t.input(8, 16), weight), 1), weight), machine=machine)
-    )
+    [launch] = launches(t.check(t.matmul(softmax(t, t.matmul(t.input(8, 16), weight), 1), weight), machine=machine))
     assert launch.reads == launch.writes and len(launch.kernel.pointers) == 1
 
 

@@ -178,7 +178,7 @@ def multiply(form: Form, operands: Sequence[Any]) -> tuple[Any, Any]:
 def _convolve(form: Convolution, x: Any, weight: Any) -> Any:
     x = np.pad(x, [(0, 0), (0, 0), *((p, p) for p in form.padding)])
     reach = tuple((k - 1) * d + 1 for k, d in zip(weight.shape[2:], form.dilation))
-    windows = np.lib.stride_tricks.sliding_window_view(x, reach, (2, 3))  # type: ignore[call-overload]
+    windows = np.lib.stride_tricks.sliding_window_view(x, reach, (2, 3))
     windows = windows[:, :, *(slice(None, None, step) for step in form.stride + form.dilation)]
     groups = zip(np.split(windows, form.groups, 1), np.split(weight, form.groups))
     return np.concatenate([np.einsum("nchwyx,ocyx->nohw", a, b, optimize=True) for a, b in groups], 1)
@@ -188,7 +188,7 @@ def _attend(form: Attention, q: Any, k: Any, v: Any, mask: Any = 0.0) -> tuple[A
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = q @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if form.scale is None else form.scale) + mask
     if form.causal:
-        scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(*scores.shape[2:]) > 0, scores, -np.inf)
     top = scores.max(3, keepdims=True, initial=-np.inf)
     top = np.where(top == -np.inf, 0, top)
     weights = np.exp(scores - top)

@@ -57,9 +57,9 @@ class Expr(Node):
             return self.to(DType.FLOAT32).to(dtype)
         if self.dtype.is_float and dtype.is_integer and dtype not in (DType.INT32, DType.INT64):
             return self.to(DType.INT32 if dtype.is_signed else DType.INT64).to(dtype)
-        if isinstance(self, Apply) and self.op is Op.CAST and _widens(self.args[0].dtype, self.dtype):
-            if dtype is self.args[0].dtype:
-                return self.args[0]
+        match self:
+            case Apply(Op.CAST, (original,)) if original.dtype is dtype and _widens(dtype, self.dtype):
+                return original
         return _fold(Op.CAST, (self,), dtype)
 
     def bitcast(self, dtype: DType) -> Expr:
@@ -331,9 +331,7 @@ def apply(op: Op, *operands: Operand) -> Expr:
     values = operands[1:] if op is Op.WHERE else operands
     dtypes = {value.dtype for value in values if isinstance(value, Expr)}
     if len(operands) != op.arity or len(dtypes) != 1 or not dtypes <= op.dtypes:
-        raise TypeError(
-            f"{op.label} does not take ({', '.join(str(getattr(x, 'dtype', x)) for x in operands)})"
-        )
+        raise TypeError(f"{op.label} does not take ({', '.join(str(getattr(x, 'dtype', x)) for x in operands)})")
     dtype = dtypes.pop()
     args = tuple(x if isinstance(x, Expr) else const(x, dtype) for x in operands)
     if op is Op.WHERE:

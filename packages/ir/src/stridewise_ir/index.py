@@ -379,9 +379,7 @@ def _mod(a: Index, b: Index) -> Index:
     return _keep_nonnegative(a, q, r, b, lambda _, r: Mod(r, b))
 
 
-def _keep_nonnegative(
-    a: Index, q: Index, r: Index, b: Index, build: Callable[[Index, Index], Index]
-) -> Index:
+def _keep_nonnegative(a: Index, q: Index, r: Index, b: Index, build: Callable[[Index, Index], Index]) -> Index:
     """Hardware divides numbers that are known to be nonnegative more cheaply, so do not split that away."""
     return build(0, a) if is_nonnegative(a) and not is_nonnegative(r) else build(q, r)
 
@@ -422,9 +420,7 @@ def _grows_from_nonnegative(size: Index) -> bool:
         lows = [value_range(atom)[0] for atom in atoms]
         if -math.inf in lows:
             return False
-        parts.append(
-            product([factor, *(Symbol(str(a.digest), 0, None, 1) + int(n) for a, n in zip(atoms, lows))])
-        )
+        parts.append(product([factor, *(Symbol(str(a.digest), 0, None, 1) + int(n) for a, n in zip(atoms, lows))]))
     return all(factor >= 0 for _, factor in terms(total(parts)))
 
 

@@ -183,5 +183,5 @@ class InterpreterTarget:
 def _at_address(base: int, dtype: DType, addresses: Any) -> tuple[Any, Any]:
     first = int(addresses.min())
     nbytes = (int(addresses.max()) + 1 - first) * dtype.itemsize
-    memory = (ctypes.c_char * nbytes).from_address(base + first * dtype.itemsize)
+    memory: Any = (ctypes.c_char * nbytes).from_address(base + first * dtype.itemsize)
     return np.frombuffer(memory, storage_type(dtype)), addresses - first

@@ -52,8 +52,7 @@ def rewrite_stores(stores: Iterable[Store], changes: Any = None, rule: Any = Non
     stores = tuple(stores)
     new = iter(rewrite(roots_of(stores), changes, rule))
     return tuple(
-        replace(s, indices=tuple(next(new) for _ in s.indices), value=next(new), mask=next(new))
-        for s in stores
+        replace(s, indices=tuple(next(new) for _ in s.indices), value=next(new), mask=next(new)) for s in stores
     )
 
 
@@ -198,7 +197,5 @@ def sweeps(kernel: Kernel) -> tuple[list[Sweep], list[Store]]:
     along = [s for s in kernel.stores if kernel.inner and (s.scatters or not s.axes.isdisjoint(kernel.inner))]
     needed = max((passes[root] + 1 for root in roots_of(along) if isinstance(root, Node)), default=0)
     count = max(needed, len(reductions))
-    found = [
-        Sweep(tuple(reductions.get(n, ())), tuple(along) if n == count - 1 else ()) for n in range(count)
-    ]
+    found = [Sweep(tuple(reductions.get(n, ())), tuple(along) if n == count - 1 else ()) for n in range(count)]
     return found, [store for store in kernel.stores if store not in along]

@@ -15,7 +15,7 @@ _NO_AXES: frozenset[Any] = frozenset()
 class _Interning(type):
     _nodes: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
 
-    def __call__(cls: type[_N], *fields: Any) -> _N:  # type: ignore[misc]
+    def __call__(cls: type[_N], *fields: Any) -> _N:
         key = (cls, *fields)
         node = _Interning._nodes.get(key)
         if node is None:

@@ -9,10 +9,11 @@ from typing import Any
 from .expr import Apply, Const, HeadValue, IndexValue, Load, NonNegative, Reduce, Require, Scalar, Scan
 from .index import Axis, FloorDiv, Indirect, Max, Min, Mod, Sum, Symbol
 from .kernel import Kernel, Store, Tile, roots_of
-from .memory import Buffer, Pointer, View, dense_strides
+from .memory import Buffer, Pointer, View
 from .node import Node, walk
 from .ops import Op
 from .program import Assert, Bind, Call, Compute, Formula, Free, Launch, Product, Program, Step, leaves
+from .shapes import dense_strides
 
 _INFIX = {
     Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|", Op.XOR: "^",
@@ -43,11 +44,7 @@ def _name_shared(roots: list[Any], lines: list[str]) -> Callable[[Any], str]:
     for node in nodes:
         spelled = _spell(node, text, operand)
         shared = uses[node] > 1 and isinstance(node, Apply | Load | Require)
-        if (
-            shared
-            or isinstance(node, Reduce | Scan)
-            or (len(spelled) > _LONGEST_INLINE and node not in roots)
-        ):
+        if shared or isinstance(node, Reduce | Scan) or (len(spelled) > _LONGEST_INLINE and node not in roots):
             texts[node] = f"v{len(lines)}"
             lines.append(f"{texts[node]} = {spelled}")
         else:
@@ -83,11 +80,7 @@ def _spell(node: Node, text: Callable[[Any], str], operand: Callable[[Any], str]
         case Indirect():
             return f"index({text(node.value)}, {text(node.bound)})"
         case Const():
-            return (
-                node.text
-                if node.dtype.value in ("bool", "int64", "float32")
-                else f"{node.dtype}({node.text})"
-            )
+            return node.text if node.dtype.value in ("bool", "int64", "float32") else f"{node.dtype}({node.text})"
         case IndexValue():
             return f"int64({text(node.index)})"
         case NonNegative():
@@ -138,7 +131,8 @@ def _declare(value: Any) -> str:
                 value.device != "cpu"
             )
         case Symbol():
-            return f"{value}: {'' if value.low is None else value.low}..{'' if value.high is None else value.high} ~{value.hint}"
+            low, high = ("" if bound is None else bound for bound in (value.low, value.high))
+            return f"{value}: {low}..{high} ~{value.hint}"
         case Pointer() | Scalar():
             return f"{value}: {value.dtype}"
         case Tile():
@@ -148,9 +142,7 @@ def _declare(value: Any) -> str:
 
 
 def format_kernel(kernel: Kernel, name: str = "kernel") -> str:
-    lines = [
-        f"{'batched ' * kernel.batched}{name}({', '.join(map(_declare, kernel.pointers + kernel.numbers))}):"
-    ]
+    lines = [f"{'batched ' * kernel.batched}{name}({', '.join(map(_declare, kernel.pointers + kernel.numbers))}):"]
     if head := kernel.head:
         tiles = [
             *map(_declare, head.operands),

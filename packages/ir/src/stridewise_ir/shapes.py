@@ -15,9 +15,7 @@ def unflatten(position: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
     if 0 in shape:
         return (0,) * len(shape)
     digits = [position // product(shape[d + 1 :]) for d in range(len(shape))]
-    return tuple(
-        0 if n == 1 else digit % n if d else digit for d, (digit, n) in enumerate(zip(digits, shape))
-    )
+    return tuple(0 if n == 1 else digit % n if d else digit for d, (digit, n) in enumerate(zip(digits, shape)))
 
 
 def axes_for(shape: Sequence[Index], first: int = 0) -> tuple[Axis, ...]:

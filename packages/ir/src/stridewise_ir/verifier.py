@@ -51,9 +51,7 @@ def _kernel_problems(kernel: Kernel) -> Iterator[str]:
     yield from _store_problems(kernel.stores, kernel.outer, kernel.inner, kernel.serial)
     written = {store.target: store.address for store in kernel.stores}
     yield from (f"{p} is written but is not a parameter" for p in written if p not in kernel.pointers)
-    for node in walk(
-        [*roots_of(kernel.stores), kernel.limit, *(a.extent for a in kernel.outer + kernel.inner)]
-    ):
+    for node in walk([*roots_of(kernel.stores), kernel.limit, *(a.extent for a in kernel.outer + kernel.inner)]):
         if isinstance(node, Load) and node.source not in kernel.pointers:
             yield f"{node.source} is read but is not a parameter"
         elif isinstance(node, Load) and written.get(node.source, node.address) != node.address:
@@ -74,9 +72,7 @@ def _store_problems(
             yield f"a {store.value.dtype} is stored to {store.target}, which holds {store.target.dtype}"
         if store.mask is not None and store.mask.dtype is not DType.BOOL:
             yield f"the mask of the store to {store.target} is not a bool"
-        if store.combine and (
-            store.combine not in _COMBINERS or store.value.dtype not in store.combine.dtypes
-        ):
+        if store.combine and (store.combine not in _COMBINERS or store.value.dtype not in store.combine.dtypes):
             yield f"a store cannot {store.combine.label} values of {store.value.dtype}"
         yield from (f"axis {axis} is not bound" for axis in store.axes - {*outer, *inner, serial})
     for node in walk(roots_of(stores)):

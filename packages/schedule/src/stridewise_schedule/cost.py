@@ -37,7 +37,5 @@ def bytes_read(nodes: Iterable[Node]) -> int:
     for node in nodes:
         if isinstance(node, Load):
             buffer = node.source.buffer  # type: ignore[union-attr]
-            fetched[buffer] = min(
-                fetched.get(buffer, 0) + size(node.axes) * node.dtype.itemsize, hint(buffer.nbytes)
-            )
+            fetched[buffer] = min(fetched.get(buffer, 0) + size(node.axes) * node.dtype.itemsize, hint(buffer.nbytes))
     return sum(fetched.values())

@@ -100,9 +100,7 @@ class _Graph:
         refused: set[Task] = set()
         while isinstance(task.work, Nest):
             savings = self._savings(task, task.work)
-            other = max(
-                (t for t in savings if t not in refused), key=lambda t: (savings[t], t.position), default=None
-            )
+            other = max((t for t in savings if t not in refused), key=lambda t: (savings[t], t.position), default=None)
             if other is None:
                 return
             first, second = (task, other) if other.ancestors & task.members else (other, task)
@@ -148,12 +146,7 @@ class _Graph:
             return merged
         if not self.inputs.isdisjoint(merged.writes) and any(isinstance(n, Require) for n in merged.nodes):
             return Refusal("a bad index must be found before an input is changed")
-        if (
-            merged.inner
-            and not crosswise
-            and not can_split(merged)
-            and blocks_wanted(arrange(merged), traits) > 1
-        ):
+        if merged.inner and not crosswise and not can_split(merged) and blocks_wanted(arrange(merged), traits) > 1:
             return Refusal("the reduction has too few rows to fill the machine, so it is cut into blocks")
         return merged
 
@@ -186,33 +179,18 @@ def _are_rows_and_columns(a: Nest, b: Nest, traits: Traits) -> bool:
     if not (a.inner and b.inner and a.outer and b.outer) or runs_down_columns(a) == runs_down_columns(b):
         return False
     rows, columns = (b, a) if runs_down_columns(a) else (a, b)
-    if (
-        rows.scans
-        or columns.scans
-        or columns.has_columns
-        or any(fold.op is Op.SPREAD for fold in columns.folds)
-    ):
+    if rows.scans or columns.scans or columns.has_columns or any(fold.op is Op.SPREAD for fold in columns.folds):
         return False
     static = all(isinstance(axis.extent, int) for axis in rows.inner)
-    return (
-        static
-        and size(rows.inner) <= traits.longest_cached_row
-        and size(rows.outer) >= 4 * traits.carried_blocks
-    )
+    return static and size(rows.inner) <= traits.longest_cached_row and size(rows.outer) >= 4 * traits.carried_blocks
 
 
 def _drop_unread_stores(tasks: list[Task], kept: Collection[Variable | None]) -> None:
-    needed = {
-        v for task in tasks for v in (task.work.reads if isinstance(task.work, Nest) else task.work.uses)
-    }
+    needed = {v for task in tasks for v in (task.work.reads if isinstance(task.work, Nest) else task.work.uses)}
     for task in tasks:
         if isinstance(nest := task.work, Nest):
             stores = [s for s in nest.stores if buffer_of(s) in needed or buffer_of(s) in kept]
             nest = replace(nest, stores=tuple(stores or nest.stores))
-            if (
-                not nest.folds
-                and not nest.scatters
-                and all(s.axes.isdisjoint(nest.inner) for s in nest.stores)
-            ):
+            if not nest.folds and not nest.scatters and all(s.axes.isdisjoint(nest.inner) for s in nest.stores):
                 nest = replace(nest, inner=())
             task.work = nest

@@ -22,11 +22,7 @@ def _copied_buffer(step: Step) -> Buffer | None:
     whole = value.source is source.whole and store.target is step.buffer.whole
     plain = value.mask is None and store.mask is None and store.combine is None and not step.inner
     same = source.shape == step.buffer.shape == tuple(axis.extent for axis in step.axes)
-    return (
-        source
-        if whole and plain and same and value.indices == store.indices == positions(step.axes)
-        else None
-    )
+    return source if whole and plain and same and value.indices == store.indices == positions(step.axes) else None
 
 
 def _update_private_buffers(program: Program) -> Program:
@@ -41,10 +37,10 @@ def _update_private_buffers(program: Program) -> Program:
         updated = len(usage.writers[copy]) > 1 and usage.writers[copy][0] is step
         dead = usage.is_private(source) and usage.readers[source][-1] is step
         # A source with a definition is better computed straight into the copy.
-        if updated and dead and usage.definition(source) is None and source.strides == copy.strides:
-            if copy not in usage.given and copy not in usage.shared:
-                moves[copy] = moves.get(source, source)
-                dropped.add(step)
+        stored = usage.definition(source) is None and source.strides == copy.strides
+        if updated and dead and stored and copy not in usage.given and copy not in usage.shared:
+            moves[copy] = moves.get(source, source)
+            dropped.add(step)
     return _apply(program, moves, dropped)
 
 

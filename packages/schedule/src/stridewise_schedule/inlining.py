@@ -7,7 +7,6 @@ from typing import Any
 
 from stridewise_ir import (
     Apply,
-    Buffer,
     Compute,
     Const,
     Expr,
@@ -56,7 +55,7 @@ class _Definition:
 def inline(program: Program, targets: Mapping[str, Target], frozen: Collection[Variable]) -> Program:
     """Inlined steps stay in the program, for `prune` to drop if no reader is left."""
     usage = Usage(program)
-    definitions: dict[Buffer, _Definition] = {}
+    definitions: dict[Variable, _Definition] = {}
     versions: Counter[Variable] = Counter()
     steps: list[Step] = []
     for step in program.steps:
@@ -65,7 +64,7 @@ def inline(program: Program, targets: Mapping[str, Target], frozen: Collection[V
             usable = {
                 buffer: definition
                 for buffer in step.uses
-                if (definition := definitions.get(buffer)) is not None  # type: ignore[call-overload]
+                if (definition := definitions.get(buffer)) is not None
                 and all(versions[storage] == seen for storage, seen in definition.versions.items())
                 and not (definition.faults and step.buffer in usage.given)  # fail before an input is changed
                 and (buffer not in frozen or step.buffer in frozen)
@@ -73,14 +72,8 @@ def inline(program: Program, targets: Mapping[str, Target], frozen: Collection[V
             defines = usage.definition(step.buffer) is step
             with blaming("inlining", step.origins):
                 step = _expand(step, usable)
-            if (
-                defines
-                and not step.inner
-                and _is_cheaper_inline(step, usage, targets[step.buffer.device_type].traits)
-            ):
-                seen = {
-                    storage: versions[storage] for variable in step.uses for storage in storages(variable)
-                }
+            if defines and not step.inner and _is_cheaper_inline(step, usage, targets[step.buffer.device_type].traits):
+                seen = {storage: versions[storage] for variable in step.uses for storage in storages(variable)}
                 faults = any(isinstance(node, Require) for node in step.nodes)
                 definitions[step.buffer] = _Definition(step, seen, faults)
         else:

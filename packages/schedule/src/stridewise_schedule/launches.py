@@ -49,9 +49,7 @@ _ARITHMETIC = {"add", "sub", "mul", "div", "neg", "where", "reciprocal"}
 def launches(nest: Nest, target: Target, refusals: Mapping[Buffer, str]) -> Iterator[Launch]:
     for part in split(arrange(nest), target.traits):
         launch = _with_workspace(_launch(part), target)
-        yield replace(
-            launch, boundaries=tuple((b.name, str(refusals[b])) for b in part.reads if b in refusals)
-        )
+        yield replace(launch, boundaries=tuple((b.name, str(refusals[b])) for b in part.reads if b in refusals))
 
 
 def _launch(nest: Nest) -> Launch:
@@ -66,9 +64,7 @@ def _launch(nest: Nest) -> Launch:
     stores = rewrite_stores(
         nest.stores, rule=lambda n: load(*relative(n, n.source), n.mask) if isinstance(n, Load) else n
     )
-    stores = tuple(
-        replace(s, target=relative(s, s.target)[0], indices=relative(s, s.target)[1]) for s in stores
-    )
+    stores = tuple(replace(s, target=relative(s, s.target)[0], indices=relative(s, s.target)[1]) for s in stores)
 
     axes = (*nest.outer, *([] if nest.serial is None else [nest.serial]), *nest.inner)
     layouts = [(view.shape, view.steps) for view in (nest.head.product.operands if nest.head else ())]
@@ -80,9 +76,7 @@ def _launch(nest: Nest) -> Launch:
         *(n for layout in layouts for sizes in layout for n in sizes),
         nest.limit,
     ]
-    numbers = [
-        n for n in walk([*sizes, *(r for s in stores for r in s.roots)]) if isinstance(n, Symbol | Scalar)
-    ]
+    numbers = [n for n in walk([*sizes, *(r for s in stores for r in s.roots)]) if isinstance(n, Symbol | Scalar)]
     names: dict[Any, Any] = {number: _anonymous(number, n) for n, number in enumerate(numbers)}
     extents = rewrite([axis.extent for axis in axes], names)
     names |= {axis: Axis(n, extent) for n, (axis, extent) in enumerate(zip(axes, extents))}
@@ -96,8 +90,8 @@ def _launch(nest: Nest) -> Launch:
         return HeadValue(renamed(node.at), node.dtype) if isinstance(node, HeadValue) else node
 
     tiles = [
-        Tile(Pointer(n, view.dtype), *map(renamed, layout))
-        for n, (view, layout) in enumerate(zip(views, layouts))
+        Tile(Pointer(n, view.dtype), renamed(shape), renamed(strides))
+        for n, (view, (shape, strides)) in enumerate(zip(views, layouts))
     ]
     head = None
     if nest.head:
@@ -117,9 +111,7 @@ def _launch(nest: Nest) -> Launch:
     )
     starts = [_start(view, view.offset) for view in views] + [_start(*pair) for pair in offsets.items()]
     row = (*starts, *numbers)
-    return Launch(
-        kernel, nest.device, (row,), nest.reads, nest.writes, _bytes_moved(nest), origins=nest.origins
-    )
+    return Launch(kernel, nest.device, (row,), nest.reads, nest.writes, _bytes_moved(nest), origins=nest.origins)
 
 
 def _start(view: View, offset: Index) -> View:
@@ -129,13 +121,12 @@ def _start(view: View, offset: Index) -> View:
 def _offsets(nest: Nest) -> dict[View, Index]:
     """For each buffer, the part of its addresses that goes into the pointer: slices then share a kernel."""
     addresses: defaultdict[Any, list[Index]] = defaultdict(list)
-    for access in [*nest.loads, *nest.stores]:
+    for access in nest.accesses:
         addresses[access.source if isinstance(access, Load) else access.target].append(access.address)
     offsets = {}
     for source, found in addresses.items():
         starts = [
-            total(product([n, *atoms]) for atoms, n in terms(a) if not any(x.varies for x in atoms))
-            for a in found
+            total(product([n, *atoms]) for atoms, n in terms(a) if not any(x.varies for x in atoms)) for a in found
         ]
         start = min(starts, key=hint)
         inside = hint(start) >= 0 and all(is_nonnegative(address - start) for address in found)
@@ -161,17 +152,13 @@ def _bytes_moved(nest: Nest) -> Index:
         nbytes = volume(a for a in nest.axes + blocks if a in access.axes) * key[0].dtype.itemsize
         moved[key] = min(moved.get(key, 0) + nbytes, key[0].nbytes, key=hint)
     for view in nest.head.operands if nest.head else ():
-        moved[view.buffer, False] = min(
-            product(view.shape) * view.dtype.itemsize, view.buffer.nbytes, key=hint
-        )
+        moved[view.buffer, False] = min(product(view.shape) * view.dtype.itemsize, view.buffer.nbytes, key=hint)
     return total(moved.values())
 
 
 def _name(origins: Sequence[Origin]) -> str:
     """Up to three of the operators, the most telling ones."""
-    words = [
-        re.sub(r"\W", "_", (o.operator.replace("::", ".").split(".") * 2)[1]).strip("_") for o in origins
-    ]
+    words = [re.sub(r"\W", "_", (o.operator.replace("::", ".").split(".") * 2)[1]).strip("_") for o in origins]
     words = list(dict.fromkeys(word for word in words if word.isascii() and word.isidentifier()))
     best = sorted(words, key=lambda word: (word in _PLUMBING, word in _ARITHMETIC))[:3]
     return "_".join(word for word in words if word in best) or "copy"

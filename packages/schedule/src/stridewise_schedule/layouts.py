@@ -19,7 +19,6 @@ from stridewise_ir import (
     dense_strides,
     is_dense,
     leaves,
-    map_leaves,
     stride_order,
     variables,
 )
@@ -89,9 +88,7 @@ def _carry_channels_last(program: Program, convolutions: Collection[str]) -> Pro
         if len(buffer.shape) == 4 and buffer not in moves and usage.is_private(buffer):
             new = replace(buffer, strides=dense_strides(buffer.shape, _CHANNELS_LAST))
             products = [step for step in usage.writers[buffer] if isinstance(step, Product)]
-            if all(p.result.buffer.name in convolutions for p in products) and _is_movable(
-                buffer, new, usage
-            ):
+            if all(p.result.buffer.name in convolutions for p in products) and _is_movable(buffer, new, usage):
                 moves[buffer] = new
 
     for step in program.steps:
@@ -114,9 +111,7 @@ def _copy_to_channels_last(
     copies: dict[View, View] = {}
 
     def turned(view: View, name: str) -> Buffer:
-        return Buffer(
-            name, view.dtype, view.shape, dense_strides(view.shape, _CHANNELS_LAST), view.buffer.device
-        )
+        return Buffer(name, view.dtype, view.shape, dense_strides(view.shape, _CHANNELS_LAST), view.buffer.device)
 
     for step in program.steps:
         if not isinstance(step, Product) or (name := step.result.buffer.name) not in convolutions:
@@ -129,9 +124,7 @@ def _copy_to_channels_last(
                 copies[view] = turned(view, f"{name}_operand{number}").whole
                 steps.append(copy_step(copies[view].buffer, view, step.origins))
         swap = {view: copies[view] for view in operands if view in copies}
-        args = map_leaves(
-            lambda x, swap=swap: swap.get(x, x) if isinstance(x, View) else x, step.library.args
-        )  # type: ignore[misc]
+        args = tuple(swap.get(x, x) if isinstance(x, View) else x for x in step.library.args)
         swapped = tuple(swap.get(view, view) for view in step.operands)
         step = replace(step, operands=swapped, library=replace(step.library, args=args))
         if _is_channels_last(step.result) or placements[name].generated:
@@ -160,9 +153,7 @@ def _pad_rows(program: Program, targets: Mapping[str, Target], unseen: Collectio
             new = _padded(buffer, target.traits.row_alignment) if target else None
             if new is None or buffer in moves or buffer in usage.given or buffer in seen:
                 continue
-            allocated = all(
-                not isinstance(w, Product) or buffer in w.library.writes for w in usage.writers[buffer]
-            )
+            allocated = all(not isinstance(w, Product) or buffer in w.library.writes for w in usage.writers[buffer])
             reachable = all(moved_view(view, new) is not None for view in saved if view.buffer is buffer)
             if allocated and reachable and _is_movable(buffer, new, usage):
                 moves[buffer] = new
@@ -175,11 +166,7 @@ def _padded(buffer: Buffer, alignment: int) -> Buffer | None:
         return None
     order = stride_order(buffer.strides)
     long = [d for d in order if shape[d] > 1]
-    if (
-        len(long) < 2
-        or shape[long[-1]] < _SHORTEST_PADDED_ROW
-        or shape[long[-1]] * buffer.dtype.itemsize % 16 == 0
-    ):
+    if len(long) < 2 or shape[long[-1]] < _SHORTEST_PADDED_ROW or shape[long[-1]] * buffer.dtype.itemsize % 16 == 0:
         return None
     unit = alignment // buffer.dtype.itemsize
     room = [ceil_div(n, unit) * unit if d == long[-1] else n for d, n in enumerate(shape)]

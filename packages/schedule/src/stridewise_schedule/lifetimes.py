@@ -49,11 +49,7 @@ def plan_memory(program: Program, targets: Mapping[str, Target]) -> Program:
     planned: set[Variable] = set()
     for step in steps:
         for buffer in step.values if isinstance(step, Free) else step.defines:
-            if (
-                isinstance(buffer, Buffer)
-                and (buffer in planned) == isinstance(step, Free)
-                and is_planned(buffer)
-            ):
+            if isinstance(buffer, Buffer) and (buffer in planned) == isinstance(step, Free) and is_planned(buffer):
                 planned.add(buffer)
                 events[buffer.device].append((buffer, not isinstance(step, Free)))
     arenas = {device: _arena(found) for device, found in events.items()}

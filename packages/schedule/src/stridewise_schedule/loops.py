@@ -36,7 +36,8 @@ def refine(nest: Nest) -> Nest:
     if nest.inner and all(axis in ones for axis in nest.inner) and nest.folds:
         del ones[nest.inner[0]]
     if ones:
-        nest = nest.on_axes(*([a for a in axes if a not in ones] for axes in (nest.outer, nest.inner)), ones)
+        outer, inner = ([a for a in axes if a not in ones] for axes in (nest.outer, nest.inner))
+        nest = nest.on_axes(outer, inner, ones)
     while len(nest.axes) < _MOST_AXES and (cut := next(_cuts(nest), None)):
         axis, blocks, length = cut
         high, low = Axis(fresh_number(nest), blocks), Axis(fresh_number(nest) + 1, length)

@@ -41,9 +41,7 @@ def merge(first: Nest, second: Nest, crosswise: bool = False) -> Nest | Refusal:
     `crosswise` joins a reduction over columns to one over rows, rather than like to like.
     """
     if first.scatters or second.scatters:
-        return Refusal(
-            "a scatter must finish before its result is read, and start after its target is filled"
-        )
+        return Refusal("a scatter must finish before its result is read, and start after its target is filled")
     if (first.head and second.head) or ((first.head or second.head) and (first.inner or second.inner)):
         return Refusal("only pointwise work can follow a product in its kernel")
     if first.device != second.device:
@@ -77,9 +75,7 @@ def _written(nest: Nest) -> set[object]:
 
 
 def _operands(nest: Nest) -> set[object]:
-    return (
-        {storage for view in nest.head.operands for storage in storages(view.buffer)} if nest.head else set()
-    )
+    return {storage for view in nest.head.operands for storage in storages(view.buffer)} if nest.head else set()
 
 
 def _host(first: Nest, second: Nest, crosswise: bool) -> Nest:
@@ -109,9 +105,7 @@ def _axes_of(access: Load | Store) -> frozenset[Axis]:
 def _alignments(guest: Nest, host: Nest, crosswise: bool) -> Iterator[_Mapping]:
     """Ways to express the guest's axes by the host's, each suggested by a buffer that both touch."""
     links = [(a, b) for a in guest.accesses for b in host.accesses if buffer_of(a) is buffer_of(b)]
-    links.sort(
-        key=lambda link: (isinstance(link[0], Load) == isinstance(link[1], Load), -size(_axes_of(link[0])))
-    )
+    links.sort(key=lambda link: (isinstance(link[0], Load) == isinstance(link[1], Load), -size(_axes_of(link[0]))))
     tried: list[_Mapping] = []
     for own, other in links[:6]:
         at = _align(guest, host, own, other, crosswise)
@@ -120,9 +114,7 @@ def _alignments(guest: Nest, host: Nest, crosswise: bool) -> Iterator[_Mapping]:
             yield at
 
 
-def _align(
-    guest: Nest, host: Nest, own: Load | Store, other: Load | Store, crosswise: bool
-) -> _Mapping | None:
+def _align(guest: Nest, host: Nest, own: Load | Store, other: Load | Store, crosswise: bool) -> _Mapping | None:
     def ordered(axes: Sequence[Axis], access: Load | Store) -> list[Axis]:
         # Axes that the access does not use keep their order, after the others.
         return sorted((a for a in axes if a.extent != 1), key=lambda a: -typical_stride(access.address, a))
@@ -162,10 +154,7 @@ def _join(host: Nest, earlier: tuple[Store, ...], later: tuple[Store, ...]) -> N
         nest = replace(nest, stores=earlier + rewrite_stores(later, forwarded))
     places = {storage: (s.target, s.address) for s in nest.stores for storage in storages(buffer_of(s))}
     for load in nest.loads:
-        if any(
-            places.get(storage) not in (None, (load.source, load.address))
-            for storage in storages(buffer_of(load))
-        ):
+        if any(places.get(storage) not in (None, (load.source, load.address)) for storage in storages(buffer_of(load))):
             return Refusal("an element would be overwritten before another iteration reads it")
     if nest.head and not _is_simple_epilogue(nest):
         return Refusal("the work after the product rearranges its result")

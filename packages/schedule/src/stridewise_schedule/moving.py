@@ -79,9 +79,7 @@ def can_move(step: Step, old: Buffer, new: Buffer) -> bool:
         return True
     if isinstance(step, Compute):
         return all(view.dtype is old.dtype for view in views_of(step, old))
-    return isinstance(step, Product) and all(
-        moved_view(view, new) is not None for view in views_of(step, old)
-    )
+    return isinstance(step, Product) and all(moved_view(view, new) is not None for view in views_of(step, old))
 
 
 def move_tree(tree: Any, moves: Moves) -> Any:

@@ -87,7 +87,7 @@ class Nest:
 
     @property
     def accesses(self) -> list[Load | Store]:
-        return [*self.stores, *self.loads]
+        return [*self.loads, *self.stores]
 
     @cached_property
     def folds(self) -> list[Reduce | Scan]:
@@ -103,9 +103,7 @@ class Nest:
     def writes(self) -> tuple[Buffer, ...]:
         statistics = self.head.product.statistics if self.head else None
         return tuple(
-            dict.fromkeys(
-                [*map(buffer_of, self.stores), *([] if statistics is None else [statistics.buffer])]
-            )
+            dict.fromkeys([*map(buffer_of, self.stores), *([] if statistics is None else [statistics.buffer])])
         )
 
     @property
@@ -128,11 +126,7 @@ class Nest:
         rebound = {self.outer: tuple(outer), self.inner: tuple(inner)}
 
         def rebind(node: Any) -> Any:
-            return (
-                type(node)(node.op, rebound[node.over], node.body)
-                if isinstance(node, Reduce | Scan)
-                else node
-            )
+            return type(node)(node.op, rebound[node.over], node.body) if isinstance(node, Reduce | Scan) else node
 
         stores = rewrite_stores(self.stores, changes, rebind if self.folds else None)
         return replace(self, outer=tuple(outer), inner=tuple(inner), stores=stores)

@@ -16,9 +16,7 @@ _SMALLEST_BATCH = 4
 _SMALL_BUFFER = 1 << 14  # bytes: writing one early costs no memory to speak of
 
 
-def order(
-    tasks: Sequence[Task], targets: Mapping[str, Target], kept: Collection[Variable | None]
-) -> tuple[Step, ...]:
+def order(tasks: Sequence[Task], targets: Mapping[str, Target], kept: Collection[Variable | None]) -> tuple[Step, ...]:
     steps = {task: _steps(task, targets) for task in tasks}
     runs = {task: run for task in tasks if (run := _as_run(steps[task], kept))}
     waiting = {task: len(task.before) for task in tasks}

@@ -10,9 +10,7 @@ from stridewise_ir import Buffer, Call, Launch, Load, Program, Step, Target, Vie
 from .usage import Usage
 
 
-def overwrite_dead_buffers(
-    program: Program, targets: Mapping[str, Target], donated: Collection[Buffer]
-) -> Program:
+def overwrite_dead_buffers(program: Program, targets: Mapping[str, Target], donated: Collection[Buffer]) -> Program:
     usage = Usage(program)
     ours = {v for v in usage.writers if v not in usage.given} | set(donated)
     spare = ours - usage.returned - usage.shared
@@ -20,9 +18,7 @@ def overwrite_dead_buffers(
     steps = []
     for step in program.steps:
         if isinstance(step, Launch) and step.kernel.head is None and not step.kernel.batched:
-            dead = {
-                b for b in step.reads if b in spare and usage.readers[b][-1] is step and b not in step.writes
-            }
+            dead = {b for b in step.reads if b in spare and usage.readers[b][-1] is step and b not in step.writes}
             launch = step
             large = targets[step.device.partition(":")[0]].traits.largest_planned
             for new in step.writes:
@@ -44,14 +40,9 @@ def _can_live_anywhere(buffer: Buffer, usage: Usage) -> bool:
 def _overwrite(step: Launch, new: Buffer, dead: set[Buffer]) -> tuple[Launch, Buffer | None]:
     """The launch with one pointer for `new` and for a dead buffer that it reads at the same addresses."""
     kernel, [row] = step.kernel, step.rows
-    views = dict(zip(kernel.pointers, row))
+    views: dict[Any, View] = dict(zip(kernel.pointers, row))
     stores = [store for store in kernel.stores if views[store.target].buffer is new]
-    if (
-        len(stores) != 1
-        or stores[0].scatters
-        or stores[0].combine
-        or kernel.serial not in (None, *stores[0].axes)
-    ):
+    if len(stores) != 1 or stores[0].scatters or stores[0].combine or kernel.serial not in (None, *stores[0].axes):
         return step, None
     [store] = stores
     sharing = Counter(view.buffer for view in views.values())
@@ -60,15 +51,11 @@ def _overwrite(step: Launch, new: Buffer, dead: set[Buffer]) -> tuple[Launch, Bu
         same = (old.dtype, view.dtype, old.nbytes) == (new.dtype, new.dtype, new.nbytes)
         if old not in dead or sharing[old] > 1 or not same or view.offset != views[store.target].offset:
             continue
-        if {n.address for n in kernel.nodes if isinstance(n, Load) and n.source is pointer} == {
-            store.address
-        }:
+        if {n.address for n in kernel.nodes if isinstance(n, Load) and n.source is pointer} == {store.address}:
             kept = tuple(p for p in kernel.pointers if p is not store.target)
             redirected = tuple(replace(s, target=pointer) if s is store else s for s in kernel.stores)
             arguments = (*(views[p] for p in kept), *row[len(views) :])
-            return replace(
-                step, kernel=replace(kernel, stores=redirected, pointers=kept), rows=(arguments,)
-            ), old
+            return replace(step, kernel=replace(kernel, stores=redirected, pointers=kept), rows=(arguments,)), old
     return step, None
 
 

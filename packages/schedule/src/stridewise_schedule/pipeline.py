@@ -50,9 +50,7 @@ def schedule(
     def as_launches(steps: list[Step], kept: set[Variable | None]) -> tuple[Step, ...]:
         return order(fuse(steps, targets, program.inputs, kept), targets, kept)
 
-    program = replace(
-        program, setup=as_launches(setup, lasting | from_setup), steps=as_launches(steps, lasting)
-    )
+    program = replace(program, setup=as_launches(setup, lasting | from_setup), steps=as_launches(steps, lasting))
     return plan_memory(overwrite_dead_buffers(program, targets, _buffers_at(program, donated)), targets)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from stridewise_ir import (
     Buffer,
@@ -51,15 +52,11 @@ class Headed(Step):
 
     @cached_property
     def uses(self) -> tuple[Variable, ...]:
-        return variables(
-            [self.operands, self.product.bias, self.product.result.shape, self.product.result.strides]
-        )
+        return variables([self.operands, self.product.bias, self.product.result.shape, self.product.result.strides])
 
     @property
     def defines(self) -> tuple[Variable, ...]:
-        return tuple(
-            view.buffer for view in (self.product.result, self.product.statistics) if view is not None
-        )
+        return tuple(view.buffer for view in (self.product.result, self.product.statistics) if view is not None)
 
 
 def place_products(
@@ -86,8 +83,8 @@ def resolve_products(program: Program, placements: Mapping[str, Placement]) -> P
             continue
         placement = placements[step.result.buffer.name]
         if not placement.generated:
-            fields = {name: getattr(step.library, name) for name in Call.__dataclass_fields__}
-            steps.append(LibraryCall(**fields | {"origins": step.origins}))
+            fields: dict[str, Any] = {name: getattr(step.library, name) for name in Call.__dataclass_fields__}
+            steps.append(replace(LibraryCall(**fields), origins=step.origins))
             continue
         key = step.operands[1], placement.panel
         if placement.panel and key not in packed:

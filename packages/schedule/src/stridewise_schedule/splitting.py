@@ -73,9 +73,7 @@ def split(nest: Nest, traits: Traits) -> Iterator[Nest]:
         yield from (_expand_spreads(first), arrange(second))
     elif can_split(nest) and (blocks := blocks_wanted(nest, traits)) > 1:
         if any(fold.op is Op.SPREAD for fold in nest.folds) and not runs_down_columns(nest):
-            blocks = max(
-                blocks, -(-size(nest.inner) // traits.longest_cached_row)
-            )  # its second sweep is then free
+            blocks = max(blocks, -(-size(nest.inner) // traits.longest_cached_row))  # its second sweep is then free
         yield from (_split_scans if nest.scans else _split_reductions)(_Blocks.of(nest, blocks))
     else:
         yield _expand_spreads(nest)
@@ -166,9 +164,7 @@ def _split_reductions(parts: _Blocks) -> Iterator[Nest]:
         distance = load(flat(means), [address]) - origin
         squares = kept(spread_of(distances, squares, count)) + count * distance * distance
         sums = (Reduce(Op.ADD, blocks, x) for x in (count * distance, squares))
-        return spread_of(next(sums), next(sums), index_value(volume(whole.inner)).to(DType.FLOAT64)).to(
-            fold.dtype
-        )
+        return spread_of(next(sums), next(sums), index_value(volume(whole.inner)).to(DType.FLOAT64)).to(fold.dtype)
 
     is_along = [not store.axes.isdisjoint(whole.inner) for store in whole.stores]
     last = [store for store, along in zip(cut.stores, is_along) if not along]
@@ -179,28 +175,21 @@ def _split_reductions(parts: _Blocks) -> Iterator[Nest]:
 
 def _split_scans(parts: _Blocks) -> Iterator[Nest]:
     whole, cut, [block] = parts.whole, parts.cut, parts.blocks
-    totals, carries, finished = [], [], {}
+    totals: list[Store] = []
+    carries, finished = [], {}
     for scan in cut.folds:
-        (total, address), (carry, _) = (
-            _partials(whole, 2 * len(totals) + n, scan.dtype, cut.outer) for n in (0, 1)
-        )
+        (total, address), (carry, _) = (_partials(whole, 2 * len(totals) + n, scan.dtype, cut.outer) for n in (0, 1))
         totals.append(put(total, address, Reduce(scan.op, scan.over, scan.body)))
         carries.append(put(carry, address, Scan(scan.op, (block,), load(flat(total), [address]))))
         follows = nonnegative(block - 1)
         previous = load(flat(carry), [address - volume(whole.outer)], follows)
-        finished[scan] = apply(
-            scan.op, where(follows, previous, const(scan.op.identity(scan.dtype), scan.dtype)), scan
-        )
+        finished[scan] = apply(scan.op, where(follows, previous, const(scan.op.identity(scan.dtype), scan.dtype)), scan)
     yield replace(cut, stores=tuple(totals))
     yield replace(whole, inner=(block,), stores=tuple(carries))
     is_along = [not store.axes.isdisjoint(whole.inner) for store in whole.stores]
-    yield replace(
-        cut, stores=rewrite_stores([s for s, along in zip(cut.stores, is_along) if along], finished)
-    )
+    yield replace(cut, stores=rewrite_stores([s for s, along in zip(cut.stores, is_along) if along], finished))
     if not all(is_along):
-        yield replace(
-            whole, inner=(), stores=tuple(s for s, along in zip(whole.stores, is_along) if not along)
-        )
+        yield replace(whole, inner=(), stores=tuple(s for s, along in zip(whole.stores, is_along) if not along))
 
 
 def _carry_columns(nest: Nest, traits: Traits) -> tuple[Nest, Nest]:
@@ -215,9 +204,7 @@ def _carry_columns(nest: Nest, traits: Traits) -> tuple[Nest, Nest]:
             finished[fold] = Reduce(fold.op, (block,), load(flat(buffer), [address]))
     by_row = [store for store in nest.stores if not store.axes.isdisjoint(nest.outer)]
     by_column = [store for store in nest.stores if store not in by_row]
-    at = dict(
-        zip(nest.outer, unflatten(block * serial.extent + serial, [axis.extent for axis in nest.outer]))
-    )
+    at = dict(zip(nest.outer, unflatten(block * serial.extent + serial, [axis.extent for axis in nest.outer])))
     rows = replace(nest, stores=(*by_row, *partials)).on_axes([serial], nest.inner, at)
     columns = replace(nest, outer=nest.inner, inner=(block,), stores=rewrite_stores(by_column, finished))
     return replace(rows, outer=(block,), serial=serial, limit=limit), columns

@@ -67,7 +67,7 @@ def axes_of_result(step: Compute) -> dict[object, int] | None:
     found: dict[object, int] = {}
     own = step.axes + step.inner
     for dimension, (index, size) in enumerate(zip(step.store.indices, step.buffer.shape)):
-        if index in own and index not in found and index.extent == size:  # type: ignore[union-attr]
+        if index in own and index not in found and index.extent == size:
             found[index] = dimension
         elif size != 1:
             return None
