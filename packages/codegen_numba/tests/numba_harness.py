@@ -64,9 +64,7 @@ class Case:
         return Store(self.array(size, value.dtype), (address,), value, **settings)
 
     def kernel(self, outer, inner, *stores, **settings):
-        kernel = Kernel(
-            tuple(outer), tuple(inner), stores, tuple(self.arrays), tuple(self.numbers), **settings
-        )
+        kernel = Kernel(tuple(outer), tuple(inner), stores, tuple(self.arrays), tuple(self.numbers), **settings)
         verify(kernel)
         return kernel
 

@@ -40,9 +40,7 @@ def special_values(dtype):
     if dtype.is_float:
         return from_floats(SPECIAL + [-x for x in SPECIAL], dtype)
     near_zero = [x for x in range(-3, 8) if dtype.lowest <= x <= dtype.highest]
-    return np.array(
-        [dtype.lowest, dtype.lowest + 1, *near_zero, dtype.highest - 1, dtype.highest], dtype.value
-    )
+    return np.array([dtype.lowest, dtype.lowest + 1, *near_zero, dtype.highest - 1, dtype.highest], dtype.value)
 
 
 def evaluate(columns, dtype, build, row=None, target=TARGET):
@@ -91,9 +89,7 @@ def test_operators_on_special_values(dtype, row):
     results = evaluate(pairs, dtype, lambda a, b: [defined(op, a, b) for op in ops], row)
     for op, (actual, expected) in zip(ops, results):
         if op in CANCELLING:
-            np.testing.assert_allclose(
-                actual, expected, 8 * np.finfo(actual.dtype).eps, 1e-7, err_msg=op.label
-            )
+            np.testing.assert_allclose(actual, expected, 8 * np.finfo(actual.dtype).eps, 1e-7, err_msg=op.label)
             continue
         assert_within(actual, expected, ULPS.get(op, 0), op.label)
         if dtype.is_float and op not in (Op.MINIMUM, Op.MAXIMUM):

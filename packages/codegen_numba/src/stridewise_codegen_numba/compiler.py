@@ -1,7 +1,8 @@
 """Numba source to object code, by a pipeline cut down to what kernels need.
 
-It is Numba's own front end, type inference and lowering, in contexts that know only `range` and the vector
-library. There are no rewrites, reference counts or Python wrappers, and LLVM runs once.
+It has Numba's front end and type inference, in a context that knows only `range` and the vector library.
+There are no rewrites, reference counts or Python wrappers, and LLVM runs once. The same source also compiles,
+more slowly, with `numba.cfunc`.
 """
 
 from __future__ import annotations
@@ -11,78 +12,50 @@ import gc
 import inspect
 import linecache
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import types
-from numba.core import base, callconv, compiler, funcdesc, lowering, targetconfig, typed_passes, typing
-from numba.core.imputils import builtin_registry
-from numba.cpython import builtins, iterators, numbers, rangeobj  # noqa: F401  (these register `range`)
+from numba.core import bytecode, interpreter, target_extension, typed_passes, typing
 
+from stridewise_codegen_numba.lowering import Lowering
 from stridewise_codegen_numba.machine import Machine
 from stridewise_codegen_numba.vectors.extension import PRIMITIVES, PointerType, Routine
-from stridewise_codegen_numba.vectors.values import ADDRESS, int64
+from stridewise_codegen_numba.vectors.values import int64
 
 _FILENAME = "<kernel>"
+_CPU = SimpleNamespace(target=target_extension.CPU)
 
 
-def _key(function: Any) -> Any:
-    return function.typing_key if isinstance(function, types.Function) else function
+class _FrontEnd(interpreter.Interpreter):  # type: ignore[misc]
+    def post_process(self, peepholes: Any, function_ir: Any) -> Any:
+        """These passes are for `with`, `try`, lists and dicts, which kernels lack."""
+        return function_ir
 
 
 class _TypingContext(typing.BaseContext):  # type: ignore[misc]
-    def __init__(self) -> None:
-        super().__init__()
+    """Types calls to primitives directly, and asks Numba's templates about anything else only once."""
+
+    def init(self) -> None:
         self._resolved: dict[Any, Any] = {}
+        self.install_registry(typing.templates.builtin_registry)
+
+    def resolve_value_type(self, value: Any) -> Any:
+        declared = PRIMITIVES.get(value) if callable(value) else None
+        return declared.numba_type if declared else super().resolve_value_type(value)
 
     def resolve_function_type(self, function: Any, args: Any, keywords: Any) -> Any:
-        if declared := PRIMITIVES.get(_key(function)):
+        if declared := PRIMITIVES.get(getattr(function, "typing_key", function)):
             return declared.signature(tuple(args))
-        key = function, tuple(args)
+        key = function, tuple(map(types.unliteral, args))
         if key not in self._resolved:
-            self._resolved[key] = super().resolve_function_type(function, args, keywords)
+            self._resolved[key] = super().resolve_function_type(*key, keywords)
         return self._resolved[key]
 
 
-class _TargetContext(base.BaseContext):  # type: ignore[misc]
-    strict_alignment = False
-    machine: Machine
-
-    def __init__(self) -> None:
-        super().__init__(_TypingContext(), "cpu")
-        self.call_conv = callconv.MinimalCallConv(self)
-
-    def codegen(self) -> None:
-        """Numba's own code generator is not used."""
-
-    def get_abi_sizeof(self, _: Any) -> int:
-        """Asked of every variable, and slow, but read only by debug information, which is off."""
-        return 0
-
-    def refresh(self) -> None:
-        self.install_registry(builtin_registry)
-        self.typing_context.refresh()
-
-    def get_function(self, function: Any, signature: Any, _firstcall: bool = True) -> Any:
-        if declared := PRIMITIVES.get(_key(function)):
-            return lambda builder, args, loc=None: declared.lower(self, builder, signature, args)
-        return super().get_function(function, signature, _firstcall)
-
-
-class _Library:
-    """Gives Numba's lowering one module for all the functions of a source."""
-
-    def __init__(self) -> None:
-        self.module = ir.Module()
-
-    def create_ir_module(self, _: str) -> Any:
-        return self.module
-
-
-@functools.cache
-def _context() -> _TargetContext:
-    return _TargetContext()
+_typing_context = functools.cache(_TypingContext)
 
 
 @functools.cache
@@ -93,40 +66,17 @@ def _target_machine(machine: Machine) -> Any:
     return target.create_target_machine(machine.cpu, machine.features, 2, "pic", "small", jit=True)
 
 
-def _lower(function: Any, routine: Routine, context: _TargetContext, library: _Library) -> None:
-    """Add a C function of 64-bit words to the library."""
-    function_ir = compiler.run_frontend(function)
+def _define(function: Any, declaration: Any, machine: Machine) -> None:
+    identity = bytecode.FunctionIdentity.from_function(function)
+    function_ir = _FrontEnd(identity).interpret(bytecode.ByteCode(func_id=identity))
     kinds = tuple(PointerType(int64) if name == "args" else types.int64 for name in function_ir.arg_names)
-    typed = typed_passes.type_inference_stage(context.typing_context, context, function_ir, kinds, types.none)
-    description = funcdesc.PythonFunctionDescriptor.from_specialized_function(
-        function_ir,
-        typed.typemap,
-        types.none,
-        typed.calltypes,
-        context.mangler,
-        inline=True,
-        noalias=False,
-        abi_tags=(),
-    )
-    lower = lowering.Lower(context, library, description, function_ir)
-    lower.lower_normal_function(description)
-    lower.function.linkage = "internal"
-    lower.function.attributes.add("alwaysinline")
-
-    outer = routine.declare(library.module)
-    outer.attributes.add("nounwind")
-    outer.attributes.add("noinline")
-    builder = ir.IRBuilder(outer.append_basic_block())
-    args = [
-        word if kind == types.int64 else builder.inttoptr(word, ADDRESS)
-        for word, kind in zip(outer.args, kinds, strict=True)
-    ]
-    builder.call(lower.function, [builder.alloca(lower.function.args[0].type.pointee), *args])
-    builder.ret_void()
+    typed = typed_passes.type_inference_stage(_typing_context(), _CPU, function_ir, kinds, types.none)
+    declaration.attributes.add("nounwind")
+    declaration.attributes.add("noinline")
+    Lowering(declaration, function_ir, typed, machine).run()
 
 
-def optimised_module(source: str, machine: Machine, externals: Sequence[str] = ()) -> Any:
-    """The LLVM module with every function that `source` defines."""
+def _optimised_module(source: str, machine: Machine, externals: Sequence[str]) -> Any:
     linecache.cache[_FILENAME] = (len(source), None, source.splitlines(keepends=True), _FILENAME)
     scope: dict[str, Any] = {"__name__": __name__}
     exec(compile(source, _FILENAME, "exec"), scope)
@@ -135,25 +85,23 @@ def optimised_module(source: str, machine: Machine, externals: Sequence[str] = (
         for name, value in scope.items()
         if inspect.isfunction(value) and value.__globals__ is scope and value not in PRIMITIVES
     }
-    scope.update(
-        {routine.name: routine for routine in (*functions, *(Routine(name, 0) for name in externals))}
-    )
+    scope.update({routine.name: routine for routine in functions})
+    scope.update({name: Routine(name, 0) for name in externals})
 
-    context, library = _context(), _Library()
-    context.machine = machine
-    context.refresh()  # the source may have imported primitives of its own
-    with targetconfig.ConfigStack().enter(compiler.Flags()), context.push_code_library(library):
-        for routine, function in functions.items():
-            _lower(function, routine, context, library)
-
-    target_machine = _target_machine(machine)
-    library.module.triple, library.module.data_layout = machine.triple, str(target_machine.target_data)
-    module = llvm.parse_assembly(str(library.module))
+    target_machine, text = _target_machine(machine), ir.Module()
+    text.triple, text.data_layout = machine.triple, str(target_machine.target_data)
+    for routine, function in functions.items():
+        _define(function, routine.declare(text), machine)
+    module = llvm.parse_assembly(str(text))
     module.verify()
-    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
-    passes = llvm.create_pass_builder(target_machine, tuning)
-    passes.getModulePassManager().run(module, passes)
+    # The source is already vectorised, unrolled and hoisted, so a few passes do what -O1 would.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(target_machine, llvm.create_pipeline_tuning_options()))
     return module
 
 
@@ -163,15 +111,15 @@ def compile_source(source: str, machine: Machine, externals: Sequence[str] = ())
     Parameters are 64-bit integers, but one named `args` points to such. A variable keeps one type.
     The names in `externals` are addresses that the loader supplies.
     """
-    return bytes(_target_machine(machine).emit_object(optimised_module(source, machine, externals)))
+    return bytes(_target_machine(machine).emit_object(_optimised_module(source, machine, externals)))
 
 
-def assembly(source: str, machine: Machine) -> str:
-    return str(_target_machine(machine).emit_assembly(optimised_module(source, machine)))
+def assembly(source: str, machine: Machine, externals: Sequence[str] = ()) -> str:
+    return str(_target_machine(machine).emit_assembly(_optimised_module(source, machine, externals)))
 
 
 def warm_up() -> None:
-    """Pay what the first compilation costs beyond the others, and keep the collector off all that it loads."""
+    """Pay the extra cost of the first compilation, and keep the collector off all that it loads."""
     compile_source("def loop(count):\n    for _ in range(count):\n        pass\n", Machine.host())
     gc.freeze()
     gc.set_threshold(100_000)

@@ -25,9 +25,7 @@ class Library:
     A symbol that the process cannot supply raises `RuntimeError` here, not at the first call.
     """
 
-    def __init__(
-        self, code: bytes | str, names: Sequence[str], imports: Mapping[str, int] | None = None
-    ) -> None:
+    def __init__(self, code: bytes | str, names: Sequence[str], imports: Mapping[str, int] | None = None) -> None:
         builder = llvm.JITLibraryBuilder().add_current_process()
         if isinstance(code, str):
             builder.add_ir(code)

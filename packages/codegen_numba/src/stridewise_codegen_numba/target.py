@@ -48,9 +48,7 @@ class NumbaTarget:
         if kernel.head is None:
             return Job(generate(kernel, self.machine), self.machine), {}
         parts = products.split(kernel, self.machine)
-        linked = {
-            name: (Job(text, self.machine), function) for name, (text, function) in parts.linked.items()
-        }
+        linked = {name: (Job(text, self.machine), function) for name, (text, function) in parts.linked.items()}
         linked["epilogue"] = Job(generate(parts.epilogue, self.machine), self.machine), "launch"
         return Job(parts.entry, self.machine, tuple(linked)), linked
 

@@ -86,9 +86,7 @@ def _emitter(kernel: Kernel, plan: Plan) -> Emitter:
     for slot, pointer in enumerate(kernel.pointers):
         code.parameters[pointer] = call("pointer", f"args[{slot}]", element(pointer.dtype))
     for slot, number in enumerate(kernel.numbers, len(kernel.pointers)):
-        typed = isinstance(number, Scalar) and call(
-            "load", call("pointer", f"args + {slot}", element(number.dtype))
-        )
+        typed = isinstance(number, Scalar) and call("load", call("pointer", f"args + {slot}", element(number.dtype)))
         code.parameters[number] = typed or Term(f"args[{slot}]")
     code.parameters.update({_BEGIN: Term("begin"), _END: Term("end"), _THREADS: Term("args[-2]")})
     code.parameters["faults"] = Term("args - 1")

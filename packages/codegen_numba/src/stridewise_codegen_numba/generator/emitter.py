@@ -141,9 +141,7 @@ class Emitter:
             if key in scope.known:
                 return scope.known[key]
         if key in self.parameters:
-            return self._named(
-                key, self.parameters[key], "p" if "pointer" in self.parameters[key].text else "n"
-            )
+            return self._named(key, self.parameters[key], "p" if "pointer" in self.parameters[key].text else "n")
         return None
 
     def _known(self, key: Any) -> Term:
@@ -186,9 +184,7 @@ class Emitter:
             else:
                 term = self._compute(node, operands)
             is_short = uses[node] == 1 and len(term.text) <= _LONGEST_INLINE
-            if isinstance(node, Const) or (
-                is_short and isinstance(node, Expr) and not isinstance(node, Scan)
-            ):
+            if isinstance(node, Const) or (is_short and isinstance(node, Expr) and not isinstance(node, Scan)):
                 inline[node] = term
             else:
                 self._named(node, term)
@@ -376,9 +372,7 @@ class Emitter:
     def _store(self, store: Store, value: Term, mask: Term | None) -> Term:
         address = store.address
         if store.combine:
-            value = combined(
-                store.combine, self._load(Load(store.target, store.indices, store.mask), mask), value
-            )
+            value = combined(store.combine, self._load(Load(store.target, store.indices, store.mask), mask), value)
         if not any(map(self.varies, store.roots)):
             return call("store", self.place(store.target, address), value, mask)
         mask = self._mask(store.mask, mask)

@@ -115,11 +115,7 @@ def vector_loop(
             if not is_nonnegative(start - whole):
                 run((start, smaller(stop, whole)), plan.width, stores)
             if whole < last:
-                with (
-                    code.group()
-                    if isinstance(stop, int)
-                    else code.block(f"if {code.index(stop).text} > {whole}")
-                ):
+                with code.group() if isinstance(stop, int) else code.block(f"if {code.index(stop).text} > {whole}"):
                     edge((whole, last))
             return
 

@@ -182,11 +182,7 @@ def cut(axes: Sequence[Axis], positions: float, units: Mapping[Axis, int]) -> di
 
 
 def _wants_bands(kernel: Kernel, accesses: Sequence[Load | Store], axis: Axis, width: int) -> bool:
-    if (
-        axis not in kernel.outer
-        or hint(volume(kernel.inner)) <= _LONGEST_UNBANDED
-        or hint(axis.extent) <= width
-    ):
+    if axis not in kernel.outer or hint(volume(kernel.inner)) <= _LONGEST_UNBANDED or hint(axis.extent) <= width:
         return False
     if any(isinstance(node, Reduce | Scan) and axis not in node.axes for node in kernel.nodes):
         return False

@@ -27,9 +27,7 @@ def worth_keeping(sweep: Sweep, later: Sequence[Sweep], axis: Axis, stashed: Col
     def is_shared(node: Node) -> bool:
         return node in costs and isinstance(node, Expr)
 
-    again = walk(
-        [root for other in later for root in sweep_roots(other)], lambda n: is_shared(n) or is_free(n)
-    )
+    again = walk([root for other in later for root in sweep_roots(other)], lambda n: is_shared(n) or is_free(n))
     kept = [node for node in again if isinstance(node, Expr) and costs.get(node, 0) >= _WORTH_KEEPING]
     return sorted(kept, key=lambda node: -costs[node])
 

@@ -165,9 +165,7 @@ class Task:
         """A new accumulator. Without `lanes`, it is as wide as the fold's result."""
         if not lanes:
             lanes = self.code.lanes.width if self.code.lanes and self.code.varies(fold) else 1
-        return self.code.variable(
-            Term(literal(fold.op.identity(fold.dtype), dtype, True, lanes)), "acc", depth
-        )
+        return self.code.variable(Term(literal(fold.op.identity(fold.dtype), dtype, True, lanes)), "acc", depth)
 
     def _scans(self, sweep: Sweep) -> list[Scan]:
         nodes = walk(sweep_roots(sweep), lambda node: isinstance(node, Reduce) or node in self.code.stashed)
@@ -192,12 +190,8 @@ class Task:
         with loop(code, blocks.counter, (0, blocks.counter.extent), name="block"):
             partials = self._accumulate(sweep, blocks.spans, settled)
             for reduction, total, partial in zip(sweep.reductions, totals, partials, strict=True):
-                code.line(
-                    f"{total.text} = {combined(reduction.op, total, call('cast_like', partial, total)).text}"
-                )
-        return [
-            call("cast", total, element(r.dtype)) for r, total in zip(sweep.reductions, totals, strict=True)
-        ]
+                code.line(f"{total.text} = {combined(reduction.op, total, call('cast_like', partial, total)).text}")
+        return [call("cast", total, element(r.dtype)) for r, total in zip(sweep.reductions, totals, strict=True)]
 
     def _accumulate(self, sweep: Sweep, spans: Spans, settled: Sequence[Node]) -> list[Term]:
         """Loop over a block of the inner axes. Returns the reductions of that block."""
@@ -247,9 +241,7 @@ class Task:
         if last:
             vector_loop(code, plan, span, last, lambda stores: code.store(stores) and None)
 
-    def _band_sweep(
-        self, sweep: Sweep, slots: dict[Reduce | Scan, Pointer], span: tuple[Index, Index]
-    ) -> None:
+    def _band_sweep(self, sweep: Sweep, slots: dict[Reduce | Scan, Pointer], span: tuple[Index, Index]) -> None:
         code, plan, inner = self.code, self.plan, self.kernel.inner
         assert plan.axis is not None
         column = plan.axis - span[0]
@@ -264,16 +256,12 @@ class Task:
             places = {fold: code.place(slot, column) for fold, slot in slots.items()}
             running = {fold: call("load", place, code.lanes.width) for fold, place in places.items()}
             code.carries = {
-                fold: code.variable(running[fold], "acc", code.depth)
-                for fold in slots
-                if isinstance(fold, Scan)
+                fold: code.variable(running[fold], "acc", code.depth) for fold in slots if isinstance(fold, Scan)
             }
             partials = self._accumulate(sweep, bands.spans, ())
             for reduction, partial in zip(sweep.reductions, partials, strict=True):
                 widened = call("cast", partial, element(slots[reduction].dtype))
-                code.line(
-                    call("store", places[reduction], combined(reduction.op, running[reduction], widened)).text
-                )
+                code.line(call("store", places[reduction], combined(reduction.op, running[reduction], widened)).text)
             for scan, carry in code.carries.items():
                 code.line(call("store", places[scan], carry).text)
 

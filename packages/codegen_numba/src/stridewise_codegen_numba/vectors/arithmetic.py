@@ -214,9 +214,7 @@ def cast(x: Value, element: Element) -> Value:
     if x.element.kind == "float" and element.kind != "float":
         whole = (
             int64
-            if element.bits == 64
-            or element == uint32
-            or (element.kind == "unsigned" and x.element.bits == 64)
+            if element.bits == 64 or element == uint32 or (element.kind == "unsigned" and x.element.bits == 64)
             else int32
         )
         limit = 2 ** (whole.bits - 1)

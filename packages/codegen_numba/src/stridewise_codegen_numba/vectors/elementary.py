@@ -43,9 +43,7 @@ class _Format:
         return float(3 << self.fraction_bits - 1)
 
 
-def _format(
-    integer: Element, bits: int, bias: int, ln2: tuple[float, float], terms: tuple[int, int]
-) -> _Format:
+def _format(integer: Element, bits: int, bias: int, ln2: tuple[float, float], terms: tuple[int, int]) -> _Format:
     expm1 = [1 / math.factorial(k + 2) for k in range(terms[0])]
     return _Format(integer, bits, bias, ln2, expm1, [2 / (2 * k + 3) for k in range(terms[1])])
 
@@ -137,9 +135,7 @@ def _split_logarithm(x: Value) -> tuple[Value, Value]:
     square = s * s
     log_m = fma(s, fma(square, _polynomial(square, form.atanh), -f), f)  # 2 * s is f - s * f
     special = where(x == 0.0, -math.inf, where(x < 0.0, math.nan, x))
-    n = (exponent.convert(int32) - where(tiny, x.code.constant(form.fraction_bits, int32), 0)).convert(
-        x.element
-    )
+    n = (exponent.convert(int32) - where(tiny, x.code.constant(form.fraction_bits, int32), 0)).convert(x.element)
     return n, where((x > 0.0) & (x < math.inf), log_m, special)
 
 

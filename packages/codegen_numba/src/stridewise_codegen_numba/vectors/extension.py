@@ -75,6 +75,10 @@ _PLAIN = {int64: types.int64, float64: types.float64, boolean: types.boolean}
 _PLAIN_ELEMENTS = {numba_type: element for element, numba_type in _PLAIN.items()}
 
 
+def llvm_type(kind: Any) -> Any:
+    return default_manager[kind].get_value_type()
+
+
 def _unwrap(code: Code, kind: Any, llvm: Any) -> Any:
     """What a primitive sees for an argument of Numba's type `kind`."""
     if isinstance(kind, VectorType):
@@ -89,6 +93,8 @@ def _unwrap(code: Code, kind: Any, llvm: Any) -> Any:
     if isinstance(kind, StaticType):
         return kind.value
     known = kind.literal_value if isinstance(kind, types.Literal) else None
+    if kind == types.float64 and isinstance(constant := getattr(llvm, "constant", None), float):
+        known = constant
     return Value(code, llvm, _PLAIN_ELEMENTS[types.unliteral(kind)], plain=True, known=known)
 
 
@@ -109,6 +115,7 @@ class Primitive:
         self.takes_code = parameters[0].annotation in ("Code", Code)
         self.literals = [p.annotation in ("int", int) for p in parameters[self.takes_code :]]
         self.signature = functools.cache(self._signature)
+        self.numba_type: Any = None
 
     def _run(self, code: Code, kinds: tuple[Any, ...], args: list[Any]) -> Any:
         values = [_unwrap(code, kind, arg) for kind, arg in zip(kinds, args, strict=True)]
@@ -122,16 +129,19 @@ class Primitive:
     def _signature(self, kinds: tuple[Any, ...]) -> Any:
         function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "typing")
         code = Code(ir.IRBuilder(function.append_basic_block()), Machine.host())
-        args = [default_manager[kind].get_value_type()(ir.Undefined) for kind in kinds]
+        args = [llvm_type(kind)(ir.Undefined) for kind in kinds]
         try:
             return _type_of(self._run(code, kinds, args))(*kinds)
         except TypeError as error:
             raise TypingError(f"{self.function.__name__}{kinds}: {error}") from error
 
+    def emit(self, code: Code, kinds: tuple[Any, ...], args: list[Any]) -> Any:
+        result = self._run(code, kinds, args)
+        return None if result is None else result.llvm
+
     def lower(self, context: Any, builder: Any, signature: Any, args: list[Any]) -> Any:
-        code = Code(builder, getattr(context, "machine", None) or Machine.host())
-        result = self._run(code, signature.args, args)
-        return context.get_dummy_value() if result is None else result.llvm
+        """For Numba's own pipeline."""
+        return self.emit(Code(builder, Machine.host()), signature.args, args) or context.get_dummy_value()
 
 
 PRIMITIVES: dict[Any, Primitive] = {}
@@ -146,7 +156,8 @@ def _declare(key: Any, declared: Primitive, applies: Callable[[Any], bool]) -> N
 
     PRIMITIVES[key] = declared
     Template.key = key
-    infer_global(key, types.Function(infer(Template)))
+    declared.numba_type = types.Function(infer(Template))
+    infer_global(key, declared.numba_type)
 
 
 def primitive(function: Function) -> Function:
@@ -173,3 +184,5 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "and_", "or_", 
     _declare_operator(getattr(operator, f"i{_name.rstrip('_')}"), getattr(operator, _name))
 for _name in ("neg", "invert", "lt", "le", "gt", "ge", "eq", "ne", "getitem"):
     _declare_operator(getattr(operator, _name), getattr(operator, _name))
+_declare_operator(bool, lambda x: x != 0)
+_declare_operator(operator.not_, lambda x: x == 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import struct
 from collections.abc import Callable, Sequence
@@ -67,7 +68,7 @@ class Code:
     def constant(self, number: float, element: Element, lanes: int = 1) -> Value:
         if element.kind == "float":
             if element.bits == 32:
-                (number,) = struct.unpack("f", struct.pack("f", number))
+                number = ctypes.c_float(number).value
             text = f"0x{struct.pack('>d', number).hex()}"
         else:
             text = str(int(number) % (1 << element.bits))
@@ -81,13 +82,18 @@ class Code:
         text = "<" + ", ".join(f"i{element.bits} {number}" for number in numbers) + ">"
         return Value(self, _Text(element.llvm(len(numbers)), text), element, len(numbers))
 
-    def stack(self, size: int) -> Any:
-        """Bytes in the function's frame, aligned to a cache line."""
+    def variable(self, kind: Any) -> Any:
+        """A slot in the function's frame."""
         entry = ir.IRBuilder(self.builder.function.entry_basic_block)
         entry.position_at_start(entry.block)
-        slot = entry.alloca(ir.ArrayType(ir.IntType(8), max(size, 1)))
-        slot.align = 64
+        slot = entry.alloca(kind)
         self.builder.position_at_end(self.builder.block)
+        return slot
+
+    def stack(self, size: int) -> Any:
+        """Bytes in the function's frame, aligned to a cache line."""
+        slot = self.variable(ir.ArrayType(ir.IntType(8), max(size, 1)))
+        slot.align = 64
         return self.builder.bitcast(slot, ADDRESS)
 
 
@@ -186,7 +192,7 @@ class Value:
         source, builder = self.element, self.builder
         if source == element:
             return self
-        if self.known is not None and source.kind != "float":
+        if self.known is not None and (source.kind != "float" or element.kind == "float"):
             return replace(self.code.constant(self.known, element, self.lanes), plain=self.plain)
         if source.kind == element.kind == "float":
             emit = builder.fpext if element.bits > source.bits else builder.fptrunc
