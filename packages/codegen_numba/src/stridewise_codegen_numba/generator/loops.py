@@ -55,7 +55,7 @@ def loop(code: Emitter, axis: Axis, span: Span, step: int = 1, name: str = "") -
     if isinstance(stop - start, int) and 0 < hint(stop - start) <= step:
         first = code.index(start)
         with code.group():
-            first = code.variable(first, "i") if first.compound else first
+            first = code.variable(first, "at") if first.compound else first
             code.define(axis, Term(first.text, code.depth))
             yield
         return
