@@ -58,9 +58,7 @@ def dynamic_matmul(hints):
     numbers = batches, m, n, k, *steps = [Symbol(f"n{d}", 0, None, h) for d, h in enumerate(hints)]
     a, b, out = pointers = tuple(Pointer(d, DType.FLOAT32) for d in range(3))
     axes = batch, i, j = axes_for((batches, m, n))
-    head = Head(
-        Matmul(), (Tile(a, (batches, m, k), tuple(steps[:3])), Tile(b, (batches, k, n), tuple(steps[3:])))
-    )
+    head = Head(Matmul(), (Tile(a, (batches, m, k), tuple(steps[:3])), Tile(b, (batches, k, n), tuple(steps[3:]))))
     store = Store(out, ((batch * m + i) * n + j,), HeadValue(axes, DType.FLOAT32))
     return TARGET.load(TARGET.compile([Kernel(axes, (), (store,), pointers, tuple(numbers), head=head)])[0])
 
@@ -72,9 +70,7 @@ MATMUL_SIZES = [
 ]
 
 
-@pytest.mark.parametrize(
-    "hints", [(1, 512, 512, 512, 0, 512, 1, 0, 512, 1), (1, 32, 512, 512, 0, 512, 1, 0, 1, 512)]
-)
+@pytest.mark.parametrize("hints", [(1, 512, 512, 512, 0, 512, 1, 0, 512, 1), (1, 32, 512, 512, 0, 512, 1, 0, 1, 512)])
 def test_one_matmul_serves_every_size_and_layout(hints):
     launcher = dynamic_matmul(hints)
     layouts = [lambda x: x, lambda x: laid_out(x, COLUMNS), lambda x: x.repeat(2, 2)[:, :, ::2]]
@@ -201,9 +197,7 @@ def test_attention(queries, keys, size, causal, masked):
         operands.append(np.broadcast_to(mask, (2, 4, queries, keys)))
     expected, totals = reference(form, *operands)
     out, statistics = blank(*expected.shape), laid_out(blank(2, 4, queries), COLUMNS)
-    kernel = kernel_of(
-        form, list(itertools.starmap(tile, enumerate(operands))), out, tile(len(operands), statistics)
-    )
+    kernel = kernel_of(form, list(itertools.starmap(tile, enumerate(operands))), out, tile(len(operands), statistics))
     run(TARGET, kernel, *operands, statistics, out, threads=3)
     assert_close(out, expected)
     assert_close(statistics, totals)

@@ -85,7 +85,5 @@ def make_epilogue(kernel: Kernel, axes: Sequence[Axis], positions: Sequence[Inde
     window = dict(zip(axes, (_BATCH, _HEAD, _FIRST_ROW + _ROW, _FIRST_COLUMN + _COLUMN), strict=True))
     stores = rewrite_stores(rewrite_stores(stores, rule=generalise_load), window)
     used = [n for n in walk(roots_of(stores)) if isinstance(n, Symbol | Scalar) and n not in _WINDOW]
-    epilogue = Kernel(
-        (_ROW, _COLUMN), (), stores, (*kernel.pointers, values), (*_WINDOW, *used), name="epilogue"
-    )
+    epilogue = Kernel((_ROW, _COLUMN), (), stores, (*kernel.pointers, values), (*_WINDOW, *used), name="epilogue")
     return Epilogue(epilogue, tuple(given.get(n, n) if isinstance(n, Symbol) else n for n in used))

@@ -44,7 +44,7 @@ class Geometry:
     @property
     def prefetches(self) -> int:
         """The lines that a tile may ask for in one turn of its loop."""
-        return UNROLL if self.lanes == 16 else UNROLL // 2
+        return UNROLL if self.lanes == 16 else 1
 
     @property
     def tiles(self) -> list[tuple[int, int]]:

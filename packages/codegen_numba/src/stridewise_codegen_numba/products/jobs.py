@@ -137,9 +137,7 @@ class _Writer:
         (a_batch, a_m, a_k), (b_batch, b_k, b_n) = _steps(a), _steps(b)
 
         # The epilogue runs along whichever axis its first store is contiguous in.
-        along_m = n == 1 or (
-            m != 1 and stride_along(self.kernel.stores[0].address, self.kernel.outer[1]) == 1
-        )
+        along_m = n == 1 or (m != 1 and stride_along(self.kernel.stores[0].address, self.kernel.outer[1]) == 1)
         axes = window_axes(batches, 1, *((n, m) if along_m else (m, n)))
         batch, _, row, column = positions(axes)
         job = self.job(axes, (batch, column, row) if along_m else (batch, row, column))
@@ -191,9 +189,7 @@ class _Writer:
         band = channels
         if weight.panel:
             matmul = replace(matmul, right=self.panels(weight, 1, channels * taps, columns))
-        elif (
-            step := _one_stride((taps_down, taps_across, channels), (w_down, w_across, w_channel))
-        ) is not None:
+        elif (step := _one_stride((taps_down, taps_across, channels), (w_down, w_across, w_channel))) is not None:
             matmul = replace(matmul, right=replace(matmul.right, row_step=step * size))
         else:
             most = max(1, LONGEST_COPIED_DEPTH // 2 // taps)

@@ -54,6 +54,8 @@ def place(product: Product, frozen: bool, machine: Machine) -> Placement:
 
 def _is_multiplied_well(dtype: DType, machine: Machine) -> bool:
     """16-bit floats are widened here, which loses to instructions that multiply them as they are."""
+    if not (machine.is_arm or machine.has("fma")):
+        return False
     if dtype.is_half:
         return not machine.is_arm and not any(map(machine.has, _NATIVE_FEATURES[dtype]))
     return dtype is DType.FLOAT32
@@ -75,6 +77,4 @@ def turning_pays(
         copying += (_TRANSPOSE if right_along_k else _COPY) * columns * depth
         return multiplying + copying + _TRANSPOSE * rows * columns * turned
 
-    return cycles(n, m, b_along_k, a_along_k, not result_along_m) < cycles(
-        m, n, a_along_k, b_along_k, result_along_m
-    )
+    return cycles(n, m, b_along_k, a_along_k, not result_along_m) < cycles(m, n, a_along_k, b_along_k, result_along_m)

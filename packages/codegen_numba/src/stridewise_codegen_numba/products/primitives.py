@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.core.imputils import lower_getattr_generic, lower_setattr_generic
-from numba.core.typing.templates import AttributeTemplate, infer_getattr
 
-from stridewise_codegen_numba.products.geometry import DOT_ROWS, UNROLL, Geometry
+from stridewise_codegen_numba.products.geometry import DOT_ROWS, TALL, UNROLL, Geometry
 from stridewise_codegen_numba.products.records import FIELDS
 from stridewise_codegen_numba.vectors.arithmetic import add, cast, fma, minimum, where
-from stridewise_codegen_numba.vectors.extension import PointerType, primitive
+from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.lanes import fold, transposed
 from stridewise_codegen_numba.vectors.memory import load, pointer, prefetch, scratch, store
 from stridewise_codegen_numba.vectors.values import ADDRESS, Code, Element, Pointer, Value, float32, int64
@@ -28,7 +24,7 @@ __all__ = [
     "floats",
     "lasting_words",
     "round_up",
-    "tile",
+    "tiles",
     "turn_square",
     "words",
 ]
@@ -36,31 +32,6 @@ __all__ = [
 _WORD = int64.llvm()
 _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = 14
-
-
-@infer_getattr
-class _Fields(AttributeTemplate):  # type: ignore[misc]
-    key = PointerType
-
-    def generic_resolve(self, record: Any, name: str) -> Any:
-        if name not in FIELDS:
-            return None
-        return record if FIELDS[name][1] else types.int64
-
-
-def _field(builder: Any, record: Any, name: str) -> Any:
-    return builder.gep(record, [_WORD(FIELDS[name][0])], source_etype=_WORD)
-
-
-@lower_getattr_generic(PointerType)  # type: ignore[untyped-decorator]
-def _read_field(context: Any, builder: Any, kind: Any, record: Any, name: str) -> Any:
-    at = _field(builder, record, name)
-    return at if FIELDS[name][1] else builder.load(at, typ=_WORD)
-
-
-@lower_setattr_generic(PointerType)  # type: ignore[untyped-decorator]
-def _write_field(context: Any, builder: Any, signature: Any, args: Any, name: str) -> None:
-    builder.store(args[1], builder.bitcast(_field(builder, args[0], name), _WORD.as_pointer()))
 
 
 def _read(record: Pointer, *names: str) -> list[Value]:
@@ -122,7 +93,7 @@ class _Variable:
     """A value that a loop carries. LLVM keeps it in a register."""
 
     def __init__(self, first: Value) -> None:
-        self.first, self.slot = first, cgutils.alloca_once(first.builder, first.llvm.type)
+        self.first, self.slot = first, first.code.variable(first.llvm.type)
         self.set(first)
 
     def get(self) -> Value:
@@ -148,14 +119,21 @@ def _zeros(code: Code, lanes: int, height: int, width: int) -> list[list[_Variab
     return [[_Variable(code.constant(0, float32, lanes)) for _ in range(width)] for _ in range(height)]
 
 
-def _deposit(block: Pointer, row: Value, column: Value, sums: list[list[Value]]) -> None:
-    start, step, accumulate = _read(block, "sums", "sums_step", "accumulate")
-    places = [
-        (floats(start + (row + r) * step) + column + c * x.lanes, x)
-        for r, line in enumerate(sums)
-        for c, x in enumerate(line)
-    ]
-    with row.builder.if_else((accumulate != 0).llvm) as (later, first):
+def _pinned(x: Value) -> Value:
+    """`x`, computed here and not later. Left to itself, LLVM reorders a tile's steps until its sums spill."""
+    kind, register = x.llvm.type, "w" if x.code.machine.is_arm else "v"
+    return x.like(x.builder.asm(ir.FunctionType(kind, [kind]), "", f"={register},0,~{{memory}}", [x.llvm], True))
+
+
+def _deposit(block: Pointer, corner: Value, sums: list[list[_Variable]], reduce: bool = False) -> None:
+    """Store the sums of a tile whose first is at the address `corner`, or add them to what is there."""
+    step, accumulate = _read(block, "sums_step", "accumulate")
+    places = []
+    for totals in sums:
+        values = [fold(total.get(), add) if reduce else total.get() for total in totals]
+        places += [(floats(corner) + c * x.lanes, x) for c, x in enumerate(values)]
+        corner += step
+    with corner.builder.if_else((accumulate != 0).llvm) as (later, first):
         with later:
             for at, x in places:
                 store(at, x + load(at, x.lanes))
@@ -165,40 +143,48 @@ def _deposit(block: Pointer, row: Value, column: Value, sums: list[list[Value]])
 
 
 @primitive
-def tile(block: Pointer, row: Value, column: Value, panel: Value, height: int, vectors: int) -> None:
-    """`height` rows of a `Block` times the panel at an address, with all the sums in registers."""
-    code = block.code
-    lanes, zero = code.machine.vector_bytes // 4, code.constant(0, int64)
-    depth, depth_step, run, run_step, pace = _read(
-        block, "block_depth", "depth_step", "ahead_run", "ahead_step", "ahead_pace"
-    )
-    rows = _factor_rows(block, row, height, float32)
-    sums = _zeros(code, lanes, height, vectors)
-    line, ahead, end = map(_Variable, [panel, *_read(block, "ahead", "ahead_end")])
+def tiles(block: Pointer, row: Value, begin: Value, end: Value, panel: Value, height: int, vectors: int) -> None:
+    """`height` rows of a `Block` times the panels from an address on, with all the sums of a tile in registers.
 
-    def step(k: Value) -> None:
-        across = [load(floats(line.get()) + c * lanes, lanes) for c in range(vectors)]
+    The loop is short of instruction slots, so only the short tiles take a panel that is not packed.
+    """
+    code = block.code
+    geometry, zero = Geometry.of(code.machine), code.constant(0, int64)
+    lanes = geometry.lanes
+    depth, any_step, pace = _read(block, "block_depth", "depth_step", "ahead_pace")
+    packed = height == TALL or vectors > geometry.vectors
+    depth_step = 4 * lanes * max(vectors, geometry.vectors) if packed else any_step
+    rows = _factor_rows(block, row, height, float32)
+    first_sums = _read(block, "sums")[0] + row * _read(block, "sums_step")[0]
+    next_panel, ahead = _Variable(panel), _Variable(*_read(block, "ahead"))
+
+    def step(k: Value, line: Value) -> None:
+        across = [load(floats(line) + c * lanes, lanes) for c in range(vectors)]
         for source, totals in zip(rows, sums, strict=True):
             factor = load(source + k).widen(lanes)
             for total, x in zip(totals, across, strict=True):
-                total.set(fma(factor, x, total.get()))
-        line.set(line.get() + depth_step)
+                total.set(_pinned(fma(factor, x, total.get())))
 
-    whole = depth & -UNROLL
-    with _loop(zero, whole, UNROLL) as k:
-        for offset in range(UNROLL):
-            if offset % (UNROLL // Geometry.of(code.machine).prefetches) == 0:
-                prefetch(floats(ahead.get()), 2)
-                ahead.set(ahead.get() + pace)
-            step(k + offset)
-        done = ahead.get() >= end.get()
-        end.set(where(done, end.get() + run_step, end.get()))
-        ahead.set(where(done, end.get() - run, ahead.get()))
-    with _loop(whole, depth, 1) as k:
-        step(k)
+    with _loop(begin, end, vectors * lanes) as column:
+        sums, line = _zeros(code, lanes, height, vectors), _Variable(next_panel.get())
+        next_panel.set(next_panel.get() + _read(block, "panel_step")[0])
+        whole = depth & -UNROLL
+        with _loop(zero, whole, UNROLL) as k:
+            for offset in range(UNROLL):
+                if offset % (UNROLL // geometry.prefetches) == 0:
+                    prefetch(floats(ahead.get()), 2)
+                    ahead.set(ahead.get() + pace)
+                step(k + offset, line.get() + offset * depth_step)
+            line.set(line.get() + UNROLL * depth_step)
+            with code.builder.if_then((ahead.get() >= _read(block, "ahead_end")[0]).llvm, likely=False):
+                run_end, run, run_step = _read(block, "ahead_end", "ahead_run", "ahead_step")
+                store(block + FIELDS["ahead_end"][0], run_end + run_step)
+                ahead.set(run_end + run_step - run)
+        with _loop(whole, depth, 1) as k:
+            step(k, line.get())
+            line.set(line.get() + depth_step)
+        _deposit(block, first_sums + 4 * column, sums)
     store(block + FIELDS["ahead"][0], ahead.get())
-    store(block + FIELDS["ahead_end"][0], end.get())
-    _deposit(block, row, column, [[total.get() for total in totals] for totals in sums])
 
 
 @primitive
@@ -206,9 +192,7 @@ def dot_tile(block: Pointer, row: Value, column: Value, width: int, element: Ele
     """Dot products of a few rows of a `Block` with `width` columns, each of which is contiguous."""
     code = block.code
     lanes, zero = code.machine.vector_bytes // 4, code.constant(0, int64)
-    panels, panel_step, depth, factors_step = _read(
-        block, "panels", "panel_step", "block_depth", "factors_step"
-    )
+    panels, panel_step, depth, factors_step = _read(block, "panels", "panel_step", "block_depth", "factors_step")
     rows = _factor_rows(block, row, DOT_ROWS, element)
     last = _read(block, "block_columns")[0] - 1
     columns = [floats(panels + minimum(column + c, last) * panel_step) for c in range(width)]
@@ -219,7 +203,7 @@ def dot_tile(block: Pointer, row: Value, column: Value, width: int, element: Ele
         for source, totals in zip(rows, sums, strict=True):
             factor = cast(load(source + k, lanes, count), float32)
             for total, x in zip(totals, down, strict=True):
-                total.set(fma(factor, x, total.get()))
+                total.set(_pinned(fma(factor, x, total.get())))
 
     per_line = 64 // element.size
     whole, below = depth & -per_line, factors_step // element.size * DOT_ROWS
@@ -230,7 +214,8 @@ def dot_tile(block: Pointer, row: Value, column: Value, width: int, element: Ele
             step(k + offset)
     with _loop(whole, depth, lanes) as k:
         step(k, depth - k)
-    _deposit(block, row, column, [[fold(total.get(), add) for total in totals] for totals in sums])
+    first, sums_step = _read(block, "sums", "sums_step")
+    _deposit(block, first + row * sums_step + 4 * column, sums, reduce=True)
 
 
 @primitive

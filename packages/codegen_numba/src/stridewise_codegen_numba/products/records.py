@@ -160,9 +160,7 @@ class Block:
     ahead_pace: Word
 
 
-_RECORDS = {
-    kind.__name__: kind for kind in (Operand, Job, Window, MatmulJob, ConvolutionJob, AttentionJob, Block)
-}
+_RECORDS = {kind.__name__: kind for kind in (Operand, Job, Window, MatmulJob, ConvolutionJob, AttentionJob, Block)}
 
 
 def length(kind: Any) -> int:
