@@ -97,13 +97,13 @@ class _Writer:
 
     def parts(self, driver: str, record: object) -> Parts:
         numbers = [*records.words(Window()), *self.epilogue.numbers]
-        own = [*(self.spelled[pointer] for pointer in self.kernel.pointers), *map(self.spell, numbers)]
-        entry = (
-            f"{IMPORTS}\n\ndef launch(pool, threads, args):\n"
-            f"    epilogue_words = words({', '.join(own)})\n"
-            f"    job = words({', '.join(map(self.spell, records.words(record)))})\n"
-            f"    call({self.link(driver, 'drive')}, pool, threads, job)\n"
-        )
+        lines = [
+            "def launch(pool, threads, args):",
+            *self.table("epilogue_words", [*self.kernel.pointers, *numbers]),
+            *self.table("job", list(records.words(record))),
+            f"call({self.link(driver, 'drive')}, pool, threads, job)\n",
+        ]
+        entry = IMPORTS + "\n\n" + "\n    ".join(lines)
         return Parts(entry, self.linked, self.epilogue.kernel)
 
     def job(self, axes: Sequence[Axis], at: Sequence[Index]) -> Job:
