@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from stridewise_codegen_numba.machine import Machine
 from stridewise_codegen_numba.products import records
@@ -33,6 +34,7 @@ from stridewise_ir import (
     Max,
     Min,
     Mod,
+    Pointer,
     Scalar,
     Sum,
     Tile,
@@ -45,6 +47,7 @@ from stridewise_ir import (
     walk,
 )
 
+_WORDS_A_LINE = 16
 _BINARY = {FloorDiv: "({} // {})", Mod: "({} % {})", Min: "minimum({}, {})", Max: "maximum({}, {})"}
 
 
@@ -83,7 +86,7 @@ class _Writer:
         self.linked[name] = native_source(file, self.geometry, str(dtype or "")), function
         return name
 
-    def spell(self, word: Word | Scalar) -> str:
+    def spell(self, word: Word | Scalar | Pointer) -> str:
         def text(index: object) -> str:
             return self.spelled.get(index) or str(index)
 
@@ -94,6 +97,11 @@ class _Writer:
             elif isinstance(node, FloorDiv | Mod | Min | Max):
                 self.spelled[node] = _BINARY[type(node)].format(text(node.left), text(node.right))
         return text(word)
+
+    def table(self, name: str, words: Sequence[Word | Scalar | Pointer]) -> Iterator[str]:
+        yield f"{name} = scratch(int64, {len(words)})"
+        for start in range(0, len(words), _WORDS_A_LINE):
+            yield f"put({name} + {start}, {', '.join(map(self.spell, words[start : start + _WORDS_A_LINE]))})"
 
     def parts(self, driver: str, record: object) -> Parts:
         numbers = [*records.words(Window()), *self.epilogue.numbers]
@@ -249,6 +257,6 @@ def _transposed(operand: Operand) -> Operand:
 def _one_stride(shape: Sequence[Index], strides: Sequence[Index]) -> Index | None:
     """The stride with which these dimensions can be walked as one, if there is such."""
     long = [(n, stride) for n, stride in zip(shape, strides, strict=True) if n != 1]
-    if any(outer != n * inner for (_, outer), (n, inner) in zip(long, long[1:], strict=False)):
+    if any(outer != n * inner for (_, outer), (n, inner) in pairwise(long)):
         return None
     return long[-1][1] if long else 1

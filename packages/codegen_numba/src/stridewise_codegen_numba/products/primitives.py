@@ -13,7 +13,7 @@ from stridewise_codegen_numba.products.records import FIELDS
 from stridewise_codegen_numba.vectors.arithmetic import add, cast, fma, minimum, where
 from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.lanes import fold, transposed
-from stridewise_codegen_numba.vectors.memory import load, pointer, prefetch, scratch, store
+from stridewise_codegen_numba.vectors.memory import address_of, load, pointer, prefetch, scratch, store
 from stridewise_codegen_numba.vectors.values import ADDRESS, Code, Element, Pointer, Value, float32, int64
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "even_span",
     "floats",
     "lasting_words",
+    "put",
     "round_up",
     "tiles",
     "turn_square",
@@ -39,12 +40,17 @@ def _read(record: Pointer, *names: str) -> list[Value]:
 
 
 @primitive
-def words(code: Code, *numbers: Value | Pointer) -> Pointer:
-    """The numbers and addresses, one after the other on the stack."""
-    start = scratch(code, int64, len(numbers))
+def put(start: Pointer, *numbers: Value | Pointer) -> None:
+    """Store numbers and addresses one after the other."""
     for position, number in enumerate(numbers):
-        word = code.builder.ptrtoint(number.llvm, _WORD) if isinstance(number, Pointer) else number.llvm
-        store(start + position, Value(code, word, int64))
+        store(start + position, address_of(number) if isinstance(number, Pointer) else number)
+
+
+@primitive
+def words(code: Code, *numbers: Value | Pointer) -> Pointer:
+    """Numbers and addresses on the stack."""
+    start = scratch(code, int64, len(numbers))
+    put(start, *numbers)
     return start
 
 
