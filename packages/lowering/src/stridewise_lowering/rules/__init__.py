@@ -1,1 +1,26 @@
 """Importing this package registers every rule."""
+
+from . import (  # noqa: F401
+    activations,
+    arithmetic,
+    borders,
+    division,
+    elementary,
+    factories,
+    floats,
+    gathers,
+    jagged,
+    logic,
+    pooling,
+    products,
+    random,
+    rearranging,
+    reductions,
+    sampling,
+    scans,
+    scatters,
+    searching,
+    special,
+    view_scatters,
+    windows,
+)

@@ -1,0 +1,225 @@
+"""Every private name of torch that this package uses, and the differences between its versions."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._library.utils import get_layout_constraint_tag
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx import GraphModule, Node
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import SequenceKey
+from torch.utils._sympy import functions
+from torch.utils._sympy.printers import PythonPrinter
+
+from stridewise_ir import leaves
+
+aten: Any = torch.ops.aten
+prims: Any = torch.ops.prims
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+FLOOR_DIVISIONS = (functions.FloorDiv, functions.CleanDiv)
+REMAINDERS = (functions.Mod, functions.PythonMod, sympy.Mod)
+MINIMA = (functions.Min, sympy.Min)
+MAXIMA = (functions.Max, sympy.Max)
+
+_UNMARKED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
+
+
+# Operators
+
+
+def is_operator(target: Any) -> bool:
+    return isinstance(target, OpOverload)
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, HigherOrderOperator)
+
+
+@cache
+def operator_name(target: Any) -> str:
+    """Such as "aten::add.Tensor", "aten::add" for a packet, "higher_order::cond", or a function's own name."""
+    if isinstance(target, OpOverload):
+        return f"{target._schema.name}.{target._overloadname}"
+    if isinstance(target, OpOverloadPacket):
+        return str(target._qualified_op_name)
+    if isinstance(target, HigherOrderOperator):
+        return f"higher_order::{target.name()}"
+    return str(getattr(target, "__name__", target))
+
+
+@cache
+def is_view(target: Any) -> bool:
+    """Whether the results always lie in the memory of the first argument."""
+    if not isinstance(target, OpOverload):
+        return False
+    may_copy = target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    built_in = target.namespace in ("aten", "prims")
+    return target._schema.name in _UNMARKED_VIEWS or (target.is_view and built_in and not may_copy)
+
+
+def may_alias(target: Any) -> bool:
+    """Whether a result may share memory with an argument."""
+    if not isinstance(target, OpOverload):
+        return True
+    return is_view(target) or any(result.alias_info for result in target._schema.returns)
+
+
+@cache
+def mutates(target: Any) -> bool:
+    return isinstance(target, OpOverload) and bool(target._schema.is_mutable)
+
+
+@cache
+def _parameters(target: Any) -> list[Any]:
+    return list(target._schema.arguments)
+
+
+def named_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument of the schema, in its order."""
+    return {
+        p.name: args[n] if n < len(args) else kwargs[p.name] if p.name in kwargs else p.default_value
+        for n, p in enumerate(_parameters(target))
+    }
+
+
+@cache
+def positional_count(target: Any) -> int:
+    return sum(not p.kwarg_only for p in _parameters(target))
+
+
+@cache
+def written_parameters(target: Any) -> list[str]:
+    return [p.name for p in _parameters(target) if p.alias_info and p.alias_info.is_write]
+
+
+@cache
+def operand_flags(target: Any) -> list[bool]:
+    """For each argument of the schema, whether it is a Tensor or a Scalar."""
+    kinds = "Tensor", "number", "Optional[Tensor]", "Optional[number]"
+    return [str(p.type) in kinds for p in _parameters(target)]
+
+
+def layout_need(target: Any) -> Any:
+    """The tag that says which strides an operator needs."""
+    return get_layout_constraint_tag(target)  # type: ignore[no-untyped-call]
+
+
+# Tracing
+
+
+def trace(function: Callable[..., Any], examples: Sequence[Any], dynamic: bool) -> GraphModule:
+    """A functional ATen graph of `function`, which ends with a `copy_` for each input that it changes."""
+
+    def with_updates(*inputs: Any) -> Any:
+        def run(*wrapped: Any) -> Any:
+            results = function(*wrapped)
+            written = [n for n, x in enumerate(wrapped) if _was_written(x)]
+            return results, {n: wrapped[n] for n in written}
+
+        results, updates = dispatch_functionalize(run, FunctionalTensorMode())(*inputs)
+        for n, value in updates.items():
+            inputs[n].copy_(value)
+        return list(leaves(results))
+
+    mode = "symbolic" if dynamic else "fake"
+    with enable_python_dispatcher(), torch.no_grad():
+        graph: GraphModule = make_fx(with_updates, tracing_mode=mode, _allow_non_fake_inputs=True)(*examples)
+    graph.graph.eliminate_dead_code()
+    return graph
+
+
+def _was_written(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and bool(torch._functionalize_has_data_mutation(x.elem))  # type: ignore[attr-defined]
+
+
+def real_item(tensor: torch.Tensor) -> Any:
+    """The value of a real tensor of one element, even while fake tensors are being traced."""
+    with _disable_current_modes():
+        return tensor.item()
+
+
+# Symbols
+
+
+def expression(value: Any) -> Any:
+    """The sympy expression of a SymInt, SymFloat or SymBool."""
+    return value.node.expr if isinstance(value, SYMBOLIC) else sympy.sympify(value)
+
+
+def is_nested_int(value: Any) -> bool:
+    return isinstance(value, torch.SymInt) and bool(value.node.is_nested_int())
+
+
+class _Printer(PythonPrinter):
+    def __init__(self, symbols: Sequence[Any]) -> None:
+        super().__init__()
+        self._symbols = list(symbols)
+
+    def _print_Symbol(self, symbol: Any) -> str:
+        return f"{{{self._symbols.index(symbol)}}}"
+
+    def _print_Not(self, negation: Any) -> str:
+        return f"(not ({self._print(negation.args[0])}))"
+
+
+def python_template(expr: Any, symbols: Sequence[Any]) -> str:
+    """`expr` as Python text, with "{0}" for the first symbol and so on."""
+    text: str = _Printer(symbols).doprint(expr)
+    return text.replace("torch.sym_float", "float").replace("torch._sym_sqrt", "math.sqrt")
+
+
+class ShapeFacts:
+    """What tracing learnt about a graph's symbols. Asking adds no guard."""
+
+    def __init__(self, graph: GraphModule) -> None:
+        traced = (x for node in graph.graph.nodes for x in leaves(node.meta.get("val")))
+        self._env: Any = next(filter(None, map(_environment, traced)), None)
+
+    def limits(self, expr: Any) -> tuple[int | None, int | None]:
+        found = self._env.var_to_range.get(expr) or self._env.bound_sympy(expr)
+        low, high = (int(x) if isinstance(x, sympy.Integer) else None for x in (found.lower, found.upper))
+        return low, high
+
+    def example(self, expr: Any) -> int | None:
+        known = getattr(self._env, "backed_var_to_val", None)
+        value = expr.xreplace(self._env.var_to_val if known is None else known)
+        return int(value) if isinstance(value, int | sympy.Integer) else None
+
+    def replacement(self, symbol: Any) -> Any:
+        return self._env.replacements.get(symbol, symbol)
+
+    def assumptions(self) -> list[Any]:
+        """Relations that tracing took for granted, and that must be checked at run time."""
+        return [check.expr for checks in self._env.deferred_runtime_asserts.values() for check in checks]
+
+    def new_symbols(self, node: Node) -> Iterator[tuple[Any, str, Any]]:
+        """Each symbol that `node` binds, a template that finds it in the result "{0}", and a divisor of that."""
+        for symbol, path in (node.meta.get("unbacked_bindings") or {}).items():
+            template, divisor = "{0}", 1
+            for key in path:
+                if isinstance(key, symbolic_shapes.CallMethodKey):
+                    template += f".{key.name}()"
+                elif isinstance(key, SequenceKey):
+                    template += f"[{key.idx}]"
+                elif isinstance(key, symbolic_shapes.DivideByKey):
+                    divisor = key.divisor
+                elif isinstance(key, symbolic_shapes.ConvertIntKey):
+                    template = f"int({template})"
+                else:
+                    raise TypeError(f"cannot follow {key} to the value of {symbol}")
+            yield self._env.unbacked_renamings.get(symbol, symbol), template, divisor
+
+
+def _environment(traced: Any) -> Any:
+    if isinstance(traced, FakeTensor):
+        return traced.fake_mode.shape_env
+    return getattr(traced.node, "shape_env", None) if isinstance(traced, SYMBOLIC) else None

@@ -1,0 +1,170 @@
+"""Walks an ATen graph, and turns each node into a view, a few steps or a call."""
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeAlias
+
+from torch.fx import GraphModule
+from torch.fx import Node as GraphNode
+from torch.fx.node import map_arg
+
+from stridewise_ir import Handle, Program, View, blaming, const, leaves, map_leaves
+
+from . import _torch, scalars
+from ._torch import aten
+from .builder import Builder
+from .calls import lower_call
+from .copies import copy_with_strides, private_copy
+from .draft import Draft
+from .higher_order import Body, lower_higher_order
+from .inputs import declare_inputs
+from .mutation import Update, apply_update, prepare_update
+from .origins import origin_of
+from .registry import Unsupported, rule_for
+from .tensors import memory_of
+from .views import broadcast, lower_view
+
+SubgraphCompiler: TypeAlias = Callable[[Program], Callable[[list[Any]], Sequence[Any]]]
+
+_DEVICES = "cpu", "cuda"
+_ALREADY_GUARDED = {aten._assert_tensor_metadata.default}
+
+
+def lower_graph(
+    graph: GraphModule,
+    *,
+    devices: Collection[str] = _DEVICES,
+    compile_subgraph: SubgraphCompiler | None = None,
+) -> Program:
+    """Lower a functional ATen graph whose nodes have their fake values in `meta["val"]`.
+
+    Nodes on a type of device that is not in `devices` become calls. `compile_subgraph` turns the lowered body of a
+    branch or loop into a function from a list of inputs to the outputs; without it, bodies run as they are.
+    """
+    return _Walk(graph, devices, compile_subgraph).run(any_strides=False)
+
+
+def lower(function: Callable[..., Any], *examples: Any, dynamic: bool = False) -> Program:
+    """Trace `function` on tensors like `examples`, and lower it. With `dynamic`, sizes above 1 are symbols."""
+    if not callable(function):
+        raise TypeError(f"expected a function to lower, not {type(function).__name__}")
+    return lower_graph(_torch.trace(function, examples, dynamic))
+
+
+class _Walk:
+    def __init__(self, graph: GraphModule, devices: Collection[str], compile_subgraph: SubgraphCompiler | None) -> None:
+        self.graph = graph
+        self.compile_subgraph = compile_subgraph
+        self.draft = Draft(_torch.ShapeFacts(graph), devices)
+        self.values: dict[GraphNode, Any] = {}
+        self.updates: dict[GraphNode, Update] = {}
+        self.bodies: dict[GraphModule, Handle] = {}
+
+    def run(self, any_strides: bool) -> Program:
+        draft, graph = self.draft, self.graph.graph
+        inputs, self.values = declare_inputs(draft, list(graph.find_nodes(op="placeholder")), any_strides)
+        for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
+            if isinstance(target := self.values.get(node.args[0]), View):
+                draft.updated.add(target.buffer)
+        for node in graph.nodes:
+            if node.op not in ("placeholder", "output"):
+                draft.origins = (origin_of(node),)
+                with blaming("lowering", draft.origins):
+                    self.values[node] = self.lower_node(node)
+        outputs = tuple(map(self.output, leaves(graph.output_node().args[0])))
+        for update in self.updates.values():
+            apply_update(draft, update)
+        return Program(tuple(inputs), tuple(draft.steps), outputs, draft.constants)
+
+    def lower_node(self, node: GraphNode) -> Any:
+        draft, target = self.draft, node.target
+        if node.op == "get_attr":
+            return self.constant(node, operator.attrgetter(str(target))(self.graph))
+        if node.op != "call_function":
+            raise ValueError(f"an ATen graph has no {node.op} nodes")
+        args, kwargs = map_leaves(lambda x: x, map_arg((node.args, node.kwargs), self.values.__getitem__))
+        if target is operator.getitem and isinstance(args[0], list | tuple):
+            return args[0][args[1]]
+        if _torch.is_higher_order(target):
+            return lower_higher_order(draft, node, args, kwargs, self.body)
+        if target is aten.copy_.default and not draft.inputs.isdisjoint(memory_of(args[0])):
+            return self.update(node, args[0], args[1])
+        if target is aten._assert_scalar.default:
+            return scalars.assert_scalar(draft, node, *_torch.named_arguments(target, args, kwargs).values())
+        if target in (aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default):
+            least = kwargs.get("min", None if target is aten.sym_constrain_range.default else 0)
+            return scalars.assert_range(draft, args[0], least, kwargs.get("max"))
+        if target in _ALREADY_GUARDED:
+            return None
+        if scalars.is_number(node.meta.get("val")):
+            if (number := scalars.host_number(draft, node, args)) is not None:
+                return number
+        try:
+            return self.apply_rule(node, args, kwargs)
+        except Unsupported as reason:
+            return lower_call(draft, node, args, kwargs, str(reason))
+
+    def apply_rule(self, node: GraphNode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        draft, target = self.draft, node.target
+        rule = rule_for(target) if _torch.is_operator(target) and not _torch.mutates(target) else None
+        if rule is None and not _torch.is_view(target):
+            raise Unsupported("it has no lowering rule")
+        operands = list(leaves([args, kwargs]))
+        results = [x for x in leaves(node.meta.get("val")) if x is not None]
+        if any(isinstance(x, Handle | complex) for x in operands) or not all(map(draft.can_address, results)):
+            raise Unsupported("kernels do not handle its dtype, layout or device")
+        if rule is None:
+            return lower_view(draft, node, args, kwargs)
+        device = str(results[0].device) if results else operands[0].buffer.device
+        if (kind := device.partition(":")[0]) not in draft.devices:
+            raise Unsupported(f"there is no target for {kind}")
+        if kwargs.get("pin_memory"):
+            raise Unsupported("its result is in pinned memory")
+        named = list(_torch.named_arguments(target, args, kwargs).items())
+        count = _torch.positional_count(target)
+        builder = Builder(draft, node, "cpu" if kind == "cpu" else device)
+        return rule(builder, *(value for _, value in named[:count]), **dict(named[count:]))
+
+    def constant(self, node: GraphNode, value: Any) -> Any:
+        draft = self.draft
+        if isinstance(value, GraphModule):
+            return value
+        if not draft.can_address(value):
+            return draft.constant(node.name, value)
+        node.meta.setdefault("val", value)
+        buffer = draft.buffer_like(node.name, value)
+        is_only_copied = all(user.target is aten.lift_fresh_copy.default for user in node.users)
+        if value.numel() == 1 and is_only_copied and buffer.device_type in draft.devices:
+            element = const(_torch.real_item(value), buffer.dtype)
+            return Builder(draft, node, buffer.device).fill(buffer.whole, lambda _: element)
+        draft.constants[buffer] = value
+        return buffer.whole
+
+    def update(self, node: GraphNode, target: Any, value: Any) -> Any:
+        """Until the end, the new value stands in for the input."""
+        self.updates[node] = update = prepare_update(self.draft, target, value)
+        is_read = any(user.op != "output" for user in node.users)
+        if is_read and isinstance(target, View) and isinstance(update.value, View):
+            return copy_with_strides(self.draft, broadcast(update.value, target.shape), target.strides)
+        return update.value
+
+    def output(self, result: Any) -> Any:
+        if not isinstance(result, GraphNode):
+            return result
+        if result in self.updates:
+            return self.updates[result].target
+        value = self.values[result]
+        if isinstance(value, View) and value.buffer in self.draft.constants:
+            self.draft.origins = (origin_of(result),)
+            return private_copy(self.draft, value, value.strides)
+        return value
+
+    def body(self, module: GraphModule) -> Handle:
+        if module not in self.bodies:
+            function: Any = module
+            if self.compile_subgraph is not None:
+                program = _Walk(module, self.draft.devices, self.compile_subgraph).run(any_strides=True)
+                returns_tuple = isinstance(module.graph.output_node().args[0], list | tuple)
+                function = Body(self.compile_subgraph(program), returns_tuple)
+            self.bodies[module] = self.draft.constant("body", function)
+        return self.bodies[module]

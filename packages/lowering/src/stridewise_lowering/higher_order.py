@@ -1,0 +1,122 @@
+"""Operators that take a graph or another operator. Those with no entry here are called as they are."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import GraphModule
+from torch.fx import Node as GraphNode
+
+from stridewise_ir import Handle, View, map_leaves, smaller
+
+from . import _torch
+from .calls import call, call_operator, lower_call, truth, with_needed_strides
+from .copies import copy_with_strides, private_copy
+from .draft import Draft
+from .tensors import owners
+from .views import narrowed
+
+_LOOPS = {"while_loop", "while_loop_stack_output", "scan", "map_impl"}
+_REASON = "it is a higher-order operator"
+
+
+@dataclass(frozen=True)
+class Body:
+    """A compiled subgraph, called as its module would be."""
+
+    run: Callable[[list[Any]], Sequence[Any]]
+    returns_tuple: bool
+
+    def __call__(self, *args: Any) -> Any:
+        results = self.run(list(args))
+        return tuple(results) if self.returns_tuple else results[0]
+
+
+def lower_higher_order(
+    draft: Draft,
+    node: GraphNode,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    body_of: Callable[[GraphModule], Handle],
+) -> Any:
+    name = _torch.operator_name(node.target).partition("::")[2]
+    is_compiled = name in _LOOPS or name in ("cond", "invoke_subgraph")
+
+    def handle(x: Any) -> Any:
+        if not isinstance(x, GraphModule):
+            return x
+        return body_of(x) if is_compiled else draft.constant("subgraph", x)
+
+    args, kwargs = map_leaves(handle, args), map_leaves(handle, kwargs)
+    if name == "cond":
+        branch = Handle(draft.name(f"{node.name}_branch"))
+        choice = [args[2], args[1]], truth(draft, f"{node.name}_test", args[0])
+        draft.call("operator.getitem", choice, branch, reason="it picks a branch")
+        return _call_body(draft, node, branch, args[3])
+    if name == "invoke_subgraph":
+        return _call_body(draft, node, args[0], args[2:])
+    if not node.meta.get("unbacked_bindings"):
+        if name == "with_effects" and _torch.is_operator(args[1]):
+            return _with_effects(draft, node, args, kwargs)
+        if name == "auto_functionalized_v2" and _can_copy_bases(args[0], kwargs):
+            return _mutate_copies(draft, node, args, kwargs)
+    return lower_call(draft, node, args, kwargs, _REASON)
+
+
+def _call_body(draft: Draft, node: GraphNode, body: Handle, operands: Sequence[Any]) -> Any:
+    facts = {"effect": True, "retains": True, "reason": "it runs a compiled subgraph"}
+    return call(draft, node, body, operands, node.meta["val"], owners(tuple(operands)), **facts)
+
+
+def _with_effects(draft: Draft, node: GraphNode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls keep their order anyway, so the token is just passed along."""
+    token, target = args[:2]
+    args, kwargs = with_needed_strides(draft, node, target, args, kwargs)
+    traced = list(node.meta["val"][1:])
+    returned = traced if len(traced) > 1 else traced[0] if traced else None
+    values = call_operator(draft, node, target, args[2:], kwargs, returned, "it has effects", effect=True)
+    return [token, *(values if len(traced) > 1 else [values])]
+
+
+def _can_copy_bases(target: Any, kwargs: dict[str, Any]) -> bool:
+    bases = kwargs.get("_all_bases")
+    return _torch.is_operator(target) and bool(bases) and all(isinstance(x, View) for x in bases or ())
+
+
+def _mutate_copies(draft: Draft, node: GraphNode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a mutating operator on views of copies. Kernels make the copies, so they fuse with what comes before."""
+    target = args[0]
+    kwargs = dict(with_needed_strides(draft, node, target, args, kwargs)[1])
+    copies = [private_copy(draft, base, base.strides) for base in kwargs.pop("_all_bases")]
+    traced_bases = [base.meta["val"] for base in node.kwargs["_all_bases"]]  # type: ignore[union-attr]
+
+    def view(prefix: str) -> View | None:
+        which = kwargs.pop(f"{prefix}_base_index")
+        if which is None:
+            return None
+        base: View = copies[which]
+        kwargs.pop(f"{prefix}_alias", None)
+        if f"{prefix}_slice_dim" in kwargs:
+            dim, start, end = (kwargs.pop(f"{prefix}_slice_{part}") for part in ("dim", "start", "end"))
+            return narrowed(base, dim, start, smaller(end, base.shape[dim]) - start)
+        if f"{prefix}_size" in kwargs:
+            size, stride, start = (kwargs.pop(f"{prefix}_{part}") for part in ("size", "stride", "storage_offset"))
+            offset = start - draft.sizes.index(traced_bases[which].storage_offset())
+            return View(base.buffer, tuple(size), tuple(stride), offset, base.dtype)
+        return base
+
+    for name in _torch.written_parameters(target):
+        if f"_{name}_length" not in kwargs:
+            kwargs[name] = view(f"_{name}")
+        elif (length := kwargs.pop(f"_{name}_length")) is None:
+            kwargs[name] = None
+        else:
+            kwargs[name] = [view(f"_{name}_{n}") for n in range(length)]
+    traced = list(node.meta["val"][: -len(copies)])
+    returned = traced if len(traced) > 1 else traced[0]
+    values = call_operator(draft, node, target, (), kwargs, returned, "it is a custom operator")
+    bases = [
+        copy_with_strides(draft, copy, draft.sizes.indices(x.stride()))
+        for copy, x in zip(copies, node.meta["val"][-len(copies) :])
+    ]
+    return [*(values if len(traced) > 1 else [values]), *bases]

@@ -1,0 +1,55 @@
+"""Between a jagged tensor, which is rows of values and their offsets, and a padded dense one."""
+
+from collections.abc import Sequence
+
+from stridewise_ir import DType, Expr, Formula, Index, View, const, index_value, load, where
+
+from .._torch import aten
+from ..builder import At, Builder, Number, number
+from ..registry import Unsupported, lowers
+from ..views import narrowed
+from .gathers import Checks
+
+
+def _only(offsets: Sequence[View]) -> View:
+    if len(offsets) != 1:
+        raise Unsupported("it has more than one jagged dimension")
+    return offsets[0]
+
+
+def _locate(offsets: View, row: Index, column: Index, total: Index) -> tuple[Index, Expr]:
+    """Where an entry is among the values, and whether its row is long enough to have it."""
+    flat = load(offsets, [row]).to(DType.INT64) + index_value(column)
+    is_present = flat < load(offsets, [row + 1]).to(DType.INT64)
+    checks = Checks()
+    position = checks.position(flat, total)
+    is_inside, checks.valid = checks.valid, checks.valid | ~is_present
+    return position, checks.passed(is_present & is_inside)
+
+
+@lowers(aten._jagged_to_padded_dense_forward.default)
+def jagged_to_padded(
+    b: Builder, values: View, offsets: Sequence[View], lengths: Sequence[Index], padding: Number
+) -> View:
+    def element(at: At) -> Expr:
+        position, is_present = _locate(_only(offsets), at[0], at[1], values.shape[0])
+        return where(is_present, load(values, (position, *at[2:]), is_present), number(padding, b.dtype))
+
+    _only(offsets)
+    return b.define(element)
+
+
+@lowers(aten._padded_dense_to_jagged_forward.default)
+def padded_to_jagged(b: Builder, dense: View, offsets: Sequence[View], total: Index | None) -> View:
+    starts = _only(offsets)
+    for symbol in b.draft.sizes.symbols_bound_by(b.node):
+        last = narrowed(starts, 0, starts.shape[0] - 1, 1)
+        b.draft.sizes.bind_unbacked(symbol, Formula("{0}.item()", (last,)))
+    result = b.define(lambda _: const(0, b.dtype))
+
+    def update(i: At, j: At) -> tuple[At, Expr, Expr]:
+        position, is_present = _locate(starts, j[0], j[1], b.shape[0])
+        return (position, *i), load(dense, (*j, *i)), is_present
+
+    b.scatter(result, dense.shape[2:], (starts.shape[0] - 1, dense.shape[1]), update)
+    return result

@@ -1,0 +1,101 @@
+"""Matrix products, convolutions and attention. Each carries the library's call, for a target that leaves it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from stridewise_ir import Attention, Call, Convolution, Index, Matmul, Product, View
+
+from .._torch import aten
+from ..builder import Builder, Number
+from ..registry import Unsupported, lowers
+from ..views import broadcast
+
+_REASON = "the library computes this product"
+
+
+def _check_plain(b: Builder, operands: Sequence[View]) -> None:
+    if not b.dtype.is_float or any(x.dtype is not b.dtype for x in operands):
+        raise Unsupported("it is not a product of floats of one dtype")
+    if any(0 in x.shape for x in operands):
+        raise Unsupported("it has an empty operand")
+
+
+def _batched(x: View) -> View:
+    return x if len(x.shape) == 3 else View(x.buffer, (1, *x.shape), (0, *x.strides), x.offset, x.dtype)
+
+
+def _matmul(b: Builder, function: str, left: View, right: View, bias: View | None = None) -> View:
+    args = (left, right) if bias is None else (bias, left, right)
+    _check_plain(b, args)
+    result, origins = b.results[0].whole, b.draft.origins
+    library = Call(function, args, {"out": result}, writes=(result.buffer,), reason=_REASON, origins=origins)
+    whole = _batched(result)
+    spread = None if bias is None else broadcast(bias, whole.shape)
+    operands = _batched(left), _batched(right)
+    b.draft.steps.append(Product(Matmul(), operands, whole, library, spread, origins=origins))
+    return result
+
+
+@lowers(aten.mm.default)
+def mm(b: Builder, left: View, right: View) -> View:
+    return _matmul(b, "torch.mm", left, right)
+
+
+@lowers(aten.bmm.default)
+def bmm(b: Builder, left: View, right: View) -> View:
+    return _matmul(b, "torch.bmm", left, right)
+
+
+@lowers(aten.addmm.default, aten.baddbmm.default)
+def addmm(b: Builder, bias: View, left: View, right: View, beta: Number, alpha: Number) -> View:
+    if alpha != 1 or beta != 1:
+        raise Unsupported("the library scales this product")
+    return _matmul(b, "torch.addmm" if len(left.shape) == 2 else "torch.baddbmm", left, right, bias)
+
+
+@lowers(aten.convolution.default)
+def convolution(b: Builder, x: View, weight: View, bias: View | None, *settings: Any) -> View:
+    stride, padding, dilation, transposed, _, groups = settings
+    if transposed or len(x.shape) != 4 or len(weight.shape) != 4:
+        raise Unsupported("the library computes transposed, 1-d and 3-d convolutions")
+    if not all(isinstance(n, int) for n in (*stride, *padding, *dilation, groups)):
+        raise Unsupported("its stride, padding or groups are not fixed")
+    _check_plain(b, [x, weight] if bias is None else [x, weight, bias])
+    result, origins = b.results[0].whole, b.draft.origins
+    args = x, weight, bias, *settings
+    library = Call("torch.convolution", args, results=result.buffer, reason=_REASON, origins=origins)
+    if bias is not None:
+        bias = View(bias.buffer, result.shape, (0, bias.strides[0], 0, 0), bias.offset, bias.dtype)
+    form = Convolution(_pair(stride), _pair(padding), _pair(dilation), groups)
+    b.draft.steps.append(Product(form, (x, weight), result, library, bias, origins=origins))
+    return result
+
+
+def _pair(values: Sequence[int]) -> tuple[int, int]:
+    return values[0], values[-1]
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def attention(
+    b: Builder, q: View, k: View, v: View, dropout: float, causal: bool, attn_mask: View | None, scale: Any
+) -> tuple[View, View | None]:
+    _check_plain(b, [q, k, v])
+    if dropout != 0 or not isinstance(scale, float | None) or not isinstance(causal, bool):
+        raise Unsupported("it has dropout, or settings that are not fixed")
+    if not q.shape[0] == k.shape[0] == v.shape[0] or k.shape[1] != v.shape[1]:
+        raise Unsupported("its operands differ in their batches or heads")
+    result, origins = b.results[0].whole, b.draft.origins
+    statistics = b.results[1].whole if b.is_used(1) else None
+    library = Call(
+        "torch._scaled_dot_product_flash_attention_for_cpu",
+        (q, k, v, dropout, causal),
+        {"attn_mask": attn_mask, "scale": scale},
+        [result.buffer, None if statistics is None else statistics.buffer],
+        reason=_REASON,
+        origins=origins,
+    )
+    scores: tuple[Index, ...] = *q.shape[:3], k.shape[2]
+    operands = (q, k, v) if attn_mask is None else (q, k, v, broadcast(attn_mask, scores))
+    step = Product(Attention(scale, causal), operands, result, library, None, statistics, origins=origins)
+    b.draft.steps.append(step)
+    return result, statistics

@@ -1,0 +1,96 @@
+"""Operators that move elements to positions that follow from sizes alone."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+
+from stridewise_ir import (
+    TRUE,
+    Expr,
+    Index,
+    View,
+    const,
+    flatten,
+    load,
+    nonnegative,
+    product,
+    unflatten,
+    where,
+    within,
+)
+
+from .._torch import aten, prims
+from ..builder import At, Builder, Number, number, put, wrap_dim
+from ..registry import lowers
+from ..views import narrowed
+
+_MOST_SELECTED = 4
+"""A concatenation of more tensors than this is written piece by piece, rather than selected element by element."""
+
+
+@lowers(aten.cat.default)
+def cat(b: Builder, tensors: list[View], dim: int) -> View:
+    dim %= len(b.shape)
+    parts = [x for x in tensors if 0 not in x.shape]
+    starts: list[Index] = list(accumulate((x.shape[dim] for x in parts), initial=0))
+    if len(parts) > _MOST_SELECTED and 0 not in b.shape:
+        result = b.results[0].whole
+        for x, start in zip(parts, starts):
+            b.fill(narrowed(result, dim, start, x.shape[dim]), partial(load, x))
+        return result
+
+    def element(at: At) -> Expr:
+        value = None
+        for x, start, end in reversed(list(zip(parts, starts, starts[1:]))):
+            piece = load(x, put(at, dim, at[dim] - start), within(at[dim], start, end)).to(b.dtype)
+            value = piece if value is None else where(nonnegative(end - 1 - at[dim]), piece, value)
+        return const(0, b.dtype) if value is None else value
+
+    return b.define(element)
+
+
+@lowers(aten.constant_pad_nd.default)
+def constant_pad(b: Builder, x: View, padding: Sequence[Index], value: Number) -> View:
+    before = [*[0] * (len(x.shape) - len(padding) // 2), *reversed(padding[::2])]
+
+    def element(at: At) -> Expr:
+        source = [i - n for i, n in zip(at, before)]
+        inside: Expr = TRUE
+        for i, n in zip(source, x.shape):
+            inside &= within(i, 0, n)
+        return where(inside, load(x, source, inside), number(value, b.dtype))
+
+    return b.define(element)
+
+
+@lowers(aten.flip.default, prims.rev.default)
+def flip(b: Builder, x: View, dims: Sequence[int]) -> View:
+    flipped = {wrap_dim(d, x) for d in dims}
+    return b.define(lambda at: load(x, [x.shape[d] - 1 - i if d in flipped else i for d, i in enumerate(at)]))
+
+
+@lowers(aten.roll.default)
+def roll(b: Builder, x: View, shifts: Sequence[Index], dims: Sequence[int]) -> View:
+    def element(at: At) -> Expr:
+        if not dims:
+            return load(x, unflatten((flatten(at, x.shape) - shifts[0]) % product(x.shape), x.shape))
+        for shift, dim in zip(shifts, dims):
+            at = put(at, wrap_dim(dim, x), (at[dim] - shift) % x.shape[dim])
+        return load(x, at)
+
+    return b.define(element)
+
+
+@lowers(aten.repeat.default)
+def repeat(b: Builder, x: View, repeats: Sequence[Index]) -> View:
+    return b.define(lambda at: load(x, [i % n for i, n in zip(at[len(at) - len(x.shape) :], x.shape)]))
+
+
+@lowers(aten.tril.default)
+def tril(b: Builder, x: View, diagonal: Index) -> View:
+    return b.define(lambda at: where(nonnegative(at[-2] + diagonal - at[-1]), load(x, at), 0))
+
+
+@lowers(aten.triu.default)
+def triu(b: Builder, x: View, diagonal: Index) -> View:
+    return b.define(lambda at: where(nonnegative(at[-1] - diagonal - at[-2]), load(x, at), 0))

@@ -1,0 +1,72 @@
+"""All view operators are one rule: tracing has already worked out where their elements are."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node as GraphNode
+
+from stridewise_ir import Formula, Index, View, exact_quotient, is_nonnegative, product, total
+
+from ._torch import expression, named_arguments, operator_name
+from .draft import Draft
+from .registry import Unsupported
+from .tensors import DTYPES
+
+
+def lower_view(draft: Draft, node: GraphNode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    source, traced = args[0], node.meta["val"]
+    if node.meta.get("unbacked_bindings"):
+        raise Unsupported("where it starts or ends depends on data")
+    if operator_name(node.target) in ("aten::as_strided.default", "prims::as_strided.default"):
+        return strided_view(draft, source, *list(named_arguments(node.target, args, kwargs).values())[1:])
+    base = node.args[0].meta["val"]  # type: ignore[union-attr]
+    if isinstance(traced, torch.Tensor):
+        return _view_like(draft, source, base, traced)
+    return [_view_like(draft, source, base, part) for part in traced]
+
+
+def _view_like(draft: Draft, source: View, base: torch.Tensor, traced: torch.Tensor) -> View:
+    """Only the distance between the two traced offsets means anything: an input's own is not guarded."""
+    if not draft.can_address(traced):
+        raise Unsupported("kernels cannot address its result")
+    dtype = DTYPES[traced.dtype]
+    start, base_start = traced.storage_offset(), base.storage_offset()
+    offset: Index | None
+    if dtype is not source.dtype:
+        offset = exact_quotient(source.offset * source.dtype.itemsize, dtype.itemsize)
+        if offset is None:
+            raise Unsupported("it does not start a whole number of elements into its buffer")
+    elif type(start) is int and type(base_start) is int:
+        offset = source.offset + start - base_start
+    else:
+        offset = source.offset + draft.sizes.index((expression(start) - expression(base_start)).expand())
+    shape, strides = draft.sizes.indices(traced.shape), draft.sizes.indices(traced.stride())
+    return View(source.buffer, shape, strides, offset, dtype)
+
+
+def strided_view(draft: Draft, source: View, shape: Any, strides: Any, start: Index | None) -> View:
+    """`as_strided`, whose offset counts from the start of the storage."""
+    offset = source.offset if start is None else source.offset + start - draft.storage_offset(source)
+    view = View(source.buffer, tuple(shape), tuple(strides), offset, source.dtype)
+    end = (offset + total((n - 1) * step for n, step in zip(shape, strides)) + 1) * view.dtype.itemsize
+    if 0 in view.shape or (is_nonnegative(offset) and is_nonnegative(view.buffer.nbytes - end)):
+        return view
+    message = "as_strided is out of bounds for the storage"
+    if view.buffer in draft.inputs or view.buffer.aliases:
+        room = "{0}.untyped_storage().nbytes() - {0}.storage_offset() * {0}.element_size()"
+        draft.check(Formula(f"{{1}} <= {room} or {{2}} == 0", (view.buffer, end, product(shape))), message)
+    else:
+        operands = offset, end, view.buffer.nbytes, product(shape)
+        draft.check(Formula("0 <= {0} and {1} <= {2} or {3} == 0", operands), message)
+    return view
+
+
+def narrowed(view: View, dim: int, start: Index, length: Index, step: Index = 1) -> View:
+    shape, strides = list(view.shape), list(view.strides)
+    shape[dim], strides[dim] = length, strides[dim] * step
+    return View(view.buffer, tuple(shape), tuple(strides), view.offset + start * view.steps[dim], view.dtype)
+
+
+def broadcast(view: View, shape: tuple[Index, ...]) -> View:
+    kept = [0 if n == 1 else stride for n, stride in zip(view.shape, view.strides)]
+    return View(view.buffer, shape, (*[0] * (len(shape) - len(kept)), *kept), view.offset, view.dtype)
