@@ -13,6 +13,7 @@ from stridewise_codegen_numba.machine import Machine
 from stridewise_codegen_numba.workers import Job
 from stridewise_ir import DType, Index, Kernel, Launcher, Placement, Product, Traits
 
+_OPERATORS_PER_KERNEL = 10
 _MOST_REMEMBERED = 4096
 _objects: dict[Job, bytes] = {}
 """Code that this process has compiled. Kernels with a head share most of theirs."""
@@ -33,9 +34,9 @@ class NumbaTarget:
     def fingerprint(self) -> str:
         return f"numba {version('numba')}, llvmlite {version('llvmlite')}, {self.machine}"
 
-    def prepare(self) -> None:
-        """Start loading the compiler in the background. Call it as soon as a compilation is certain."""
-        workers.start_early()
+    def warm_up(self, operators: int) -> None:
+        """Start loading the compiler in the background, for a graph of that many operators."""
+        workers.start_early(operators // _OPERATORS_PER_KERNEL)
 
     def place(self, product: Product, frozen: bool) -> Placement:
         return products.place(product, frozen, self.machine)
@@ -57,8 +58,6 @@ class NumbaTarget:
         return f"{entry.source}\n\n# epilogue\n{linked['epilogue'][0].source}" if linked else entry.source
 
     def compile(self, kernels: Sequence[Kernel]) -> list[bytes]:
-        if kernels:
-            self.prepare()
         parts = [self._jobs(kernel) for kernel in kernels]
         jobs = {job for entry, linked in parts for job in (entry, *(job for job, _ in linked.values()))}
         objects = {job: code for job in jobs if (code := _objects.get(job))}

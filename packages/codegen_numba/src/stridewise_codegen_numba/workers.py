@@ -21,7 +21,7 @@ from typing import NamedTuple
 from stridewise_codegen_numba.machine import Machine
 
 _MOST_WORKERS = 8
-_JOBS_PER_WORKER = 4  # a worker takes as long to start as a few kernels take to compile
+_JOBS_PER_WORKER = 8  # a worker takes as long to start as this many kernels take to compile
 _IDLE_SECONDS = 120.0
 
 
@@ -70,8 +70,12 @@ class _Pool:
         self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
         self._timer: threading.Timer | None = None
 
+    @property
+    def idle(self) -> int:
+        return self._idle.qsize()
+
     def start(self, count: int) -> None:
-        for _ in range(count - self._idle.qsize()):
+        for _ in range(count - self.idle):
             self._idle.put(_Worker())
         self._stop_later()
 
@@ -112,15 +116,18 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def start_early() -> None:
-    """Start a worker now, so that it has loaded Numba by the time there is something to compile."""
-    _pool.start(1)
+def _workers_for(jobs: int) -> int:
+    return max(1, min(jobs // _JOBS_PER_WORKER, _cores(), _MOST_WORKERS))
+
+
+def start_early(expected_jobs: int) -> None:
+    """Start workers now, so that they have loaded Numba by the time there is something to compile."""
+    _pool.start(_workers_for(expected_jobs))
 
 
 def compile_all(jobs: Sequence[Job]) -> list[bytes]:
     """The object code of each job. The longest go first, so that the workers finish together."""
-    weight = sum(1 + len(job.source) // 4000 for job in jobs)
-    count = max(1, min(weight // _JOBS_PER_WORKER, len(jobs), _cores(), _MOST_WORKERS))
+    count = max(_workers_for(sum(1 + len(job.source) // 2000 for job in jobs)), _pool.idle)
     order = sorted(jobs, key=lambda job: -len(job.source))
     with ThreadPoolExecutor(count) as threads:
         codes = dict(zip(order, threads.map(_pool.run, order), strict=True))
