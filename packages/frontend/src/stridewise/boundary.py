@@ -1,0 +1,101 @@
+"""What AOTAutograd's calling convention says about the inputs and outputs of one graph."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch.fx import GraphModule, Node
+
+from stridewise_ir import Program, View
+
+from . import _torch
+
+Role: TypeAlias = Literal["inference", "forward", "backward"]
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """All numbers are positions among the graph's inputs or outputs."""
+
+    frozen: Sequence[int] = ()
+    """Parameters and buffers that are constant."""
+    unseen: Sequence[int] = ()
+    """Outputs that only our own backward graph reads, so that their strides are free."""
+    input_strides: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    """The strides that the forward graph chose for those."""
+    unguarded: Sequence[int] = ()
+    """Saved tensors: hooks may hand them back with other strides."""
+    written_later: Sequence[int] = ()
+    """Inputs that AOTAutograd writes after the graph has run."""
+    overlapping: Sequence[tuple[int, int]] = ()
+    """Pairs of inputs that were traced as overlapping."""
+    reaches_outside_inputs: bool = False
+    """`as_strided` may read memory around an input, so a copy could not stand in for it."""
+
+
+def boundary_of(graph: GraphModule, example_inputs: Sequence[Any], role: Role, freezing: bool) -> Boundary:
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    tensors = {at: value for at, node in enumerate(placeholders) if _is_strided(value := node.meta.get("val"))}
+    sharing: dict[int, list[int]] = {}
+    for at, tensor in tensors.items():
+        sharing.setdefault(_torch.storage_key(tensor), []).append(at)
+    written = _torch.written_nodes(graph)
+    restrided = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default)
+    shared: dict[str, Any] = {
+        "overlapping": [
+            (a, b)
+            for group in sharing.values()
+            if any(placeholders[at] in written for at in group)
+            for a, b in combinations(group, 2)
+            if _torch.traced_as_overlapping(tensors[a], tensors[b])
+        ],
+        "reaches_outside_inputs": any(_torch.storage_key(node.meta["val"]) in sharing for node in restrided),
+    }
+    if role == "backward":
+        saved = [at for at in tensors if not placeholders[at].name.startswith("tangents")]
+        actual = {at: example_inputs[at].stride() for at in saved if _is_static(tensors[at])}
+        moved = {at: strides for at, strides in actual.items() if strides != tensors[at].stride()}
+        return Boundary(input_strides=moved, unguarded=saved, **shared)
+    shared["written_later"] = [at for at in _torch.inputs_written_after() if at in tensors]
+    if role == "forward":
+        return Boundary(unseen=_private_activations(graph, set(sharing)), **shared)
+    static = (at for at in _torch.static_inputs() if at in tensors and placeholders[at] not in written)
+    return Boundary(frozen=[at for at in static if freezing and at not in shared["written_later"]], **shared)
+
+
+def report_strides(scheduled: Program, boundary: Boundary) -> None:
+    """Tell AOTAutograd what the backward graph will be given."""
+    if boundary.unseen:
+        outputs = enumerate(scheduled.outputs)
+        _torch.report_output_strides(
+            [x.strides if at in boundary.unseen and isinstance(x, View) else None for at, x in outputs]
+        )
+
+
+def devices_of(graph: GraphModule) -> set[str]:
+    """Every device that a graph of Dynamo's or of AOTAutograd's touches."""
+    found = set()
+    for module in graph.modules():
+        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+            value = node.meta.get("val", node.meta.get("example_value"))
+            values: Iterable[Any] = value if isinstance(value, list | tuple) else [value]
+            found.update(_torch.device_of(x) for x in values if isinstance(x, torch.Tensor))
+    return set(map(str, found))
+
+
+def _private_activations(graph: GraphModule, input_storages: set[int]) -> list[int]:
+    values = [x.meta.get("val") if isinstance(x, Node) else x for x in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
+    storages = {at: _torch.storage_key(value) for at, value in enumerate(values) if _is_strided(value)}
+    saved = _torch.saved_outputs(len(values))
+    seen = input_storages | {storage for at, storage in storages.items() if at not in saved}
+    return [at for at in saved if at in storages and storages[at] not in seen and _is_static(values[at])]
+
+
+def _is_strided(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided
+
+
+def _is_static(tensor: Any) -> bool:
+    return all(isinstance(n, int) for n in (*tensor.shape, *tensor.stride()))

@@ -1,0 +1,49 @@
+"""One compiled graph, in the form that AOTAutograd calls and that the store keeps."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, Self
+
+from stridewise_ir import Target
+from stridewise_runtime import Artefact, load
+
+from .caches import kernel_cache
+from .options import Options
+from .targets import targets_for
+
+
+class StaleEntry(Exception):
+    """Stored code was made for another machine or other libraries."""
+
+
+class CompiledGraph:
+    """A function from a list of inputs to a list of outputs. Unpickling it loads its code."""
+
+    def __init__(self, artefact: Artefact, targets: Mapping[str, Target], options: Options) -> None:
+        self._state = artefact, {device: target.fingerprint for device, target in targets.items()}, options
+        self._boxed_call = True
+        capture: Any = {None: "auto", True: "always", False: "never"}[options.cudagraphs]
+        self.run = load(artefact, targets, kernel_cache(), capture=capture)
+        logging.getLogger("stridewise.host").debug("%s", artefact.source)
+
+    def __call__(self, args: list[Any]) -> list[Any]:
+        return self.run(args)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._state
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        artefact, fingerprints, options = state
+        targets = targets_for(fingerprints, options)
+        if {device: target.fingerprint for device, target in targets.items()} != fingerprints:
+            raise StaleEntry
+        CompiledGraph.__init__(self, artefact, targets, options)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def prepare_for_serialization(self) -> None:
+        """AOTAutograd's cache calls this, and pickling already does all that it could."""
+
+    def post_compile(self, *_: object) -> None:
+        """Likewise for unpickling."""

@@ -1,0 +1,57 @@
+"""What `torch.compile` calls."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from torch.fx import GraphModule
+
+from stridewise_decomp import decomposition_table, partition
+from stridewise_runtime import release_memory
+
+from . import _torch
+from .boundary import devices_of
+from .options import Options
+from .pipeline import Observer, compile_graph, is_logging
+from .stored import StoredGraphs
+from .targets import targets_for
+
+
+def backend(
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """The backend of `torch.compile(model, backend="stridewise")`. It takes that call's `mode` or `options`."""
+    return compile_traced(graph, example_inputs, Options.parse(mode, options))
+
+
+backend.reset = release_memory  # type: ignore[attr-defined]
+
+
+def compile_traced(
+    graph: GraphModule, example_inputs: Sequence[Any], options: Options, observer: Observer | None = None
+) -> Callable[..., Any]:
+    """Compile a graph of Dynamo's, or load it. One that is observed is always compiled."""
+    targets = targets_for(devices_of(graph), options)
+
+    def expect_kernels() -> None:
+        """Let targets start their workers while AOTAutograd traces."""
+        for target in targets.values():
+            if prepare := getattr(target, "prepare", None):
+                prepare()
+
+    stored = None if observer or is_logging() else StoredGraphs.of(graph, options, targets, expect_kernels)
+    if stored is None:
+        expect_kernels()
+    with _torch.autograd_cache(stored) if stored else nullcontext():
+        return _torch.aot_autograd(
+            graph,
+            example_inputs,
+            partial(compile_graph, options=options, observer=observer),
+            partial(partition, fallback_random=options.fallback_random),
+            decomposition_table(fallback_random=options.fallback_random),
+        )

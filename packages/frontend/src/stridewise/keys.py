@@ -1,0 +1,106 @@
+"""The key of a stored graph: a description of everything that its compiled form depends on."""
+
+import hashlib
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate
+
+from stridewise_decomp import user_decompositions
+from stridewise_ir import Target
+
+from . import _torch
+from .caches import source_digest
+from .options import Options
+
+_SPELLED_OUT = (
+    *(Node, bool, int, float, complex, str, range, type(None), type(...)),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+"""The arguments whose text in a graph's code says all there is to know of them."""
+
+
+class Unpinned(Exception):
+    """The graph's meaning depends on something that no key can hold, such as a user's code."""
+
+
+def key_of(description: object) -> str:
+    return "graph-" + hashlib.sha256(repr(description).encode()).hexdigest()
+
+
+def describe_graph(graph: GraphModule) -> list[Any]:
+    """The code and the constants of a graph and of its subgraphs."""
+    description: list[Any] = []
+    for name, module in graph.named_modules():
+        if not isinstance(module, GraphModule) or _torch.has_checkpoint_policy(module):
+            raise Unpinned(f"{name} is a module of the user's, or has a checkpointing policy")
+        description += [name, module.code]
+        for node in module.graph.nodes:
+            if not _torch.is_pinned_by_name(node):
+                raise Unpinned(f"it calls {node.target}")
+            map_aggregate((node.args, node.kwargs), _require_spelled_out)
+            if node.op == "placeholder" and module is graph and not _torch.is_plain_input(node):
+                raise Unpinned(f"its input {node.name} is neither a plain tensor nor a number")
+            if node.op == "get_attr":
+                description.append(_describe_constant(getattr(module, str(node.target), None)))
+            if annotations := node.meta.get("custom"):
+                description.append((node.name, annotations))
+    return description
+
+
+def _require_spelled_out(argument: Any) -> Any:
+    if not isinstance(argument, _SPELLED_OUT):
+        raise Unpinned(f"it has an argument of type {type(argument).__name__}")
+    return argument
+
+
+def _describe_constant(value: Any) -> Any:
+    if isinstance(value, GraphModule):
+        return None
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout is not torch.strided or value.is_meta:
+        raise Unpinned(f"it holds a {type(value).__name__}")
+    with _torch.real_tensors():
+        elements = value.detach().resolve_conj().resolve_neg().cpu().clone(memory_format=torch.contiguous_format)
+        content = hashlib.sha256(elements.view(-1).view(torch.uint8).numpy().tobytes()).hexdigest()
+    return _describe_tensor(value), content
+
+
+def describe_inputs(inputs: Sequence[Any]) -> list[Any]:
+    """Of the fake inputs that AOTAutograd traces: their symbols stand for every size that the guards admit."""
+    storages: dict[int, int] = {}
+    description: list[Any] = [_torch.describe_symbols()]
+    for at, value in enumerate(inputs):
+        if isinstance(value, torch.Tensor):
+            first_sharer = storages.setdefault(_torch.storage_key(value), at)
+            base = _torch.base_of(value)
+            description.append((_describe_tensor(value), first_sharer, base is not None and _describe_tensor(base)))
+        else:
+            description.append((type(value).__name__, value))
+    return description
+
+
+def _describe_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return (
+        *(tensor.dtype, _torch.device_of(tensor), tuple(tensor.shape), tensor.stride(), tensor.storage_offset()),
+        *(tensor.requires_grad, tensor.is_leaf, tensor.is_inference(), tensor.is_conj(), tensor.is_neg()),
+    )
+
+
+def describe_setting(options: Options, targets: Mapping[str, Target]) -> list[Any]:
+    """The options, the machine, the code of the compiler and its libraries, and torch's switches."""
+    if callable(options.target):
+        raise Unpinned("its target has no entry point")
+    if any(map(_torch.is_builtin_operator, user_decompositions())):
+        raise Unpinned("a decomposition of the user's replaces one of torch's operators")
+    switches = _torch.describe_switches()
+    if switches is None:
+        raise Unpinned("it is traced for DistributedDataParallel, under a transform, or with caches disabled")
+    return [
+        options,
+        [(device, target.fingerprint, target.traits) for device, target in targets.items()],
+        (source_digest(), sys.version_info[:2], torch.__version__, torch.version.git_version, torch.version.cuda),
+        switches,
+    ]

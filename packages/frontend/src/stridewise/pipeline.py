@@ -1,0 +1,102 @@
+"""The way of one ATen graph through the compiler."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from torch.fx import GraphModule
+
+from stridewise_decomp import fold_frozen, simplify
+from stridewise_ir import Program, Target
+from stridewise_lowering import lower_graph
+from stridewise_runtime import Artefact, build
+from stridewise_schedule import schedule
+
+from . import _torch
+from .boundary import Boundary, Role, boundary_of, devices_of, report_strides
+from .caches import kernel_cache
+from .compiled import CompiledGraph
+from .options import Options
+from .targets import device_type, targets_for
+
+Boxed: TypeAlias = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Stages:
+    """One graph at each stage. `targets` is keyed by device."""
+
+    role: Role
+    graph: GraphModule
+    lowered: Program
+    scheduled: Program
+    artefact: Artefact
+    targets: Mapping[str, Target]
+
+
+Observer: TypeAlias = Callable[[Stages, Boxed], Boxed]
+"""Is shown each graph and its compiled function, and returns the function to use in its place."""
+
+
+def compile_graph(
+    graph: GraphModule, example_inputs: Sequence[Any], role: Role, options: Options, observer: Observer | None
+) -> Boxed:
+    boundary = boundary_of(graph, example_inputs, role, options.freezing)
+    targets = targets_for(devices_of(graph), options)
+    if boundary.reaches_outside_inputs:
+        options = replace(options, cudagraphs=False)
+
+    def compile_body(body: Program) -> Boxed:
+        return CompiledGraph(_schedule_and_build(body, Boundary(), targets, options)[1], targets, options)
+
+    if role == "inference":  # the partitioner has simplified the others
+        simplify(graph, fallback_random=options.fallback_random)
+    if boundary.frozen:
+        fold_frozen(graph, boundary.frozen)
+    _log("graph", role, graph)
+    lowered = lower_graph(graph, devices=set(map(device_type, targets)), compile_subgraph=compile_body)
+    _log("lowered", role, lowered)
+    scheduled, artefact = _schedule_and_build(lowered, boundary, targets, options)
+    _log("scheduled", role, scheduled)
+    report_strides(scheduled, boundary)
+    compiled: Boxed = CompiledGraph(artefact, targets, options)
+    if observer:
+        compiled = _torch.boxed(observer(Stages(role, graph, lowered, scheduled, artefact, targets), compiled))
+    return compiled
+
+
+def _schedule_and_build(
+    lowered: Program, boundary: Boundary, targets: Mapping[str, Target], options: Options
+) -> tuple[Program, Artefact]:
+    scheduled = schedule(
+        lowered,
+        {device_type(device): target for device, target in targets.items()},
+        pad_strides=options.pad_strides,
+        frozen=boundary.frozen,
+        unseen=boundary.unseen,
+        input_strides=boundary.input_strides,
+    )
+    with _torch.real_tensors():
+        artefact = build(
+            scheduled,
+            targets,
+            kernel_cache(),
+            written_later=boundary.written_later,
+            overlapping=boundary.overlapping,
+            unguarded=boundary.unguarded,
+        )
+    return scheduled, artefact
+
+
+def is_logging() -> bool:
+    """Whether someone asks to see a stage that a stored graph would skip."""
+    stages = "graph", "lowered", "scheduled", "kernels"
+    return any(logging.getLogger(f"stridewise.{stage}").isEnabledFor(logging.DEBUG) for stage in stages)
+
+
+def _log(stage: str, role: Role, subject: GraphModule | Program) -> None:
+    log = logging.getLogger(f"stridewise.{stage}")
+    if log.isEnabledFor(logging.DEBUG):
+        text = subject.print_readable(False, include_stride=True) if isinstance(subject, GraphModule) else subject
+        log.debug("%s:\n%s", role, text)

@@ -1,0 +1,53 @@
+"""Finds the code generator for each device. A target's package is imported when it is first needed."""
+
+from collections.abc import Collection
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+
+from stridewise_ir import Target
+
+from .options import Options
+
+DEFAULTS = {"cpu": "numba", "cuda": "triton"}
+_INSTALL_TRITON = (
+    "stridewise needs Triton to compile for a GPU. Install stridewise with its `gpu` extra "
+    "(pip install 'stridewise[gpu]'), or install the `triton` release that matches your torch."
+)
+
+
+@cache
+def installed() -> dict[str, EntryPoint]:
+    return {point.name: point for point in entry_points(group="stridewise.targets")}
+
+
+def targets_for(devices: Collection[str], options: Options) -> dict[str, Target]:
+    """The targets for the devices of one graph, such as "cpu" and "cuda:0". A device with none runs in ATen.
+
+    The option `target` is for the graph's accelerator, or for the CPU if it has none.
+    """
+    real = sorted(device for device in devices if device != "meta")
+    main = [device for device in real if device != "cpu"] or real
+    chosen = {device: (device in main and options.target) or DEFAULTS.get(device_type(device)) for device in real}
+    return {
+        device: named_target(choice, device, options) if isinstance(choice, str) else choice(device, vars(options))
+        for device, choice in chosen.items()
+        if choice
+    }
+
+
+def device_type(device: str) -> str:
+    return device.partition(":")[0]
+
+
+@cache
+def named_target(name: str, device: str, options: Options) -> Target:
+    if name not in installed():
+        if name == "triton":
+            raise ModuleNotFoundError(_INSTALL_TRITON, name="triton")
+        raise ValueError(f"stridewise has no target {name!r}. The targets are {', '.join(sorted(installed()))}.")
+    try:
+        return installed()[name].load()(device, vars(options))  # type: ignore[no-any-return]
+    except ModuleNotFoundError as error:
+        if error.name == "triton":
+            raise ModuleNotFoundError(_INSTALL_TRITON, name="triton") from error
+        raise

@@ -1,0 +1,11 @@
+"""Runs scheduled programs on tensors: the host program, memory, CUDA graphs and the disk store."""
+
+from .artefact import Artefact
+from .building import build
+from .kernels import KernelCache
+from .loading import load
+from .memory import release_memory
+from .stepping import Stepper
+from .store import Store
+
+__all__ = ["Artefact", "KernelCache", "Stepper", "Store", "build", "load", "release_memory"]

@@ -1,0 +1,130 @@
+"""From a scheduled program to its artefact."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from stridewise_ir import (
+    Buffer,
+    Chaining,
+    Free,
+    Handle,
+    Launch,
+    Program,
+    Step,
+    Target,
+    Variable,
+    hint,
+    variables,
+)
+
+from . import _torch
+from .artefact import Artefact
+from .host import LOCALS, FunctionWriter
+from .kernels import KernelCache
+from .overlap import OverlapCheck
+from .spelling import Names
+from .support import SUPPORT
+from .workload import capturable_workload
+
+_HOISTING_ALLOWANCE = 1 << 21
+"""The bytes by which a chain may raise the peak of memory, as it allocates first and frees last."""
+
+
+def build(
+    program: Program,
+    targets: Mapping[str, Target],
+    cache: KernelCache | None = None,
+    *,
+    written_later: Collection[int] = (),
+    overlapping: Collection[tuple[int, int]] = (),
+    unguarded: Collection[int] = (),
+) -> Artefact:
+    """Compile the kernels of a scheduled program and write its host program. `targets` is keyed by device.
+
+    Each call checks that no written input overlaps another input. `written_later` are the positions of inputs that
+    the caller writes on the program's behalf, and `overlapping` the pairs of positions that may overlap. Inputs
+    must have their declared shapes and strides; those at `unguarded` positions are copied if their strides differ.
+    """
+    codes = (cache or KernelCache()).compile(program, targets)
+    names = Names([*SUPPORT, *LOCALS])
+    names.bound.update({names.of(variable): value for variable, value in program.constants.items()})
+    gpu = _first_gpu(program)
+    lines = []
+    frozen: tuple[int, ...] = ()
+    check = OverlapCheck.of(program, written_later, overlapping)
+    if program.setup:
+        setup, program = _split_setup(program)
+        frozen = tuple(at for at, x in enumerate(setup.inputs) if x is not None)
+        body = FunctionWriter(setup, names, codes, gpu).write(list(_groups(setup, targets)))
+        lines += [*_function("setup", gpu, body), "", ""]
+    body = FunctionWriter(program, names, codes, gpu).write(list(_groups(program, targets)), unguarded)
+    if check:
+        body.insert(0, f"{names.bind('check_overlap', check)}(args)")
+    lines += _function("run", gpu, body)
+    return Artefact(
+        "\n".join(lines) + "\n", names.bound, gpu, frozen, capturable_workload(program, gpu, check, unguarded)
+    )
+
+
+def _function(name: str, gpu: str | None, body: list[str]) -> list[str]:
+    arguments = "args, allocate" if gpu else "args"
+    entry = [f"if {_torch.PROFILING} and profiled:", f"    return profiled({name!r})({arguments})"]
+    if gpu:
+        number = int(gpu.partition(":")[2] or 0)
+        entry += [f"if current_device() != {number}:", f"    return on_device({number}, {name}, {arguments})"]
+    return [f"def {name}({arguments}{'=empty_cuda' if gpu else ''}):", *(f"    {x}" for x in entry + body)]
+
+
+def _first_gpu(program: Program) -> str | None:
+    buffers = (x for step in program.setup + program.steps for x in step.defines if isinstance(x, Buffer))
+    return next((buffer.device for buffer in buffers if buffer.device_type == "cuda"), None)
+
+
+def _split_setup(program: Program) -> tuple[Program, Program]:
+    """Two programs: the second takes the outputs of the first as further inputs."""
+
+    def needs(steps: Sequence[Step], outputs: Sequence[object]) -> set[Variable]:
+        return {*variables(outputs), *(x for step in steps for x in (*step.uses, *step.defines))}
+
+    later = needs(program.steps, program.outputs)
+    results = tuple(dict.fromkeys(x for step in program.setup for x in step.defines if x in later))
+    earlier = needs(program.setup, ())
+    setup = Program(tuple(x if x in earlier else None for x in program.inputs), program.setup, results)
+    inputs = (*(x if x in later else None for x in program.inputs), *results)
+    return setup, replace(program, inputs=inputs, setup=())
+
+
+def _groups(program: Program, targets: Mapping[str, Target]) -> Iterator[list[Step]]:
+    """The steps one by one, except that launches which can be chained come together, with the frees among them."""
+    planned = {buffer for arena in program.arenas.values() for buffer in arena.offsets}
+    existing: set[Variable | None] = {*program.inputs, *planned}
+    chaining = {device: isinstance(targets[device], Chaining) for device in _launch_devices(program)}
+
+    def nbytes(values: Collection[Buffer | Handle]) -> int:
+        return sum(hint(x.nbytes) for x in values if isinstance(x, Buffer) and x not in planned)
+
+    run: list[Step] = []
+    device = None
+    allocated = freed = peak = 0
+    for step in program.steps:
+        if run and isinstance(step, Free):
+            run.append(step)
+            freed += nbytes(step.values)
+        elif isinstance(step, Launch) and chaining[step.device] and not step.kernel.batched:
+            fresh = nbytes([buffer for buffer in step.writes if buffer not in existing])
+            raised = allocated + fresh - max(peak, allocated + fresh - freed)
+            if not run or step.device != device or raised > _HOISTING_ALLOWANCE:
+                yield from [run] if run else []
+                run, device, allocated, freed, peak = [], step.device, 0, 0, 0
+            run.append(step)
+            allocated += fresh
+            peak = max(peak, allocated - freed)
+        else:
+            yield from [run, [step]] if run else [[step]]
+            run = []
+        existing.update(step.defines)
+    yield from [run] if run else []
+
+
+def _launch_devices(program: Program) -> set[str]:
+    return {step.device for step in program.steps if isinstance(step, Launch)}

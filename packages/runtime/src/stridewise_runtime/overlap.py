@@ -1,0 +1,113 @@
+"""Refuses a call in which an input that is written shares memory with another input."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from stridewise_ir import Buffer, Handle, Program
+
+from ._torch import data_ptr
+
+_MOST_REMEMBERED = 16
+_EXACT_EFFORT = 1 << 20
+
+
+class OverlapCheck:
+    """Compares address ranges, and elements only where two ranges meet."""
+
+    def __init__(
+        self, lengths: dict[int, int | None], written: Collection[int], allowed: Collection[tuple[int, int]]
+    ) -> None:
+        """`lengths` has the bytes that each input spans, by position, or None if that must be measured."""
+        self.written = frozenset(written)
+        self._allowed = {frozenset(pair) for pair in allowed}
+        self._fixed = [at for at, length in lengths.items() if length is not None]
+        self._fixed_lengths = [length for length in lengths.values() if length is not None]
+        self._measured = [at for at, length in lengths.items() if length is None]
+        self._apart: set[tuple[Any, ...]] = set()
+
+    @staticmethod
+    def of(
+        program: Program, written_later: Collection[int], allowed: Collection[tuple[int, int]]
+    ) -> OverlapCheck | None:
+        """The check for a program, if it needs one."""
+        defined = {x for step in program.steps for x in step.defines}
+        lengths = {
+            at: x.nbytes if isinstance(x, Buffer) and isinstance(x.nbytes, int) else None
+            for at, x in enumerate(program.inputs)
+            if isinstance(x, Buffer | Handle) or at in written_later
+        }
+        written = [at for at in lengths if program.inputs[at] in defined or at in written_later]
+        return OverlapCheck(lengths, written, allowed) if written and len(lengths) > 1 else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_apart": set()}
+
+    def __call__(self, args: Sequence[Any]) -> None:
+        starts = tuple(map(data_ptr, map(args.__getitem__, self._fixed)))
+        measured = tuple((*_span(args[at]), at) for at in self._measured) if self._measured else ()
+        if (starts, measured) in self._apart:
+            return
+        meeting = self._meeting([*zip(starts, self._fixed_lengths, self._fixed), *measured])
+        for first, second in meeting:
+            if share_memory(args[first], args[second]):
+                raise RuntimeError(
+                    f"inputs {first} and {second} of a compiled graph (shapes {list(args[first].shape)} and "
+                    f"{list(args[second].shape)}) overlap in memory, and one of them is written. They did not "
+                    "when the graph was traced. Pass a clone of one, or compile a function for this case alone."
+                )
+        if not (meeting and measured):  # else the answer depends on strides, which may change
+            if len(self._apart) >= _MOST_REMEMBERED:
+                self._apart.clear()
+            self._apart.add((starts, measured))
+
+    def _meeting(self, spans: list[tuple[int, int, int]]) -> list[tuple[int, int]]:
+        """The pairs that matter whose ranges intersect."""
+        pairs = []
+        reach = 0
+        open_spans: list[tuple[int, int]] = []
+        for start, length, at in sorted(spans):
+            if start and length:
+                open_spans = [span for span in open_spans if span[0] > start] if start < reach else []
+                for _, other in open_spans:
+                    if (at in self.written or other in self.written) and {at, other} not in self._allowed:
+                        pairs.append((min(at, other), max(at, other)))
+                open_spans.append((start + length, at))
+                reach = max(reach, start + length)
+        return pairs
+
+
+def span_bytes(tensor: torch.Tensor) -> int:
+    """From the first element to the last, gaps included."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return (1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
+
+
+def _span(value: Any) -> tuple[int, int]:
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
+        return value.data_ptr(), span_bytes(value)
+    return 0, 0
+
+
+def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether some byte is in an element of both. NumPy solves this from addresses, and reads no memory."""
+
+    def addresses(tensor: torch.Tensor) -> Any:
+        interface = {
+            "data": (tensor.data_ptr(), True),
+            "shape": tuple(tensor.shape),
+            "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+            "typestr": f"|V{tensor.itemsize}",
+            "version": 3,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    if first.device != second.device:
+        return False
+    return np.may_share_memory(addresses(first), addresses(second), max_work=_EXACT_EFFORT)  # type: ignore[arg-type]

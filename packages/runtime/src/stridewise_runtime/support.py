@@ -1,0 +1,118 @@
+"""The names that every host program may use."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from stridewise_ir import DType, Fault
+
+from . import _torch, memory
+
+
+class IndexFault(IndexError, RuntimeError):
+    """An index out of range. Eager raises IndexError for some operators and RuntimeError for others."""
+
+
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def cpu_context() -> tuple[int, int]:
+    """Torch's thread pool, except in a forked child, where its threads are gone and using it would hang."""
+    return (0, 1) if _forked else (_torch.parallel_for_address(), torch.get_num_threads())
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.value)  # type: ignore[no-any-return]
+
+
+def on_device(device: int | str, function: Callable[..., Any], *arguments: Any) -> Any:
+    with torch.cuda.device(device):
+        return function(*arguments)
+
+
+def empty_on(device: str, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def retype(
+    tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype
+) -> torch.Tensor:
+    """A view of another dtype. `offset` counts its elements, from the tensor's first."""
+    start, misaligned = divmod(int(tensor.storage_offset()) * tensor.itemsize, dtype.itemsize)
+    if misaligned:
+        raise RuntimeError(f"a storage offset of {tensor.storage_offset()} cannot be viewed as {dtype}")
+    view = torch.empty(0, dtype=dtype, device=tensor.device)
+    return view.set_(tensor.untyped_storage(), start + offset, shape, strides)
+
+
+def conform(result: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype | None = None) -> Any:
+    """A call's result, with the strides that were traced.
+
+    With `dtype`, its memory will be read by address, so it must be all that was traced. Otherwise only operators
+    see it, and some of those hand each other placeholders that their tracing rules describe loosely.
+    """
+    if result is None or result.shape != shape or (dtype is not None and result.dtype is not dtype):
+        if dtype is None:
+            return result
+        got = result if result is None else f"{result.dtype} {list(result.shape)}"
+        raise RuntimeError(f"an operator returned {got}, but its fake implementation gives {dtype} {list(shape)}")
+    actual = result.stride()
+    if actual == strides:
+        return result
+    if 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, actual, strides)):
+        return _torch.reinterpret(result, shape, strides, 0)
+    copy = torch.empty_strided(shape, strides, dtype=result.dtype, device=result.device)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    copy[distinct].copy_(result[distinct])
+    return copy
+
+
+def fault_error(faults: int, places: Sequence[str]) -> Exception:
+    where = "".join(f"\n  near {place}" for place in places)
+    if faults & Fault.INDEX:
+        return IndexFault(f"index out of range{where}")
+    if faults & Fault.ZERO_DIVISION:
+        return RuntimeError(f"ZeroDivisionError{where}")
+    return RuntimeError(f"an operator was given a value that it does not accept{where}")
+
+
+def assertion_error(message: str, condition: str, values: Mapping[str, Any]) -> Exception:
+    stated = "" if condition in message else f": expected {condition}"
+    found = ", ".join(f"{name} = {value}" for name, value in values.items())
+    return RuntimeError(f"{message}{stated}" + f", but {found}" * bool(found))
+
+
+SUPPORT: Mapping[str, Any] = {
+    "math": math,
+    "torch": torch,
+    "profiler": _torch.profiler,
+    "profiled": None,
+    "empty_cpu": _torch.empty_cpu,
+    "empty_cuda": _torch.empty_cuda,
+    "empty_pooled": memory.empty_pooled,
+    "empty_on": empty_on,
+    "reinterpret": _torch.reinterpret,
+    "retype": retype,
+    "conform": conform,
+    "Arena": memory.Arena,
+    "take_arena": memory.take_arena,
+    "give_back": memory.give_back,
+    "cpu_context": cpu_context,
+    "current_device": _torch.current_device,
+    "current_stream": _torch.current_stream,
+    "on_device": on_device,
+    "fault_error": fault_error,
+    "assertion_error": assertion_error,
+}

@@ -1,0 +1,173 @@
+"""Whether a program can be captured in a CUDA graph, and what running it costs the host and the GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stridewise_ir import (
+    Bind,
+    Buffer,
+    Call,
+    Free,
+    Handle,
+    Index,
+    Launch,
+    Program,
+    Symbol,
+    View,
+    hint,
+    leaves,
+    product,
+    substitute,
+    total,
+    variables,
+)
+
+from .overlap import OverlapCheck
+
+_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "_addmm_activation", "_int_mm"})
+_CAPTURABLE = _PRODUCTS | {
+    *("convolution", "convolution_backward", "mv", "addmv", "dot", "sort", "argsort", "topk", "getitem"),
+    *("rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "bernoulli", "native_dropout"),
+    *("uniform", "normal_functional", "native_dropout_backward", "clone", "copy", "copy_", "_to_copy"),
+    *("cudnn_batch_norm", "cudnn_batch_norm_backward", "max_pool2d_with_indices_backward"),
+    *(
+        f"_scaled_dot_product_{kind}_attention{direction}"
+        for kind in ("flash", "efficient", "cudnn")
+        for direction in ("", "_backward")
+    ),
+}
+"""Operators that are known to do nothing but queue work on the current stream."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What `replay` must know of a program."""
+
+    device: int
+    inputs: tuple[Any, ...]
+    overlap: OverlapCheck | None
+    written: frozenset[int]
+    """The positions of the inputs that the program writes."""
+    varying: tuple[int, ...]
+    """The positions of the tensors whose shape or strides may change."""
+    launches: int
+    calls: int
+    traffic: Index
+    """The bytes that the GPU moves."""
+    operations: Index
+    """The floating-point operations of products, counted double for each doubling of the element beyond 16 bits."""
+    scratch: Index
+    """The most bytes that are alive at once, other than inputs and the outputs that the program allocates."""
+
+    def sized(self, args: Sequence[Any]) -> tuple[int, ...]:
+        """Traffic, operations and scratch for these inputs."""
+        known = {}
+        for declared, value in zip(self.inputs, args):
+            if isinstance(declared, Buffer):
+                known.update(zip(declared.shape + declared.strides, (*value.shape, *value.stride())))
+            else:
+                known[declared] = value
+        symbols = {symbol: value for symbol, value in known.items() if isinstance(symbol, Symbol)}
+        return tuple(hint(substitute(size, symbols)) for size in (self.traffic, self.operations, self.scratch))
+
+
+def capturable_workload(
+    program: Program, gpu: str | None, overlap: OverlapCheck | None, unguarded: Collection[int]
+) -> Workload | None:
+    """None unless a replay would do all that the program does.
+
+    Work on the CPU is allowed if it only turns CPU inputs into numbers, as a replay is for one value of those.
+    """
+    if gpu is None or any(isinstance(x, Handle) for x in program.inputs):
+        return None
+    defined = {x for step in program.steps for x in step.defines}
+    written = frozenset(at for at, x in enumerate(program.inputs) if x in defined)
+    visible = [*variables(program.outputs), *(program.inputs[at] for at in written)]
+    if any(isinstance(x, Handle) or (isinstance(x, Buffer) and x.device != gpu) for x in visible):
+        return None
+    buffers = [x for x in (*program.inputs, *defined) if isinstance(x, Buffer)]
+    if any(x.device != gpu and (x.device != "cpu" or x.shape) for x in buffers):
+        return None
+    binds = [step for step in program.steps if isinstance(step, Bind)]
+    calls = [step for step in program.steps if isinstance(step, Call)]
+    if not (all(_reads_no_device(bind) for bind in binds) and all(_only_queues(call, gpu) for call in calls)):
+        return None
+    launches = [step for step in program.steps if isinstance(step, Launch) and step.device == gpu]
+    touched = [x for call in calls for x in (*call.uses, *call.defines) if isinstance(x, Buffer)]
+    return Workload(
+        device=int(gpu.partition(":")[2] or 0),
+        inputs=program.inputs,
+        overlap=overlap,
+        written=written,
+        varying=tuple(
+            at
+            for at, x in enumerate(program.inputs)
+            if isinstance(x, Buffer) and (at in unguarded or len(variables(x.whole)) > 1)
+        ),
+        launches=len(launches),
+        calls=len(calls),
+        traffic=total([*(launch.nbytes for launch in launches), *(buffer.nbytes for buffer in touched)]),
+        operations=total(map(_operations, calls)),
+        scratch=_scratch(program, gpu),
+    )
+
+
+def _name(call: Call) -> str:
+    """ "mm" for ATen's operator and for torch's function. Operators of other namespaces keep their whole path."""
+    if not isinstance(call.function, str):
+        return ""
+    if call.function.startswith("torch.ops.aten."):
+        return call.function.split(".")[3]
+    return call.function.removeprefix("torch.").removeprefix("operator.")
+
+
+def _reads_no_device(bind: Bind) -> bool:
+    if "storage_offset" in bind.value.template:
+        return False
+    on_device = any(isinstance(x, Handle) or (isinstance(x, Buffer) and x.device != "cpu") for x in bind.uses)
+    return not on_device or bind.value.template.startswith(("{0}.size(", "{0}.stride("))
+
+
+def _only_queues(call: Call, gpu: str) -> bool:
+    # Under capture, this operator keeps its seed on another device than its gradient would expect outside.
+    if "efficient_attention" in _name(call) and any(isinstance(x, float) and x for x in call.args):
+        return False
+    tensors = [x for x in (*call.uses, *call.defines) if isinstance(x, Buffer | Handle)]
+    return _name(call) in _CAPTURABLE and all(isinstance(x, Buffer) and x.device == gpu for x in tensors)
+
+
+def _operations(call: Call) -> Index:
+    name, views = _name(call), [x for x in call.args if isinstance(x, View)]
+    backward = name.endswith("_backward")
+    if name in _PRODUCTS:
+        multiplies = product(views[-2].shape) * views[-1].shape[-1]
+    elif name.startswith("convolution"):
+        result = views[0] if backward else next(x for x in leaves(call.defines) if isinstance(x, Buffer))
+        multiplies = product(result.shape) * product(views[1 + backward].shape[1:])
+    elif "attention" in name:
+        multiplies = 2 * product(views[backward].shape) * views[1 + backward].shape[-2]
+    else:
+        return 0
+    return multiplies * views[-1 if name in _PRODUCTS else 0].dtype.itemsize * (1 + backward)
+
+
+def _scratch(program: Program, gpu: str) -> Index:
+    arena = program.arenas.get(gpu)
+    results = {x for step in program.steps if isinstance(step, Call) for x in leaves(step.results)}
+    others = {*program.inputs, *(arena.offsets if arena else ()), *(set(variables(program.outputs)) - results)}
+    alive: dict[Any, Index] = {}
+    peak: list[Index] = []
+    now = most = 0
+    for step in program.steps:
+        for buffer in step.defines:
+            if isinstance(buffer, Buffer) and buffer not in others and buffer not in alive:
+                alive[buffer] = buffer.nbytes
+                now += hint(buffer.nbytes)
+        if now > most:
+            most, peak = now, list(alive.values())
+        if isinstance(step, Free):
+            now -= sum(hint(alive.pop(x, 0)) for x in step.values)
+    return total([*peak, arena.size if arena else 0])
