@@ -16,7 +16,8 @@ _library_numbers = itertools.count()
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # JITLink keeps an object in one block. The older linker may put its sections too far apart, and then aborts.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 class Library:
