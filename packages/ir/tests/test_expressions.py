@@ -141,6 +141,6 @@ def test_a_deep_kernel_pickles_and_prints():
 
 def test_a_failure_names_the_stage_and_the_users_line():
     origin = Origin("add", "aten.add.Tensor", "model.py", 12, "y = x + 1")
-    with pytest.raises(CompileError, match=r"(?s)in fusion: KeyError.*aten.add.Tensor at model.py:12: y = x \+ 1"):
-        with blaming("fusion", (origin,)):
-            raise KeyError(3)
+    expected = r"(?s)in fusion: KeyError.*aten.add.Tensor at model.py:12: y = x \+ 1"
+    with pytest.raises(CompileError, match=expected), blaming("fusion", (origin,)):
+        raise KeyError(3)

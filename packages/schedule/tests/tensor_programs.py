@@ -1,6 +1,5 @@
 """A few tensor operators that write unscheduled programs, as the lowering does."""
 
-
 import numpy as np
 
 from stridewise_ir import (

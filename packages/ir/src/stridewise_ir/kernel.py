@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
 from .dtypes import DType
-from .expr import Expr, Reduce, Scalar
+from .expr import TRUE, Expr, Reduce, Scalar
 from .index import Axis, Index, Symbol
 from .memory import Pointer, View
 from .node import Node, rewrite, walk
@@ -51,9 +51,12 @@ def rewrite_stores(stores: Iterable[Store], changes: Any = None, rule: Any = Non
     """`rewrite` over everything in `stores` at once."""
     stores = tuple(stores)
     new = iter(rewrite(roots_of(stores), changes, rule))
-    return tuple(
-        replace(s, indices=tuple(next(new) for _ in s.indices), value=next(new), mask=next(new)) for s in stores
-    )
+
+    def rebuilt(store: Store) -> Store:
+        indices, value, mask = tuple(next(new) for _ in store.indices), next(new), next(new)
+        return Store(store.target, indices, value, None if mask is TRUE else mask, store.combine, store.scatters)
+
+    return tuple(map(rebuilt, stores))
 
 
 @dataclass(frozen=True)

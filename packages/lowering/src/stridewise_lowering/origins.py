@@ -19,7 +19,8 @@ def origin_of(node: GraphNode) -> Origin:
     """A node that autograd or a rewrite added, and that has no line, takes that of a neighbour."""
     traces = (x.meta.get("stack_trace") for x in (node, *node.all_input_nodes, *node.users))
     place = next(filter(None, map(_innermost_frame, traces)), ("", 0, ""))
-    return Origin(node.name, operator_name(node.target).replace("::", "."), *place)
+    operator = node.meta.get("original_aten") or node.target  # as the user knows it, before decomposition
+    return Origin(node.name, operator_name(operator).replace("::", "."), *place)
 
 
 @lru_cache(maxsize=4096)

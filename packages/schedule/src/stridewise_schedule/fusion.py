@@ -176,7 +176,7 @@ class _Graph:
 
 def _are_rows_and_columns(a: Nest, b: Nest, traits: Traits) -> bool:
     """Whether one reduces rows that stay in the cache, and the other could add up columns along the way."""
-    if not (a.inner and b.inner and a.outer and b.outer) or runs_down_columns(a) == runs_down_columns(b):
+    if not (a.inner and b.inner and a.outer and b.outer):
         return False
     rows, columns = (b, a) if runs_down_columns(a) else (a, b)
     if rows.scans or columns.scans or columns.has_columns or any(fold.op is Op.SPREAD for fold in columns.folds):

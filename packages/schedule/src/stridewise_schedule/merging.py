@@ -56,6 +56,8 @@ def merge(first: Nest, second: Nest, crosswise: bool = False) -> Nest | Refusal:
         for nest, other in [(first, second), (second, first)]
     ):
         return Refusal("a product needs the whole of its operands")
+    if first.inner and second.inner and crosswise != (runs_down_columns(first) != runs_down_columns(second)):
+        return Refusal("one reduces along rows and the other down columns")
     host = _host(first, second, crosswise)
     guest = second if host is first else first
     refusal = Refusal("their loops do not line up")
@@ -64,10 +66,16 @@ def merge(first: Nest, second: Nest, crosswise: bool = False) -> Nest | Refusal:
         moved = guest.on_axes(host.inner if crosswise else host.outer, inner, at)
         both = (host, moved) if host is first else (moved, host)
         merged = _join(host, both[0].stores, both[1].stores)
+        if isinstance(merged, Nest) and _loaded(merged) >= _loaded(first) + _loaded(second):
+            merged = Refusal("they read their common operand in different orders")
         if isinstance(merged, Nest):
             return replace(merged, origins=tuple(dict.fromkeys(first.origins + second.origins)))
         refusal = merged
     return refusal
+
+
+def _loaded(nest: Nest) -> int:
+    return sum(size(load.axes) for load in nest.loads)
 
 
 def _written(nest: Nest) -> set[object]:
