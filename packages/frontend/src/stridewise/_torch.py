@@ -33,7 +33,7 @@ def aot_autograd(
     partition: Callable[..., Any],
     decompositions: Mapping[Any, Any],
 ) -> Callable[..., Any]:
-    """Trace, and hand each ATen graph to `compiler(graph, inputs, role)`.
+    """Trace, and hand each ATen graph to `compiler(graph, inputs, role)`, a backward one with `donated` too.
 
     Dynamo's own wrapper for this imports much of Inductor, and adds a layer to every call.
     """
@@ -43,13 +43,23 @@ def aot_autograd(
 
     untraced: Any = torch._dynamo.disable  # a backward pass may start inside a compiled function
 
+    donated: list[int] = []
+
+    def compile_forward(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        # Torch refuses retain_graph=True if it knows of donated tensors, so we take that case over.
+        context = TracingContext.try_get()
+        if context and context.fw_metadata and (offered := context.fw_metadata.bw_donated_idxs):
+            donated.extend(offered)
+            offered.clear()
+        return compiler(graph, inputs, role="forward")
+
     def compile_backward(graph: GraphModule, inputs: Sequence[Any]) -> Any:
-        return untraced(untraced(compiler)(graph, inputs, role="backward"))
+        return untraced(untraced(compiler)(graph, inputs, role="backward", donated=donated))
 
     return aot_module_simplified(
         graph,
         example_inputs,
-        fw_compiler=partial(compiler, role="forward"),
+        fw_compiler=compile_forward,  # type: ignore[arg-type]
         bw_compiler=compile_backward,  # type: ignore[arg-type]
         inference_compiler=partial(compiler, role="inference"),
         partition_fn=partition,
@@ -68,6 +78,11 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 def real_tensors() -> AbstractContextManager[Any]:
     """Compilers are called in a mode that makes every tensor fake."""
     return _disable_current_modes()
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass may be run again."""
+    return _C._autograd._get_current_graph_task_keep_graph()  # type: ignore[no-any-return]
 
 
 def _plain_metadata() -> Any:

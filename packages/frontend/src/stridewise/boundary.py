@@ -27,6 +27,8 @@ class Boundary:
     """The strides that the forward graph chose for those."""
     unguarded: Sequence[int] = ()
     """Saved tensors: hooks may hand them back with other strides."""
+    donated: Sequence[int] = ()
+    """Saved tensors that nothing else can see, so that the backward graph may overwrite them."""
     written_later: Sequence[int] = ()
     """Inputs that AOTAutograd writes after the graph has run."""
     overlapping: Sequence[tuple[int, int]] = ()
@@ -35,7 +37,9 @@ class Boundary:
     """`as_strided` may read memory around an input, so a copy could not stand in for it."""
 
 
-def boundary_of(graph: GraphModule, example_inputs: Sequence[Any], role: Role, freezing: bool) -> Boundary:
+def boundary_of(
+    graph: GraphModule, example_inputs: Sequence[Any], role: Role, freezing: bool, donated: Sequence[int]
+) -> Boundary:
     placeholders = graph.graph.find_nodes(op="placeholder")
     tensors = {at: value for at, node in enumerate(placeholders) if _is_strided(value := node.meta.get("val"))}
     sharing: dict[int, list[int]] = {}
@@ -57,7 +61,8 @@ def boundary_of(graph: GraphModule, example_inputs: Sequence[Any], role: Role, f
         saved = [at for at in tensors if not placeholders[at].name.startswith("tangents")]
         actual = {at: example_inputs[at].stride() for at in saved if _is_static(tensors[at])}
         moved = {at: strides for at, strides in actual.items() if strides != tensors[at].stride()}
-        return Boundary(input_strides=moved, unguarded=saved, **shared)
+        alone = [at for at in donated if at in tensors and len(sharing[_torch.storage_key(tensors[at])]) == 1]
+        return Boundary(input_strides=moved, unguarded=saved, donated=alone, **shared)
     shared["written_later"] = [at for at in _torch.inputs_written_after() if at in tensors]
     if role == "forward":
         return Boundary(unseen=_private_activations(graph, set(sharing)), **shared)
@@ -72,6 +77,12 @@ def report_strides(scheduled: Program, boundary: Boundary) -> None:
         _torch.report_output_strides(
             [x.strides if at in boundary.unseen and isinstance(x, View) else None for at, x in outputs]
         )
+
+
+def overwritten_inputs(scheduled: Program, boundary: Boundary) -> list[int]:
+    """The donated inputs that the program does use as scratch memory."""
+    written = {variable for step in scheduled.steps for variable in step.defines}
+    return [at for at in boundary.donated if scheduled.inputs[at] in written]
 
 
 def devices_of(graph: GraphModule) -> set[str]:

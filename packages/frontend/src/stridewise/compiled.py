@@ -1,12 +1,13 @@
 """One compiled graph, in the form that AOTAutograd calls and that the store keeps."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from stridewise_ir import Target
 from stridewise_runtime import Artefact, load
 
+from . import _torch
 from .caches import kernel_cache
 from .options import Options
 from .targets import targets_for
@@ -19,25 +20,34 @@ class StaleEntry(Exception):
 class CompiledGraph:
     """A function from a list of inputs to a list of outputs. Unpickling it loads its code."""
 
-    def __init__(self, artefact: Artefact, targets: Mapping[str, Target], options: Options) -> None:
-        self._state = artefact, {device: target.fingerprint for device, target in targets.items()}, options
+    def __init__(
+        self, artefact: Artefact, targets: Mapping[str, Target], options: Options, overwritten: Sequence[int] = ()
+    ) -> None:
+        """`overwritten` are the positions of saved tensors that a backward graph destroys."""
+        fingerprints = {device: target.fingerprint for device, target in targets.items()}
+        self._state = artefact, fingerprints, options, overwritten
+        self._overwritten = overwritten
         self._boxed_call = True
         capture: Any = {None: "auto", True: "always", False: "never"}[options.cudagraphs]
-        self.run = load(artefact, targets, kernel_cache(), capture=capture)
+        with _torch.real_tensors():
+            self.run = load(artefact, targets, kernel_cache(), capture=capture)
         logging.getLogger("stridewise.host").debug("%s", artefact.source)
 
     def __call__(self, args: list[Any]) -> list[Any]:
+        if self._overwritten and _torch.keeps_graph():
+            for at in self._overwritten:
+                args[at] = args[at].clone()
         return self.run(args)
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._state
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        artefact, fingerprints, options = state
+        artefact, fingerprints, options, overwritten = state
         targets = targets_for(fingerprints, options)
         if {device: target.fingerprint for device, target in targets.items()} != fingerprints:
             raise StaleEntry
-        CompiledGraph.__init__(self, artefact, targets, options)
+        CompiledGraph.__init__(self, artefact, targets, options, overwritten)
 
     def __copy__(self) -> Self:
         return self

@@ -14,7 +14,7 @@ from stridewise_runtime import Artefact, build
 from stridewise_schedule import schedule
 
 from . import _torch
-from .boundary import Boundary, Role, boundary_of, devices_of, report_strides
+from .boundary import Boundary, Role, boundary_of, devices_of, overwritten_inputs, report_strides
 from .caches import kernel_cache
 from .compiled import CompiledGraph
 from .options import Options
@@ -40,9 +40,14 @@ Observer: TypeAlias = Callable[[Stages, Boxed], Boxed]
 
 
 def compile_graph(
-    graph: GraphModule, example_inputs: Sequence[Any], role: Role, options: Options, observer: Observer | None
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    role: Role,
+    options: Options,
+    observer: Observer | None,
+    donated: Sequence[int] = (),
 ) -> Boxed:
-    boundary = boundary_of(graph, example_inputs, role, options.freezing)
+    boundary = boundary_of(graph, example_inputs, role, options.freezing, donated)
     targets = targets_for(devices_of(graph), options)
     if boundary.reaches_outside_inputs:
         options = replace(options, cudagraphs=False)
@@ -60,7 +65,7 @@ def compile_graph(
     scheduled, artefact = _schedule_and_build(lowered, boundary, targets, options)
     _log("scheduled", role, scheduled)
     report_strides(scheduled, boundary)
-    compiled: Boxed = CompiledGraph(artefact, targets, options)
+    compiled: Boxed = CompiledGraph(artefact, targets, options, overwritten_inputs(scheduled, boundary))
     if observer:
         compiled = _torch.boxed(observer(Stages(role, graph, lowered, scheduled, artefact, targets), compiled))
     return compiled
@@ -74,6 +79,7 @@ def _schedule_and_build(
         {device_type(device): target for device, target in targets.items()},
         pad_strides=options.pad_strides,
         frozen=boundary.frozen,
+        donated=boundary.donated,
         unseen=boundary.unseen,
         input_strides=boundary.input_strides,
     )
@@ -85,6 +91,7 @@ def _schedule_and_build(
             written_later=boundary.written_later,
             overlapping=boundary.overlapping,
             unguarded=boundary.unguarded,
+            donated=boundary.donated,
         )
     return scheduled, artefact
 

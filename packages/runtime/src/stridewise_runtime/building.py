@@ -38,12 +38,15 @@ def build(
     written_later: Collection[int] = (),
     overlapping: Collection[tuple[int, int]] = (),
     unguarded: Collection[int] = (),
+    donated: Collection[int] = (),
 ) -> Artefact:
     """Compile the kernels of a scheduled program and write its host program. `targets` is keyed by device.
 
     Each call checks that no written input overlaps another input. `written_later` are the positions of inputs that
-    the caller writes on the program's behalf, and `overlapping` the pairs of positions that may overlap. Inputs
-    must have their declared shapes and strides; those at `unguarded` positions are copied if their strides differ.
+    the caller writes on the program's behalf, and `overlapping` the pairs of positions that may overlap. `donated`
+    inputs are known to overlap nothing.
+
+    Inputs must have their declared shapes and strides; those at `unguarded` positions are copied if their strides differ.
     """
     codes = (cache or KernelCache()).compile(program, targets)
     names = Names([*SUPPORT, *LOCALS])
@@ -51,7 +54,7 @@ def build(
     gpu = _first_gpu(program)
     lines = []
     frozen: tuple[int, ...] = ()
-    check = OverlapCheck.of(program, written_later, overlapping)
+    check = OverlapCheck.of(program, written_later, overlapping, donated)
     if program.setup:
         setup, program = _split_setup(program)
         frozen = tuple(at for at, x in enumerate(setup.inputs) if x is not None)

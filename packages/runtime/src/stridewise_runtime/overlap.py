@@ -33,14 +33,14 @@ class OverlapCheck:
 
     @staticmethod
     def of(
-        program: Program, written_later: Collection[int], allowed: Collection[tuple[int, int]]
+        program: Program, written_later: Collection[int], allowed: Collection[tuple[int, int]], donated: Collection[int]
     ) -> OverlapCheck | None:
         """The check for a program, if it needs one."""
         defined = {x for step in program.steps for x in step.defines}
         lengths = {
             at: x.nbytes if isinstance(x, Buffer) and isinstance(x.nbytes, int) else None
             for at, x in enumerate(program.inputs)
-            if isinstance(x, Buffer | Handle) or at in written_later
+            if (isinstance(x, Buffer | Handle) or at in written_later) and at not in donated
         }
         written = [at for at in lengths if program.inputs[at] in defined or at in written_later]
         return OverlapCheck(lengths, written, allowed) if written and len(lengths) > 1 else None

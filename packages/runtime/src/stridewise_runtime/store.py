@@ -102,9 +102,9 @@ class Store:
     def _require_private(self) -> None:
         """Entries are code that we run, so nobody but the user and root may be able to write them."""
         status = self._files.stat()
-        if hasattr(os, "geteuid"):
-            if status.st_uid not in (0, os.geteuid()) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-                raise PermissionError("other users can write there")
+        shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        if hasattr(os, "geteuid") and (shared or status.st_uid not in (0, os.geteuid())):
+            raise PermissionError("other users can write there")
 
     def _make_room(self, needed: int) -> None:
         if self._nbytes is None or self._nbytes + needed > self.limit:

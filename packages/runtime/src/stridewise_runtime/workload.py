@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,18 @@ from .overlap import OverlapCheck
 
 _PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "_addmm_activation", "_int_mm"})
 _CAPTURABLE = _PRODUCTS | {
-    *("convolution", "convolution_backward", "mv", "addmv", "dot", "sort", "argsort", "topk", "getitem"),
+    *(
+        "convolution",
+        "convolution_backward",
+        "mv",
+        "addmv",
+        "dot",
+        "sort",
+        "argsort",
+        "topk",
+        "getitem",
+        "empty_strided",
+    ),
     *("rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "bernoulli", "native_dropout"),
     *("uniform", "normal_functional", "native_dropout_backward", "clone", "copy", "copy_", "_to_copy"),
     *("cudnn_batch_norm", "cudnn_batch_norm_backward", "max_pool2d_with_indices_backward"),
@@ -55,6 +66,7 @@ class Workload:
     """The positions of the tensors whose shape or strides may change."""
     launches: int
     calls: int
+    outputs: int
     traffic: Index
     """The bytes that the GPU moves."""
     operations: Index
@@ -62,7 +74,7 @@ class Workload:
     scratch: Index
     """The most bytes that are alive at once, other than inputs and the outputs that the program allocates."""
 
-    def sized(self, args: Sequence[Any]) -> tuple[int, ...]:
+    def sized(self, args: Iterable[Any]) -> tuple[int, ...]:
         """Traffic, operations and scratch for these inputs."""
         known = {}
         for declared, value in zip(self.inputs, args):
@@ -81,18 +93,21 @@ def capturable_workload(
 
     Work on the CPU is allowed if it only turns CPU inputs into numbers, as a replay is for one value of those.
     """
-    if gpu is None or any(isinstance(x, Handle) for x in program.inputs):
+    if gpu is None:
+        return None
+    calls = [step for step in program.steps if isinstance(step, Call)]
+    seeds = {x for call in calls if "attention" in _name(call) for x in (*call.uses, *call.defines)}
+    if any(isinstance(x, Handle) and x not in seeds for x in (*program.inputs, *variables(program.outputs))):
         return None
     defined = {x for step in program.steps for x in step.defines}
     written = frozenset(at for at, x in enumerate(program.inputs) if x in defined)
     visible = [*variables(program.outputs), *(program.inputs[at] for at in written)]
-    if any(isinstance(x, Handle) or (isinstance(x, Buffer) and x.device != gpu) for x in visible):
+    if any(isinstance(x, Buffer) and x.device != gpu for x in visible):
         return None
     buffers = [x for x in (*program.inputs, *defined) if isinstance(x, Buffer)]
     if any(x.device != gpu and (x.device != "cpu" or x.shape) for x in buffers):
         return None
     binds = [step for step in program.steps if isinstance(step, Bind)]
-    calls = [step for step in program.steps if isinstance(step, Call)]
     if not (all(_reads_no_device(bind) for bind in binds) and all(_only_queues(call, gpu) for call in calls)):
         return None
     launches = [step for step in program.steps if isinstance(step, Launch) and step.device == gpu]
@@ -109,6 +124,7 @@ def capturable_workload(
         ),
         launches=len(launches),
         calls=len(calls),
+        outputs=len(program.outputs),
         traffic=total([*(launch.nbytes for launch in launches), *(buffer.nbytes for buffer in touched)]),
         operations=total(map(_operations, calls)),
         scratch=_scratch(program, gpu),
@@ -121,7 +137,7 @@ def _name(call: Call) -> str:
         return ""
     if call.function.startswith("torch.ops.aten."):
         return call.function.split(".")[3]
-    return call.function.removeprefix("torch.").removeprefix("operator.")
+    return call.function.removeprefix("torch.").removeprefix("Tensor.").removeprefix("operator.")
 
 
 def _reads_no_device(bind: Bind) -> bool:
@@ -135,7 +151,8 @@ def _only_queues(call: Call, gpu: str) -> bool:
     # Under capture, this operator keeps its seed on another device than its gradient would expect outside.
     if "efficient_attention" in _name(call) and any(isinstance(x, float) and x for x in call.args):
         return False
-    tensors = [x for x in (*call.uses, *call.defines) if isinstance(x, Buffer | Handle)]
+    kinds = Buffer if "attention" in _name(call) else (Buffer, Handle)  # its state of random numbers is a handle
+    tensors = [x for x in (*call.uses, *call.defines) if isinstance(x, kinds)]
     return _name(call) in _CAPTURABLE and all(isinstance(x, Buffer) and x.device == gpu for x in tensors)
 
 
