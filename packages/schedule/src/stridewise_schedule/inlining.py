@@ -23,14 +23,17 @@ from stridewise_ir import (
     Variable,
     View,
     blaming,
+    hint,
     index_value,
     masked,
+    product,
     rewrite_stores,
     substitute,
     where,
 )
 
 from .cost import bytes_read, size, work
+from .products import Headed
 from .usage import Usage, axes_of_result, storages
 
 _LARGEST_BODY = 160  # nodes: compile time grows faster than a kernel
@@ -111,6 +114,13 @@ def _sum_of_one_hot(node: Reduce) -> Expr:
     return node
 
 
+def _ends_with_epilogue(source: Variable, elements: int, usage: Usage) -> bool:
+    match usage.writers[source], usage.readers[source]:
+        case [Headed() as writer], [_]:
+            return hint(product(writer.product.result.shape)) == elements and source not in usage.returned
+    return False
+
+
 def _is_cheaper_inline(step: Compute, usage: Usage, traits: Traits) -> bool:
     buffer, nodes = step.buffer, step.nodes
     readers = [reader for reader in usage.readers[buffer] if isinstance(reader, Compute)]
@@ -127,6 +137,8 @@ def _is_cheaper_inline(step: Compute, usage: Usage, traits: Traits) -> bool:
     if sum(evaluations) <= elements:
         return True
     stored = elements * buffer.dtype.itemsize
+    if any(_ends_with_epilogue(source, elements, usage) for source in step.uses):
+        return False  # the product's kernel stores this in place of its own result
     passes = sum(min(count / elements, 1) for count in evaluations)
     repeated = sum(evaluations) * max(effort - _NEGLIGIBLE_WORK, 0) / traits.work_per_byte + passes * fetched
     # A reader that visits each element once will be in the kernel that stores it.

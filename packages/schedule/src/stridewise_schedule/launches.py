@@ -159,7 +159,7 @@ def _bytes_moved(nest: Nest) -> Index:
 def _name(origins: Sequence[Origin]) -> str:
     """Up to three of the operators, the most telling ones."""
     words = [re.sub(r"\W", "_", (o.operator.replace("::", ".").split(".") * 2)[1]).strip("_") for o in origins]
-    words = [word.removeprefix("native_") for word in words]
+    words = [re.sub(r"native_|_legit.*|_with_indices|_for_cpu|scaled_dot_product_", "", word) for word in words]
     words = list(dict.fromkeys(word for word in words if word.isascii() and word.isidentifier()))
     best = sorted(words, key=lambda word: (word in _PLUMBING, word in _ARITHMETIC))[:3]
     return "_".join(word for word in words if word in best) or "copy"
