@@ -34,9 +34,7 @@ def norms(t):
         yield call(aten.native_layer_norm.default, x, [3, 5], weight, bias, 1e-5)
         _, mean, rstd = aten.native_layer_norm(x, [3, 5], weight, bias, 1e-5)
         wanted = [True, weight is not None, bias is not None]
-        yield call(
-            aten.native_layer_norm_backward.default, t(*x.shape), x, [3, 5], mean, rstd, weight, bias, wanted
-        )
+        yield call(aten.native_layer_norm_backward.default, t(*x.shape), x, [3, 5], mean, rstd, weight, bias, wanted)
     yield call(aten._fused_rms_norm.default, x, [3, 5], w, 1e-5)
     # ATen's group norm reads its tensors as they lie, so its callers make them dense first.
     for layout in (torch.contiguous_format, torch.channels_last):
@@ -104,9 +102,7 @@ def class_losses(t):
 
 def embeddings(t):
     for padding, by_frequency in ((-1, False), (2, True)):
-        yield call(
-            aten.embedding_dense_backward.default, t(3, 4, 5), t.indices(6, 3, 4), 6, padding, by_frequency
-        )
+        yield call(aten.embedding_dense_backward.default, t(3, 4, 5), t.indices(6, 3, 4), 6, padding, by_frequency)
     table, indices, offsets = t(6, 5), t.indices(6, 9).contiguous(), torch.tensor([0, 4, 4, 7])
     for mode, weights in ((0, None), (0, t(9)), (1, None), (2, None)):
         for padding in (-1, 2):
@@ -194,6 +190,7 @@ def rearrangements(t):
     }
     for operator, args in arguments.items():
         yield call(operator, x, *args)
+    yield call(aten._efficientzerotensor.default, [2, 3])
     yield call(aten.t_copy.default, t(3, 4))
     yield call(aten.view_copy.dtype, x, {2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()])
     yield call(aten.stack.default, [x, t(*x.shape)], -2)
@@ -207,6 +204,26 @@ def rearrangements(t):
         yield call(aten.affine_grid_generator.default, t(2, 2, 3), [2, 3, 4, 5], True)
         yield call(aten.affine_grid_generator.default, t(2, 3, 4), [2, 3, 4, 1, 5], False)
     yield call(aten.native_dropout_backward.default, x, t(*x.shape) > 0, 1.25)
+    yield call(aten._chunk_cat.default, [t(2, 5, 3), t(2, 4)], 1, 2)
+    yield call(aten.masked_scatter.default, x, t(4, 1, 6) > 0, t(8, 7))
+    yield call(aten.masked_scatter_backward.default, x, t(4, 1, 6) > 0, [8, 7])
+    repeats = t.indices(3, 6)
+    yield call(aten.repeat_interleave.Tensor, repeats, output_size=int(repeats.sum()))
+    for training in (True, False):
+        yield call(aten.rrelu_with_noise_backward.default, x, t(*x.shape), t(*x.shape), 0.1, 0.3, training, False)
+
+
+def encoder_layers(t):
+    def linear(outputs, inputs):
+        return t(outputs, inputs, low=-0.3, high=0.3), t(outputs)
+
+    hidden = t(2, 5) > 1
+    hidden[1] = True
+    if t().element_size() > 2:  # in 16 bits each of the layers rounds
+        for first, mask in ((True, ()), (False, (hidden, 1)), (True, (t(2, 2, 5, 5) > 1, 2))):
+            attention, norms = (*linear(24, 8), *linear(8, 8)), [t(8) for _ in range(4)]
+            args = t(2, 5, 8), 8, 2, *attention, first, first, 1e-5, *norms, *linear(12, 8), *linear(8, 12), *mask
+            yield call(aten._transformer_encoder_layer_fwd.default, *args)
 
 
 def foreach_calls(t, operators):
@@ -236,4 +253,5 @@ FAMILIES = [
     products,
     reductions,
     rearrangements,
+    encoder_layers,
 ]

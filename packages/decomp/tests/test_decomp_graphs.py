@@ -140,11 +140,7 @@ def test_draws_have_eagers_distribution_and_layout(name, dtype):
     torch.manual_seed(0)
     x = torch.full((200, 100), 0.25, dtype=dtype).t()
     graph = trace(DRAWS[name], x)
-    draws = [
-        n.target
-        for n in graph.graph.nodes
-        if torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ())
-    ]
+    draws = [n.target for n in graph.graph.nodes if torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ())]
     assert draws == [aten.randint.low]
     assert count(graph, torch.ops.stridewise.uniform.default) > 0
     actual, expected = graph(x), DRAWS[name](x)
@@ -167,9 +163,7 @@ def test_an_explicit_generator_is_left_to_aten():
 
 
 def test_checkpointed_dropout_saves_only_seeds_and_sees_the_same_mask():
-    run, graphs = compile_for_training(
-        lambda x: checkpoint(lambda x: F.dropout(x).sin(), x, use_reentrant=False)
-    )
+    run, graphs = compile_for_training(lambda x: checkpoint(lambda x: F.dropout(x).sin(), x, use_reentrant=False))
     x = (torch.rand(64, 64) + 1).requires_grad_()
     y = run(x)
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0] == 0, y == 0)

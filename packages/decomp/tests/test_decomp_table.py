@@ -122,9 +122,7 @@ def test_bfloat16_is_rounded_once(family):
             continue
         wide_args = tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, args)
         wide = operator(*tree_map_only(torch.dtype, lambda _: torch.float32, wide_args), **kwargs)
-        assert [x.dtype for x in tensors(actual)] == [x.dtype for x in tensors(operator(*args, **kwargs))], (
-            operator
-        )
+        assert [x.dtype for x in tensors(actual)] == [x.dtype for x in tensors(operator(*args, **kwargs))], operator
         for ours, exact in pairs(operator, actual, wide):
             torch.testing.assert_close(
                 ours.to(exact.dtype),
@@ -140,16 +138,12 @@ def test_bfloat16_is_rounded_once(family):
 def test_library_batch_norms_match_the_native_one(library):
     t = Maker(torch.clone, torch.float32)
     x, grad, weight, bias = t(3, 4, 5), t(3, 4, 5), t(4), t(4)
-    forward, backward = (
-        TABLE[getattr(aten, f"{library}_batch_norm{way}").default] for way in ("", "_backward")
-    )
+    forward, backward = (TABLE[getattr(aten, f"{library}_batch_norm{way}").default] for way in ("", "_backward"))
     result, mean, rstd, *reserve = forward(x, weight, bias, None, None, True, 0.1, 1e-5)
     torch.testing.assert_close(
         (result, mean, rstd), aten.native_batch_norm(x, weight, bias, None, None, True, 0.1, 1e-5)
     )
-    expected = aten.native_batch_norm_backward(
-        grad, x, weight, None, None, mean, rstd, True, 1e-5, [True] * 3
-    )
+    expected = aten.native_batch_norm_backward(grad, x, weight, None, None, mean, rstd, True, 1e-5, [True] * 3)
     torch.testing.assert_close(backward(x, grad, weight, None, None, mean, rstd, 1e-5, *reserve), expected)
 
 

@@ -37,9 +37,7 @@ def format_of(position: int) -> Layout:
     return layout
 
 
-def with_layout_of(
-    operator: OpOverload, body: Decomposition, cpu_layout: Layout | None = None
-) -> Decomposition:
+def with_layout_of(operator: OpOverload, body: Decomposition, cpu_layout: Layout | None = None) -> Decomposition:
     """`body`, with results that lie in new memory and in the order that `operator` gives them.
 
     The operator's fake kernel tells that order, except where `cpu_layout` corrects it.

@@ -11,4 +11,5 @@ from stridewise_decomp.rules import (  # noqa: F401  (importing a module enters 
     rearranging,
     reductions,
     softmax,
+    transformer,
 )

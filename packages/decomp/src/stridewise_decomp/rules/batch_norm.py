@@ -130,9 +130,7 @@ def batch_norm_with_update(x: Tensor, *others: Any) -> Any:
     return _with_reserve(batch_norm_and_update(x, weight, bias, mean, variance, True, momentum, eps), x)
 
 
-@decomposes(
-    aten.native_batch_norm_backward.default, aten.batch_norm_backward.default, cpu_layout=format_of(1)
-)
+@decomposes(aten.native_batch_norm_backward.default, aten.batch_norm_backward.default, cpu_layout=format_of(1))
 def batch_norm_backward(
     grad: Tensor,
     x: Tensor,

@@ -52,3 +52,8 @@ def positions(x: Tensor, dim: int) -> Tensor:
 def require(condition: Tensor, message: str) -> None:
     """Fail at run time unless the condition holds for every element."""
     aten._assert_async.msg(condition.all(), message)
+
+
+def count_up_to(marks: Tensor, length: int) -> Tensor:
+    """For each position below `length`, how many of `marks` are no greater. A mark beyond `length` is an error."""
+    return marks.new_zeros(length + 1).index_add(0, marks, torch.ones_like(marks))[:-1].cumsum(0)

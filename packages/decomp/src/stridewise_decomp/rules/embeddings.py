@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stridewise_decomp._torch import aten, untraced
 from stridewise_decomp.registry import decomposes
-from stridewise_decomp.rules.common import cast, is_empty, positions, require, widen
+from stridewise_decomp.rules.common import cast, count_up_to, is_empty, positions, require, widen
 
 SUM, MEAN, MAX = range(3)
 
@@ -20,9 +20,7 @@ def _add_into_zeros(count: int, rows: Tensor, values: Tensor) -> Tensor:
 
 
 @decomposes(aten.embedding_dense_backward.default)
-def embedding_backward(
-    grad: Tensor, indices: Tensor, count: int, padding_idx: int, scale_grad_by_freq: bool
-) -> Tensor:
+def embedding_backward(grad: Tensor, indices: Tensor, count: int, padding_idx: int, scale_grad_by_freq: bool) -> Tensor:
     wide = widen(grad)
     if scale_grad_by_freq:
         frequencies = _add_into_zeros(count, indices, wide.new_ones(indices.shape))
@@ -34,9 +32,7 @@ def embedding_backward(
 
 def _bag_of_each(indices: Tensor, offsets: Tensor, bags: int) -> tuple[Tensor, Tensor]:
     """The bag that each index falls in, and whether it lies past the end of the last one."""
-    # `index_add` refuses an offset that is negative, or past the end.
-    starts = offsets.new_zeros(indices.shape[0] + 1).index_add(0, offsets, torch.ones_like(offsets))
-    bag = starts[:-1].cumsum(0) - 1
+    bag = count_up_to(offsets, indices.shape[0]) - 1
     return bag.clamp(0, bags - 1), bag >= bags
 
 

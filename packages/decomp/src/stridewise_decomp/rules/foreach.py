@@ -67,9 +67,7 @@ def for_each(operator: Callable[..., Tensor], *args: Any, **kwargs: Any) -> list
 
 for _name, _operator in _FOR_ONE_TENSOR.items():
     if hasattr(aten, f"_foreach_{_name}"):  # the list grows from one version of torch to the next
-        decomposes(getattr(aten, f"_foreach_{_name}"), own_layout=True)(
-            functools.partial(for_each, _operator)
-        )
+        decomposes(getattr(aten, f"_foreach_{_name}"), own_layout=True)(functools.partial(for_each, _operator))
 
 
 def _add_scaled(

@@ -77,9 +77,7 @@ def soft_margin_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction
 
 
 @decomposes(aten.binary_cross_entropy.default)
-def binary_cross_entropy(
-    x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN
-) -> Tensor:
+def binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN) -> Tensor:
     p, target = widen(x), widen(target).reshape(x.shape)
     require((p >= 0) & (p <= 1), "all elements of input should be between 0 and 1")
     require((target >= 0) & (target <= 1), "all elements of target should be between 0 and 1")
@@ -232,9 +230,7 @@ def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Any:
 
 
 @decomposes(aten.multilabel_margin_loss_backward.default, cpu_layout=contiguous)
-def multilabel_margin_loss_backward(
-    grad: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor
-) -> Any:
+def multilabel_margin_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor) -> Any:
     if is_empty(x):
         return NotImplemented
     excess, names, _ = _label_margins(x, target)

@@ -71,9 +71,7 @@ def layer_norm_backward(
 
 
 @decomposes(aten._fused_rms_norm.default)
-def rms_norm(
-    x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None
-) -> tuple[Tensor, Tensor]:
+def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> tuple[Tensor, Tensor]:
     wide = widen(x)
     mean_square = (wide * wide).mean(_split_dims(x, shape)[1], keepdim=True)
     rstd = (mean_square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()

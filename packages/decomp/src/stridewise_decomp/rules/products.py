@@ -84,11 +84,7 @@ def trilinear(
     def names(missing: Sequence[int]) -> str:
         return "".join(chr(ord("a") + d) for d in range(rank) if d not in [m % rank for m in missing])
 
-    kept = [
-        n
-        for n in names(())
-        if n in names(new_in_c) + names(summed) and n in names(new_in_a) + names(new_in_b)
-    ]
+    kept = [n for n in names(()) if n in names(new_in_c) + names(summed) and n in names(new_in_a) + names(new_in_b)]
     pair = torch.einsum(f"{names(new_in_a)},{names(new_in_b)}->{''.join(kept)}", widen(a), widen(b))
     return cast(torch.einsum(f"{''.join(kept)},{names(new_in_c)}->{names(summed)}", pair, widen(c)), a.dtype)
 

@@ -71,9 +71,7 @@ def rand(size: Sequence[int], dtype: torch.dtype | None = None, device: torch.de
 
 
 @draws(aten.randn.default)
-def randn(
-    size: Sequence[int], dtype: torch.dtype | None = None, device: torch.device | None = None
-) -> Tensor:
+def randn(size: Sequence[int], dtype: torch.dtype | None = None, device: torch.device | None = None) -> Tensor:
     dtype = dtype or torch.get_default_dtype()
     return cast(_gaussian(size, dtype, device), dtype)
 
@@ -221,3 +219,10 @@ def rrelu(
         return aten.leaky_relu(x, (lower + upper) / 2), noise
     slopes = torch.where(x <= 0, _unit_like(x) * (upper - lower) + lower, 1)
     return cast(widen(x) * slopes, x.dtype), cast(slopes, noise.dtype)
+
+
+@decomposes(aten.rrelu_with_noise_backward.default)
+def rrelu_backward(
+    grad: Tensor, x: Tensor, noise: Tensor, lower: float, upper: float, training: bool, is_result: bool
+) -> Any:
+    return grad * noise if training else aten.leaky_relu_backward(grad, x, (lower + upper) / 2, is_result)

@@ -43,9 +43,7 @@ def vector_norm(
     return cast(_norm(widen(x), order, dims, keepdim), x.dtype)
 
 
-@decomposes(
-    aten.norm.Scalar, aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dtype, aten.norm.ScalarOpt_dim_dtype
-)
+@decomposes(aten.norm.Scalar, aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dtype, aten.norm.ScalarOpt_dim_dtype)
 def norm(x: Tensor, order: float | None = 2, *others: Any, dtype: torch.dtype | None = None) -> Tensor:
     return vector_norm(x, 2 if order is None else order, *others, dtype=dtype)
 
@@ -97,9 +95,7 @@ def distances_backward(grad: Tensor, a: Tensor, b: Tensor, order: float, found: 
 
 
 @decomposes(aten.nansum.default)
-def nansum(
-    x: Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
-) -> Tensor:
+def nansum(x: Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
     return (x.masked_fill(x.isnan(), 0) if x.is_floating_point() else x).sum(dims, keepdim, dtype=dtype)
 
 
@@ -133,7 +129,5 @@ def is_scalar(x: Tensor, candidate: float, *, assume_unique: bool = False, inver
 
 
 @decomposes(aten.isin.Scalar_Tensor)
-def scalar_is_among(
-    x: float, candidates: Tensor, *, assume_unique: bool = False, invert: bool = False
-) -> Tensor:
+def scalar_is_among(x: float, candidates: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
     return (candidates != x).all() if invert else (candidates == x).any()
