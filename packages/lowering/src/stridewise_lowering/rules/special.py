@@ -71,15 +71,23 @@ def polygamma(n: int, x: Expr) -> Expr:
     """A negative `x` is reflected, which takes the `n`th derivative of `pi * cot(pi * x)`."""
     if not isinstance(n, int) or not 0 <= n <= 6:
         raise Unsupported("its order is not between 0 and 6")
-    negative, fraction = x < 0, x - apply(Op.ROUND, x)
+    negative, fraction = x <= 0 if n else x < 0, x - apply(Op.ROUND, x)
     value = _polygamma_of_positive(n, where(negative, 1 - x, x))
     derivative = Polynomial([0, math.pi])
     for _ in range(n):
         derivative = derivative.deriv() * Polynomial([-math.pi, 0, -math.pi])
-    cotangent = where(abs(fraction).eq(0.5), 0, divide(1, apply(Op.TAN, fraction * math.pi)))
-    reflected = (-value if n % 2 else value) - polynomial(cotangent, derivative.coef.tolist())
+    reflected = (-value if n % 2 else value) - polynomial(_cot_of_pi_times(fraction), derivative.coef.tolist())
     pole = math.nan if n == 0 else math.inf if n % 2 else -math.inf
+    if n > 1:  # ATen's zeta function gives NaN at infinity
+        value = where(x.eq(math.inf), math.nan, value)
     return where(negative, where(fraction.eq(0), pole, reflected), value)
+
+
+def _cot_of_pi_times(fraction: Expr) -> Expr:
+    """The angle is measured from the nearer of the pole and the zero, which keeps both precise."""
+    near_pole = abs(fraction) < 0.25
+    tangent = apply(Op.TAN, where(near_pole, abs(fraction), 0.5 - abs(fraction)) * math.pi)
+    return as_odd(where(near_pole, divide(1, tangent), tangent), fraction)
 
 
 def _polygamma_of_positive(n: int, x: Expr) -> Expr:
@@ -180,7 +188,8 @@ def i0e(x: Expr) -> Expr:
 def i1e(x: Expr) -> Expr:
     u = 1 / (abs(x) + 3)
     rise = at_most(abs(x), 3e38) * u
-    return as_odd(rise * apply(Op.SQRT, u) * fitted(_FIRST_KIND[1], u, 0, 1 / 3, 19), x)
+    value = rise * apply(Op.SQRT, u) * fitted(_FIRST_KIND[1], u, 0, 1 / 3, 19)
+    return where(x < 0, -value, value)
 
 
 @elementwise(aten.i0, aten.special_modified_bessel_i0)
