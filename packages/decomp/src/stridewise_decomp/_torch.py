@@ -12,10 +12,12 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._prims_common import is_contiguous_or_false, make_contiguous_strides_for, suggest_memory_format
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 
 __all__ = [
     "OpOverload",
     "Operator",
+    "arguments_by_name",
     "aten",
     "contiguous_strides",
     "fake_mode",
@@ -27,6 +29,8 @@ __all__ = [
     "min_cut",
     "overloads",
     "packet",
+    "real_tensors",
+    "set_argument",
     "untraced",
 ]
 
@@ -61,6 +65,19 @@ def is_mutating(target: object) -> bool:
 
 def is_view(target: object) -> bool:
     return isinstance(target, OpOverload) and (target.is_view or target.overloadpacket in _UNDECLARED_VIEWS)
+
+
+def arguments_by_name(node: Any) -> dict[str, Any]:
+    """Those that the call of an operator spells out."""
+    return dict(zip((argument.name for argument in node.target._schema.arguments), node.args)) | dict(node.kwargs)
+
+
+def set_argument(node: Any, name: str, value: object) -> None:
+    given = list(arguments_by_name(node))
+    if name in given[: len(node.args)]:
+        node.update_arg(given.index(name), value)
+    else:
+        node.update_kwarg(name, value)
 
 
 def is_backward(node: Node) -> bool:

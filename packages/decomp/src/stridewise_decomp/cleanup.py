@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from stridewise_decomp._torch import OpOverload, is_backward, is_mutating, is_view
+from stridewise_decomp.attention import drop_constant_masks, share_repeated_heads
 from stridewise_decomp.seeds import seed_draws
 
 _PURE_NAMESPACES = ("aten", "prims", "stridewise")
@@ -22,6 +23,7 @@ def simplify(module: GraphModule, *, fallback_random: bool = False) -> GraphModu
         if isinstance(part, GraphModule):
             if not fallback_random:
                 seed_draws(part.graph)
+            share_repeated_heads(part.graph)
             remove_repeats_and_dead_code(part.graph)
             part.recompile()
     return module
@@ -30,6 +32,7 @@ def simplify(module: GraphModule, *, fallback_random: bool = False) -> GraphModu
 def remove_repeats_and_dead_code(graph: Graph, *, joint: bool = False) -> None:
     """`joint` says that the graph holds both passes, and that what is saved between them is still open."""
     _merge_repeats(graph, joint)
+    drop_constant_masks(graph, _is_pure)
     for node in reversed(graph.nodes):
         if not node.users and _is_pure(node):
             graph.erase_node(node)

@@ -113,9 +113,10 @@ def _axes_of(access: Load | Store) -> frozenset[Axis]:
 def _alignments(guest: Nest, host: Nest, crosswise: bool) -> Iterator[_Mapping]:
     """Ways to express the guest's axes by the host's, each suggested by a buffer that both touch."""
     links = [(a, b) for a in guest.accesses for b in host.accesses if buffer_of(a) is buffer_of(b)]
-    links.sort(key=lambda link: (isinstance(link[0], Load) == isinstance(link[1], Load), -size(_axes_of(link[0]))))
+    links.sort(key=lambda link: -size(_axes_of(link[0])))
+    dependences = [link for link in links if isinstance(link[0], Load) != isinstance(link[1], Load)]
     tried: list[_Mapping] = []
-    for own, other in links[:6]:
+    for own, other in links[:3] + dependences[:3]:
         at = _align(guest, host, own, other, crosswise)
         if at is not None and at not in tried:
             tried.append(at)
