@@ -18,21 +18,17 @@ from .worker import AGREED, FAILED, try_seed
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
     parser.add_argument("--programs", type=int, default=500)
-    parser.add_argument(
-        "--seed", type=int, default=random.randrange(10**9), help="the first seed; new by default"
-    )
+    parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="the first seed; new by default")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--targets", nargs="+", help="by default, all that run on the device")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes side by side")
     parser.add_argument("--no-shrink", dest="shrink", action="store_false", help="show failures as found")
     arguments = parser.parse_args()
-    targets = (
-        arguments.targets or {"cpu": ["interpreter", "numba", "triton"], "cuda": ["triton"]}[arguments.device]
-    )
+    targets = arguments.targets or {"cpu": ["interpreter", "numba", "triton"], "cuda": ["triton"]}[arguments.device]
     seeds = range(arguments.seed, arguments.seed + arguments.programs)
     print(f"seeds {seeds[0]} to {seeds[-1]} on {arguments.device}: {', '.join(targets)}", flush=True)
     pending, verdicts = collections.deque(seeds), []
-    progress = tqdm(total=len(seeds), unit="program", disable=None)
+    progress = tqdm(total=len(seeds), unit="program", mininterval=0.1 if sys.stderr.isatty() else 20)
 
     def work() -> None:
         """Feed one process, and replace it after a failure, which may have damaged it."""

@@ -102,8 +102,8 @@ def adds_up_exactly(operands: Sequence[Value]) -> bool:
 class Builder:
     def __init__(self, source: random.Random) -> None:
         self.random = source
-        self.dynamic = self.chance(0.25)
-        self.trains = self.chance(0.2)
+        self.dynamic = self.chance(0.17)
+        self.trains = self.chance(0.13)
         self.inputs: dict[str, tuple[Input, ...]] = {}
         self.lines: list[Line] = []
         self.replay()
@@ -170,9 +170,7 @@ class Builder:
             shapes = [[n if keep else 1 for n, keep in zip(shape, kept)][dropped:] for shape in shapes]
         return self.new_input(shapes, dtype)
 
-    def index(
-        self, shapes: Shapes, limits: Sequence[int], *, negative=False, int32=False, distinct=False
-    ) -> Value:
+    def index(self, shapes: Shapes, limits: Sequence[int], *, negative=False, int32=False, distinct=False) -> Value:
         if 0 in limits or (distinct and any(shape[0] > n for shape, n in zip(shapes, limits))):
             raise Unsuitable
         bounds = [(-n * negative, 0 if distinct and negative else n) for n in limits]
@@ -183,9 +181,7 @@ class Builder:
         if max(map(math.prod, shapes)) > MOST_ELEMENTS:
             raise Unsuitable
         dtype = dtype or self.any_dtype()
-        values = values or self.one_of(
-            *["coarse"] * 6, "fine", "fine", "fine", "coarse" if self.trains else "special"
-        )
+        values = values or self.one_of(*["coarse"] * 6, "fine", "fine", "fine", "coarse" if self.trains else "special")
         order = list(reversed(range(len(shapes[0]))))
         if self.chance(0.4):
             self.random.shuffle(order)
@@ -200,9 +196,7 @@ class Builder:
                 strides[dim] = reach * step
                 reach = reach * max(step * shape[dim], 1) + gap
             offset, seed = self.one_of(0, 16, 1, 3, 10), self.random.randrange(1000)
-            specs.append(
-                Input(tuple(shape), tuple(strides), offset, dtype, values, seed, bound, requires_grad)
-            )
+            specs.append(Input(tuple(shape), tuple(strides), offset, dtype, values, seed, bound, requires_grad))
         name = f"x{len(self.inputs)}"
         self.inputs[name] = tuple(specs)
         value = Value(name, tuple(spec.make() for spec in specs))
@@ -266,9 +260,7 @@ class Builder:
         exact_sum = kind is Kind.SUM and not inherits and adds_up_exactly(operands)
         self.execute(text)
         result = self.value(target)
-        if result.rank > 5 or any(
-            t.numel() > MOST_ELEMENTS or t.dim() != result.rank for t in result.tensors
-        ):
+        if result.rank > 5 or any(t.numel() > MOST_ELEMENTS or t.dim() != result.rank for t in result.tensors):
             raise Unsuitable
         if inherits and not result.is_float:
             raise Unsuitable
@@ -286,7 +278,5 @@ class Builder:
     def finish(self) -> Program:
         read = {name for line in self.lines for name in names_in(line.text)[1:]}
         defined = [name for name in self.values if name.startswith("v")]
-        outputs = [
-            name for name in defined if self.chance(0.12 if name in read else 0.9) or name == defined[-1]
-        ]
+        outputs = [name for name in defined if self.chance(0.12 if name in read else 0.9) or name == defined[-1]]
         return Program(self.inputs, tuple(self.lines), tuple(outputs), self.dynamic).without_unused_inputs()

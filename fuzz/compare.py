@@ -7,9 +7,12 @@ of that size added to the line's result, and the effect of the noise on each out
 import math
 import traceback
 from dataclasses import dataclass
+from itertools import cycle
 
 import torch
+from torch.testing import assert_close
 
+from .guards import guarded_allocations
 from .program import Program
 
 NOISY_RUNS = 3
@@ -76,29 +79,28 @@ class Reference:
                 if "gradient" in what:
                     tolerances[what] += GRADIENT_TOLERANCE * max(1, largest(value))
 
-    def difference(self, backend: str, options: dict | None = None) -> str | None:
-        """The first way in which a backend departs from eager, if there is one."""
+    def compile(self, backend, options: dict | None = None):
         torch._dynamo.reset()
-        program = self.program
-        compiled = torch.compile(
-            program.function(), backend=backend, fullgraph=True, dynamic=program.dynamic, options=options
-        )
+        function, dynamic = self.program.function(), self.program.dynamic
+        return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic, options=options)
+
+    def difference(self, compiled) -> str | None:
+        """The first way in which a function departs from eager: a line for the symptom, and then the details."""
         rounds = 1 if self.device == "cpu" else 4  # enough for a CUDA graph to be captured and replayed
         try:
-            actual = [observe(program, compiled, call, self.device) for call in program.calls * rounds]
+            with guarded_allocations() as guards_are_intact:
+                actual = [observe(self.program, compiled, call, self.device) for call in self.program.calls * rounds]
         except Exception as error:
-            return f"{type(error).__name__}\n{''.join(traceback.format_exception(error, limit=-4))[-2500:]}"
-        for number, (seen, wanted, tolerances) in enumerate(
-            zip(actual, self.expected * rounds, self.tolerances * rounds)
-        ):
+            return f"{type(error).__name__}\n{''.join(traceback.format_exception(error, limit=-3))[-2500:]}"
+        if not guards_are_intact():
+            return "a write outside a buffer"
+        for number, (seen, wanted, tolerances) in enumerate(zip(actual, cycle(self.expected), cycle(self.tolerances))):
             for what, fact in wanted.facts.items():
                 if seen.facts[what] != fact:
                     return f"other {what}\nin call {number}: {seen.facts[what]}, not {fact}"
             for what, value in wanted.values.items():
                 try:
-                    torch.testing.assert_close(
-                        seen.values.get(what), value, rtol=0, atol=tolerances[what], equal_nan=True
-                    )
+                    assert_close(seen.values.get(what), value, rtol=0, atol=tolerances[what], equal_nan=True)
                 except (AssertionError, TypeError) as error:
                     return f"other values\nin call {number}, {what}: {error}"
         return None

@@ -22,7 +22,7 @@ def weight(share):
 
 def random_program(source: random.Random) -> Program:
     b = Builder(source)
-    length = source.randint(2, 14)
+    length = source.randint(2, 8 if b.dynamic or b.trains else 14)  # these take long to trace
     for _ in range(5 * length):
         with contextlib.suppress(Unsuitable):
             source.choice(WRITERS)(b)
@@ -67,10 +67,7 @@ def permute(b):
 @weight(6)
 def subscript(b):
     x = b.pick(rank=1)
-    parts = [
-        b.one_of(":", ":", any_slice(b), any_slice(b), b.one_of("0", "-1", "1", "None"))
-        for _ in range(x.rank)
-    ]
+    parts = [b.one_of(":", ":", any_slice(b), any_slice(b), b.one_of("0", "-1", "1", "None")) for _ in range(x.rank)]
     b.define(f"{x}[{', '.join(parts)}]")
 
 
@@ -127,15 +124,9 @@ def restride(b):
 def unary(b):
     x = b.pick()
     form, kind = b.one_of(
-        *[
-            (form, Kind.EXACT)
-            for form in ("-{}", "{} + 1", "{} * 2", "3 - {}", "{} * 0.5", "{} / 4", "{0} * {0}")
-        ],
+        *[(form, Kind.EXACT) for form in ("-{}", "{} + 1", "{} * 2", "3 - {}", "{} * 0.5", "{} / 4", "{0} * {0}")],
         *[(form, Kind.KINK) for form in ("{}.abs()", "{}.relu()", "{}.clamp(-1, 2)")],
-        *[
-            (form, Kind.STEP)
-            for form in ("{}.floor()", "{}.sign()", "{} > 0", "{} == 1", "~{}", "{} // 3", "{} % 3")
-        ],
+        *[(form, Kind.STEP) for form in ("{}.floor()", "{}.sign()", "{} > 0", "{} == 1", "~{}", "{} // 3", "{} % 3")],
     )
     b.define(form.format(x), kind)
 
@@ -161,10 +152,7 @@ def binary(b):
     y = b.shaped(x.shapes, b.one_of(x.dtype, x.dtype, None), broadcast=True)
     form, kind = b.one_of(
         *[(form, Kind.EXACT) for form in ("{} + {}", "{} - {}", "{} * {}")] * 3,
-        *[
-            (form, Kind.KINK)
-            for form in ("torch.maximum({}, {})", "torch.minimum({}, {})", "{} / ({}.abs() + 1.5)")
-        ],
+        *[(form, Kind.KINK) for form in ("torch.maximum({}, {})", "torch.minimum({}, {})", "{} / ({}.abs() + 1.5)")],
         *[(form, Kind.STEP) for form in ("{} < {}", "{} != {}", "{} & {}", "{} ^ {}")],
     )
     b.define(form.format(*b.random.sample([x, y], 2)), kind)
@@ -180,11 +168,7 @@ def outer(b):
 def select(b):
     x = b.pick()
     mask, y = b.shaped(x.shapes, torch.bool, broadcast=True), b.shaped(x.shapes, broadcast=True)
-    b.define(
-        b.one_of(
-            f"torch.where({mask}, {x}, {y})", f"{x}.masked_fill({mask}, 1)", f"{x}.tril()", f"{x}.triu(1)"
-        )
-    )
+    b.define(b.one_of(f"torch.where({mask}, {x}, {y})", f"{x}.masked_fill({mask}, 1)", f"{x}.tril()", f"{x}.triu(1)"))
 
 
 @weight(3)
@@ -282,13 +266,9 @@ def scatter(b):
     dim, count = b.dim(x), b.any_sizes(b.one_of(FEW, SIZES))
     line, shapes = [[n] for n in count], x.shapes_with(dim, count)
     source = apart_from(x, b.shaped(shapes, x.dtype))
-    method = b.one_of(
-        "index_add", "index_copy", "index_fill", "scatter_add", "scatter_reduce", "scatter", "index_put"
-    )
+    method = b.one_of("index_add", "index_copy", "index_fill", "scatter_add", "scatter_reduce", "scatter", "index_put")
     everywhere = method.startswith("scatter")
-    index = apart_from(
-        x, index_for(b, x, dim, shapes if everywhere else line, distinct=method == "index_copy")
-    )
+    index = apart_from(x, index_for(b, x, dim, shapes if everywhere else line, distinct=method == "index_copy"))
     arguments, kind = f"{dim}, {index}, {source}", Kind.SUM
     if method in ("index_fill", "scatter"):
         arguments, kind = f"{dim}, {index}, 1", Kind.EXACT
@@ -385,9 +365,7 @@ def update(b):
     x = b.pick_writable()
     y = apart_from(x, b.shaped(x.shapes, b.one_of(x.dtype, x.dtype, None), broadcast=True))
     same = apart_from(x, b.shaped(x.shapes, x.dtype, broadcast=True))
-    form = b.one_of(
-        f"add_({y})", f"mul_({y})", f"sub_({y})", f"copy_({same})", "add_(1)", "mul_(2)", "fill_(1)"
-    )
+    form = b.one_of(f"add_({y})", f"mul_({y})", f"sub_({y})", f"copy_({same})", "add_(1)", "mul_(2)", "fill_(1)")
     b.mutate(x, f"{x}.{form}")
 
 
@@ -407,9 +385,7 @@ def assign(b):
             b.mutate(x, f"{x}.{b.one_of('copy_', 'add_')}({x}.{b.one_of('flip(', 'roll(1, ')}{dim}))")
         case "index":
             count = b.any_sizes(FEW)
-            index = b.index(
-                [[n] for n in count], x.sizes(dim), negative=b.chance(0.5), int32=True, distinct=True
-            )
+            index = b.index([[n] for n in count], x.sizes(dim), negative=b.chance(0.5), int32=True, distinct=True)
             source = apart_from(x, b.shaped(x.shapes_with(dim, count), x.dtype, broadcast=True))
             b.mutate(x, f"{x}{at(dim, index)} {b.one_of('=', '=', '+=')} {source}")
         case "mask":

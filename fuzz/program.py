@@ -70,6 +70,10 @@ class Program:
     def calls(self) -> list[tuple[Input, ...]]:
         return list(zip(*self.inputs.values()))
 
+    @property
+    def trains(self) -> bool:
+        return any(specs[0].requires_grad for specs in self.inputs.values())
+
     def source(self, blurred: bool = False) -> str:
         """The function `program`. Blurred, it passes each rounded result and its operands to `blur`."""
         body = []
@@ -91,9 +95,7 @@ class Program:
 
     def script(self, device: str, target: str) -> str:
         """A script that shows this program's results beside eager's."""
-        calls = "".join(
-            "    [\n" + "".join(f"        {x},\n" for x in call) + "    ],\n" for call in self.calls
-        )
+        calls = "".join("    [\n" + "".join(f"        {x},\n" for x in call) + "    ],\n" for call in self.calls)
         return f"""\
 import torch
 import torch.nn.functional as F

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from .compare import Reference
 from .program import Program
+from .tracing_once import EveryTarget
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,24 @@ def reference_for(program: Program, device: str) -> Reference | None:
         return None
 
 
-def first_failure(reference: Reference, targets: Sequence[str]) -> Failure | None:
+def differences(reference: Reference, targets: Sequence[str]) -> Iterator[tuple[str, str | None]]:
+    if len(targets) == 1 or reference.program.trains:
+        for target in targets:
+            yield target, reference.difference(reference.compile("stridewise", {"target": target}))
+        return
+    backend = EveryTarget(targets)
+    compiled = reference.compile(backend)
     for target in targets:
-        if message := reference.difference("stridewise", {"target": target}):
-            return Failure(reference.program, target, message, reference.difference("aot_eager") is not None)
+        backend.chosen = target
+        message = reference.difference(compiled)
+        yield backend.chosen, message
+
+
+def first_failure(reference: Reference, targets: Sequence[str]) -> Failure | None:
+    for target, message in differences(reference, targets):
+        if message:
+            in_torch = reference.difference(reference.compile("aot_eager")) is not None
+            return Failure(reference.program, target, message, in_torch)
     return None
 
 

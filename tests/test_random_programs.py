@@ -51,5 +51,5 @@ def test_a_planted_fault_is_noticed(spoil, symptom):
         return lambda x: [spoil(x, *graph(x))]
 
     reference = Reference(program, "cpu")
-    assert reference.difference("eager") is None
-    assert symptom in reference.difference(faulty_backend)
+    assert reference.difference(reference.compile("eager")) is None
+    assert symptom in reference.difference(reference.compile(faulty_backend))

@@ -1,0 +1,35 @@
+"""Puts guard bytes around all the CPU memory that host programs allocate."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from unittest import mock
+
+import torch
+
+from stridewise_runtime.memory import Arena
+from stridewise_runtime.support import SUPPORT
+
+GUARD_BYTES = 256
+POISON = 0xFF
+"""A NaN in every float type, so that reading memory before it is written shows too."""
+
+
+@contextlib.contextmanager
+def guarded_allocations() -> Iterator[Callable[[], bool]]:
+    """Applies to programs that are loaded meanwhile. Yields a function that says whether every guard is intact."""
+    blocks = []
+
+    def allocate(shape, strides, dtype, _nbytes=None):
+        nbytes = torch.empty_strided(shape, strides, dtype=dtype, device="meta").untyped_storage().nbytes()
+        blocks.append(torch.full([nbytes + 2 * GUARD_BYTES], POISON, dtype=torch.uint8))
+        inside = blocks[-1].untyped_storage()[GUARD_BYTES : GUARD_BYTES + nbytes]
+        return torch.empty(0, dtype=dtype).set_(inside, 0, shape, strides)
+
+    def take_arena(nbytes):
+        return Arena(allocate([nbytes + -nbytes % 8], [1], torch.uint8))
+
+    def intact():
+        return all((edge == POISON).all() for b in blocks for edge in (b[:GUARD_BYTES], b[-GUARD_BYTES:]))
+
+    with mock.patch.dict(SUPPORT, empty_cpu=allocate, empty_pooled=allocate, take_arena=take_arena, give_back=id):
+        yield intact
