@@ -6,13 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stridewise_ir import (
-    Apply,
     Compute,
-    Const,
     Expr,
-    IndexValue,
     Load,
-    Op,
     Origin,
     Program,
     Reduce,
@@ -24,12 +20,10 @@ from stridewise_ir import (
     View,
     blaming,
     hint,
-    index_value,
     masked,
     product,
     rewrite_stores,
     substitute,
-    where,
 )
 
 from .cost import bytes_read, size, work
@@ -96,22 +90,12 @@ def _expand(step: Compute, definitions: Mapping[Any, _Definition]) -> Compute:
             if definition and node.dtype is node.source.buffer.dtype:
                 origins.update(dict.fromkeys(definition.step.origins))
                 return definition.at(node)
-        return _sum_of_one_hot(node) if isinstance(node, Reduce) else node
+        return node
 
     [store] = rewrite_stores([step.store], rule=expand)
     along = store.scatters or not store.axes.isdisjoint(step.inner)
     step = replace(step, store=store, origins=tuple(origins | dict.fromkeys(step.origins)))
     return step if along or any(isinstance(node, Reduce) for node in step.nodes) else replace(step, inner=())
-
-
-def _sum_of_one_hot(node: Reduce) -> Expr:
-    """The sum over j of `where(j == t, x, 0)` needs no loop. The gradient of a picked element has this form."""
-    match node:
-        case Reduce(Op.ADD, (axis,), Apply(Op.WHERE, (Apply(Op.EQ, sides), picked, Const(value=0)))):
-            others = [side for side in sides if side is not IndexValue(axis)]
-            if len(others) == 1 and axis not in others[0].axes | picked.axes:
-                return where((others[0] >= 0) & (others[0] < index_value(axis.extent)), picked + 0, 0)
-    return node
 
 
 def _ends_with_epilogue(source: Variable, elements: int, usage: Usage) -> bool:
