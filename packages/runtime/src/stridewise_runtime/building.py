@@ -46,7 +46,7 @@ def build(
     the caller writes on the program's behalf, and `overlapping` the pairs of positions that may overlap. `donated`
     inputs are known to overlap nothing.
 
-    Inputs must have their declared shapes and strides; those at `unguarded` positions are copied if their strides differ.
+    Inputs must have their declared layouts, but those at `unguarded` positions are copied if their strides differ.
     """
     codes = (cache or KernelCache()).compile(program, targets)
     names = Names([*SUPPORT, *LOCALS])

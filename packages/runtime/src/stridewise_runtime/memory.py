@@ -50,6 +50,9 @@ class Arena(dict[torch.dtype, torch.Tensor]):
         self._views: dict[Layouts, list[torch.Tensor]] = {}
 
     def __missing__(self, dtype: torch.dtype) -> torch.Tensor:
+        if torch.is_inference_mode_enabled() and not self.memory.is_inference():
+            with torch.inference_mode(False):  # the view would be an inference tensor, and is kept
+                return self[dtype]
         typed = self[dtype] = self.memory.view(dtype)
         return typed
 

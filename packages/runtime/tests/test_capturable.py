@@ -1,0 +1,42 @@
+"""What may be captured in a CUDA graph is decided from the program alone, so these need no GPU."""
+
+import pytest
+import torch
+from scheduled_by_hand import launch, vector
+
+from stridewise_ir import Bind, Buffer, Call, DType, Formula, Free, InterpreterTarget, Program, Scalar, Symbol
+from stridewise_runtime import build
+
+GPU = "cuda:0"
+x, y, z = (vector(name, device=GPU) for name in "xyz")
+rate, on_host = Scalar("rate", DType.FLOAT64), Buffer("on_host", DType.FLOAT64, (), ())
+
+
+def workload(*steps, inputs=(x, on_host), outputs=(y.whole,)):
+    return build(Program(inputs, steps, outputs), {GPU: InterpreterTarget()}).workload
+
+
+@pytest.mark.parametrize(
+    ("step", "capturable"),
+    [
+        (Call("torch.ops.aten.sort.default", (x.whole,), results=[z, None]), True),
+        (Bind(rate, Formula("{0}.item()", (on_host,))), True),
+        (Bind(rate, Formula("{0}.item()", (x,))), False),
+        (Bind(Symbol("at", 0, None, 0), Formula("{0}.storage_offset()", (x,))), False),
+        (Call("torch.ops.aten.nonzero.default", (x.whole,), results=z), False),
+        (Call("torch.ops.mine.sort.default", (x.whole,), results=z), False),
+        (Call("torch.ops.aten._to_copy.default", (x.whole,), results=vector("moved")), False),
+        (Call("torch.ops.aten.rand.default", ([],), results=Buffer("drawn", DType.FLOAT32, (), ())), False),
+    ],
+)
+def test_only_work_that_a_replay_repeats_is_capturable(step, capturable):
+    assert (workload(step, launch(abs, y, x)) is not None) == capturable
+
+
+def test_the_work_is_counted_for_the_sizes_of_a_call():
+    n = Symbol("n", 1, None, 3)
+    a, b, c = (Buffer(name, DType.BFLOAT16, (n, n), (n, 1), GPU) for name in "abc")
+    products = (Call("torch.mm", (p.whole, p.whole), {"out": q.whole}, writes=(q,)) for p, q in ((a, b), (b, c)))
+    found = workload(*products, Free((b,)), inputs=(n, a), outputs=(c.whole,))
+    assert found.sized([10, torch.empty(10, 10)]) == (4 * 200, 2 * 2000, 200)
+    assert found.varying == (1,)
