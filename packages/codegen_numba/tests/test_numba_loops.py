@@ -64,6 +64,13 @@ def test_one_compilation_serves_sizes_far_from_the_hints():
         case.check([i], [j], *stores)
 
 
+@static_and_dynamic
+def test_results_too_large_for_the_caches_are_streamed(dynamic):
+    case, i, j = sized(dynamic, 84, 50257)
+    at = i * j.extent + j
+    assert "stream(" in case.check([i, j], [], case.write(84 * 50257, at, case.read(50257, j) + 1.0))
+
+
 def test_no_axes_and_scalars():
     scale, shift = Scalar("scale", DType.FLOAT64), Scalar("shift", DType.INT64)
     case = Case({scale: 0.1, shift: -3})

@@ -114,7 +114,7 @@ def load(code: bytes) -> Launcher:
             frame = make_frame()
             pack(frame, 0, runs, threads, 0, *args)
             launch(pool, threads, ctypes.addressof(frame) + 8 * _HEADER)
-            return frame[2]  # type: ignore[no-any-return]
+            return frame[2]
 
         return launcher
 

@@ -45,7 +45,7 @@ def generate(kernel: Kernel, machine: Machine) -> str:
     tiling = _tiling(kernel, plan)
     size = volume(kernel.outer + looped_axes(kernel))
     is_small = isinstance(size, int) and size * plan.work <= THREAD_WORK and plan.across is None
-    if not kernel.batched and ((is_small and not plan.banded) or tiling.counter.extent == 1):
+    if not kernel.batched and ((is_small and not plan.banded) or tiling.counter.extent == 1) and not plan.streamed:
         code = _emitter(kernel, plan)
         Task(code, kernel, plan).emit({axis: (0, axis.extent) for axis in kernel.outer})
         return _module((_LAUNCH, code.scopes[0].lines))
@@ -53,7 +53,7 @@ def generate(kernel: Kernel, machine: Machine) -> str:
     code = _emitter(kernel, plan)
     with loop(code, tiling.counter, (_BEGIN, _END), name="task"):
         Task(code, kernel, plan).emit(tiling.spans)
-    tasks = code.scopes[0].lines
+    tasks = code.scopes[0].lines + ["finish_streams()"] * bool(plan.streamed)
 
     code = _emitter(kernel, plan)
     count = code.index(tiling.counter.extent).text

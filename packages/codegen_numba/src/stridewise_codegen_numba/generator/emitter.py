@@ -91,8 +91,10 @@ class Emitter:
         self.lanes: Lanes | None = None
         self.parameters: dict[Any, Term] = {}
         """How to fetch each pointer and number, which happens at its first use."""
-        self.stashed: dict[Node, Expr] = {}
+        self.stashed: dict[Any, Expr] = {}
         """Values that an earlier loop left in memory, and how to read each back."""
+        self.streamed: set[Any] = set()
+        """Pointers that are written past the caches."""
         self.carries: dict[Scan, Term] = {}
         self._numbers = itertools.count()
 
@@ -345,7 +347,7 @@ class Emitter:
     def _load(self, node: Load, mask: Term | None) -> Term:
         address = node.address
         if not self.varies(node):
-            return call("load", self.place(node.source, address), *([1, mask] if mask else []))
+            return call("load", self.place(node.source, address), mask and 1, mask)
         width, mask = self._vector.width, self._mask(node.mask, mask)
         stride = stride_along(address, self._vector.axis)
         if stride is None:
@@ -362,7 +364,7 @@ class Emitter:
         stores = list(stores)
         roots = [*others, *(x for s in stores for x in (s.value, s.mask) if x is not None)]
         atoms = [atom for s in stores for atoms, _ in terms(s.address) for atom in atoms]
-        found = dict(zip(roots + atoms, self.values(roots + atoms), strict=True))
+        found: dict[Any, Term] = dict(zip(roots + atoms, self.values(roots + atoms), strict=True))
         if len(stores) > 1 or (stores and others):
             found.update({root: self._named(root, found[root]) for root in dict.fromkeys(roots)})
         for store in stores:
@@ -382,6 +384,8 @@ class Emitter:
         if stride is None:
             return call("scatter", *self._scattered(store.target, address), value, mask)
         place = self.place(store.target, address)
+        if stride == 1 and mask is None and store.target in self.streamed:
+            return call("stream", place, value)
         if stride == 1:
             return call("store", place, value, mask)
         return call("store_strided", place, self.index(stride), value, mask)

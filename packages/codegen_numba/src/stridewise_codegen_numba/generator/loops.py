@@ -22,12 +22,13 @@ from stridewise_ir import (
     larger,
     product,
     smaller,
+    substitute,
     unflatten,
 )
 
 Span = tuple[Index, Index]
 Spans = Mapping[Axis, Span]
-Body = Callable[[Sequence[Store]], None]
+Body = Callable[[Sequence[Store]], object]
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,8 @@ def vector_loop(
     """
     axis = plan.axis
     if axis is None:
-        return body(stores)
+        body(stores)
+        return
 
     def run(span: Span, width: int, stores: Sequence[Store], count: Callable[[], Term] | None = None) -> None:
         with loop(code, axis, span, width):
@@ -108,21 +110,22 @@ def vector_loop(
 
     start, stop = span
     regions = [] if inside is None else find_regions(stores, axis, inside, settled, plan.native)
-    if not regions and isinstance(axis.extent, int) and is_nonnegative(-(start % plan.width)):
-        if isinstance(stop, int) or _ends_on_a_step_or_the_axis(stop, axis, plan.width):
-            last = stop if isinstance(stop, int) else axis.extent
-            whole = last - last % plan.width
-            if not is_nonnegative(start - whole):
-                run((start, smaller(stop, whole)), plan.width, stores)
-            if whole < last:
-                with code.group() if isinstance(stop, int) else code.block(f"if {code.index(stop).text} > {whole}"):
-                    edge((whole, last))
-            return
+    if not regions and not plan.streamed and (last := _known_end(span, axis, plan.width)) is not None:
+        whole = last - last % plan.width
+        if not is_nonnegative(start - whole):
+            run((start, smaller(stop, whole)), plan.width, stores)
+        if whole < last:
+            with code.group() if stop == last else code.block(f"if {code.index(stop).text} > {whole}"):
+                edge((whole, last))
+        return
 
     gaps, reached = [], start
     for region in regions or [Region(0, stop, hint(axis.extent), tuple(stores))]:
         width = _step(region.typical_length, plan)
-        first = smaller(larger(region.start, reached), stop)
+        first = larger(region.start, reached)
+        if plan.streamed:
+            first += _steps_to_line(code, plan.streamed[0], axis, first)
+        first = smaller(first, stop)
         end = first + larger(smaller(region.stop, stop) - first, 0) // width * width
         run((first, end), width, region.stores)
         gaps.append((reached, first))
@@ -135,9 +138,24 @@ def vector_loop(
             edge(gap)
 
 
-def _ends_on_a_step_or_the_axis(stop: Index, axis: Axis, width: int) -> bool:
+def _known_end(span: Span, axis: Axis, width: int) -> int | None:
+    """Where the span ends, if that is known whenever it does not end on a whole step."""
+    start, stop = span
+    if not isinstance(axis.extent, int) or start % width != 0:
+        return None
+    if isinstance(stop, int):
+        return stop
     ends = (stop.left, stop.right) if isinstance(stop, Min) else (stop,)
-    return all(end == axis.extent or end % width == 0 for end in ends)
+    return axis.extent if all(end == axis.extent or end % width == 0 for end in ends) else None
+
+
+def _steps_to_line(code: Emitter, store: Store, axis: Axis, position: Index) -> Symbol:
+    """How many positions further on the store reaches the start of a cache line."""
+    place = code.place(store.target, substitute(store.address, {axis: position}))
+    steps = code.variable(call("elements_to_line", place), "skew", code.depth)
+    symbol = Symbol(steps.text, 0, 63, 0)
+    code.define(symbol, steps)
+    return symbol
 
 
 def _step(length: int, plan: Plan) -> int:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from stridewise_codegen_numba.generator.prefetching import UNCACHED_BYTES, typical_bytes
 from stridewise_codegen_numba.machine import Machine
 from stridewise_ir import (
     Apply,
@@ -26,7 +27,8 @@ from stridewise_ir import (
 THREAD_WORK = 24_000
 """Less than this is done sooner than another thread can be woken."""
 _TASK_WORK = 3_000
-_TILE = 64
+_TILE = 32
+_SHORTEST_STREAM = 1024
 _LONGEST_TRANSPOSED_ROW = 1024
 _LONGEST_UNBANDED = 32
 
@@ -49,6 +51,8 @@ class Plan:
     """Accesses that go through a tile on the stack."""
     banded: bool
     """Columns are reduced a few rows at a time across a wide block, so that memory is read in order."""
+    streamed: tuple[Store, ...] = ()
+    """Results too large for any cache. Writing them past the caches spares reading their old contents."""
 
 
 def looped_axes(kernel: Kernel) -> tuple[Axis, ...]:
@@ -57,7 +61,7 @@ def looped_axes(kernel: Kernel) -> tuple[Axis, ...]:
 
 
 def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
-    accesses = [*kernel.stores, *(node for node in kernel.nodes if isinstance(node, Load))]
+    accesses: list[Load | Store] = [*kernel.stores, *(node for node in kernel.nodes if isinstance(node, Load))]
     sizes = [node.dtype.itemsize for node in kernel.nodes if isinstance(node, Load) and node.axes]
     sizes += [node.dtype.itemsize for node in kernel.nodes if isinstance(node, Apply) and node.dtype.is_float]
     sizes += [store.value.dtype.itemsize for store in kernel.stores]
@@ -76,12 +80,14 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     across, transposed = tiles[axis]
     least = {axis: width}
     if across is not None:
+        width = min(width, _TILE)
         least = {axis: _TILE, across: _TILE if axis in kernel.outer else native * 2}
-    chunks = _task_chunks(kernel, work, least)
+    streamed = () if across is not None else _too_large_to_cache(kernel, axis)
+    chunks = _task_chunks(kernel, work / (32 if streamed else 1), least)
     if across is not None:
         chunks = {a: min(least.get(a, 1), chunks[a]) for a in kernel.outer}
     banded = across is None and _wants_bands(kernel, accesses, axis, width)
-    return Plan(axis, native, width, work, chunks, across, transposed, banded)
+    return Plan(axis, native, width, work, chunks, across, transposed, banded, streamed)
 
 
 def _can_vectorise(kernel: Kernel, axis: Axis) -> bool:
@@ -132,7 +138,8 @@ def _cost(kernel: Kernel, axis: Axis | None, lanes: int, transposed: Sequence[Lo
     rows = trips[order[len(kernel.outer) - 1]] if kernel.outer else 1
 
     cost = float(sum(trips.values()))
-    for item in (*kernel.nodes, *kernel.stores):
+    items: list[Node | Store] = [*kernel.nodes, *kernel.stores]
+    for item in items:
         if isinstance(item, Load | Store):
             each = 5.0 if item in transposed else _access_cost(item, axis, lanes)
         else:
@@ -179,6 +186,18 @@ def cut(axes: Sequence[Axis], positions: float, units: Mapping[Axis, int]) -> di
         chunks[axis] = chunk
         positions /= min(chunk, extent)
     return chunks
+
+
+def _too_large_to_cache(kernel: Kernel, axis: Axis) -> tuple[Store, ...]:
+    if kernel.inner or kernel.batched or hint(axis.extent) < _SHORTEST_STREAM:
+        return ()
+    read = {node.source for node in kernel.nodes if isinstance(node, Load)}
+    return tuple(
+        store
+        for store in kernel.stores
+        if store.mask is None and not store.combine and store.target not in read
+        if stride_along(store.address, axis) == 1 and typical_bytes(store) >= UNCACHED_BYTES
+    )
 
 
 def _wants_bands(kernel: Kernel, accesses: Sequence[Load | Store], axis: Axis, width: int) -> bool:

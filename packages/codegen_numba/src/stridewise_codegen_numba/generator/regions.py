@@ -10,6 +10,7 @@ from stridewise_ir import (
     FALSE,
     TRUE,
     Axis,
+    Expr,
     Index,
     Indirect,
     Load,
@@ -88,6 +89,7 @@ class _Probe:
         self.decided = False
 
     def decide(self, node: Node) -> Any:
+        outcomes: tuple[Expr, Expr] | tuple[Index, Index]
         match node:
             case NonNegative():
                 test, outcomes = node.index, (TRUE, FALSE)

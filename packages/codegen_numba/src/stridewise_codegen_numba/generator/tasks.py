@@ -9,6 +9,7 @@ from dataclasses import replace
 from stridewise_codegen_numba.generator.emitter import Emitter, Term, call, combined
 from stridewise_codegen_numba.generator.loops import Spans, Tiling, loop, loops, vector_loop
 from stridewise_codegen_numba.generator.plan import Plan, cut, looped_axes
+from stridewise_codegen_numba.generator.prefetching import Stream, next_row, next_runs
 from stridewise_codegen_numba.generator.reuse import sweep_roots, worth_keeping
 from stridewise_codegen_numba.generator.spelling import COMBINERS, element, literal
 from stridewise_ir import (
@@ -53,6 +54,7 @@ class Task:
         self.code, self.kernel, self.plan = code, kernel, plan
         self._pointer_numbers = itertools.count(len(kernel.pointers))
         self._kept_bytes = 0
+        self._prefetches: list[Stream] = []
         self._extents = {axis: axis.extent for axis in looped_axes(kernel)}
         if kernel.limit is not None:
             first = looped_axes(kernel)[0]
@@ -61,8 +63,11 @@ class Task:
     def emit(self, spans: Spans) -> None:
         code, plan = self.code, self.plan
         stores, write_back = self._stage_transposes(spans)
+        if plan.axis in spans and plan.across is None:
+            self._prefetches = next_runs(self.kernel, plan.axis)
+        code.streamed = {store.target for store in plan.streamed}
         with loops(code, spans, skip=plan.axis):
-            if plan.axis not in spans:
+            if plan.axis is None or plan.axis not in spans:
                 self._rows(stores)
             elif plan.banded:
                 self._bands(stores, spans[plan.axis])
@@ -72,6 +77,12 @@ class Task:
                 vector_loop(code, plan, spans[plan.axis], stores, self._row, inside, code.stashed)
         for line in write_back:
             code.line(line.text)
+
+    def _prefetch(self) -> None:
+        code = self.code
+        if code.lanes and not code.lanes.count:
+            for pointer, address in self._prefetches:
+                code.line(call("prefetch", code.place(pointer, address), 2, code.lanes.width).text)
 
     def _scratch(self, dtype: DType, count: int) -> Pointer:
         pointer = Pointer(next(self._pointer_numbers), dtype)
@@ -121,6 +132,8 @@ class Task:
         stashed_before = dict(code.stashed)
         settled: list[Node] = []
         for number, sweep in enumerate(passes):
+            if self.plan.axis in self.kernel.inner:
+                self._prefetches = next_row(self.kernel, self.plan.axis) if number == 1 else []
             kept = self._keep(sweep, passes[number + 1 :])
             keeping = [Store(place.source, place.indices, value) for value, place in kept.items()]
             results = self._sweep(replace(sweep, stores=(*sweep.stores, *keeping)), settled)
@@ -128,6 +141,8 @@ class Task:
                 code.define(reduction, code.variable(result, COMBINERS[reduction.op][:3], code.depth))
             code.stashed.update(kept)
             settled += sweep.reductions
+        if not self.kernel.inner:
+            self._prefetch()
         code.store(last)
         code.stashed = stashed_before
 
@@ -141,7 +156,7 @@ class Task:
             store
             for store in later[-1].stores
             if store.mask is None and not store.combine and not store.scatters and store.target not in taken
-            if stride_along(store.address, axis) == 1 and store.address.axes >= set(kernel.inner)
+            if stride_along(store.address, axis) == 1 and store.axes >= set(kernel.inner)
         ]
         longest = value_range(volume(kernel.inner))[1]
         kept = {}
@@ -201,6 +216,7 @@ class Task:
         accumulators: list[dict[int, Term]] = [{} for _ in sweep.reductions]
 
         def step(stores: Sequence[Store]) -> None:
+            self._prefetch()
             values = code.store(stores[count:], [store.value for store in stores[:count]])
             lanes = code.lanes if along_lanes else None
             width = lanes.width if lanes else 0
@@ -215,7 +231,7 @@ class Task:
         # The bodies of reductions travel as stores to nowhere, so that a region simplifies them too.
         stores = [*(Store(_NOWHERE, (0,), reduction.body) for reduction in sweep.reductions), *sweep.stores]
         with loops(code, spans, skip=plan.axis):
-            if plan.axis in spans:
+            if plan.axis is not None and plan.axis in spans:
                 inside = None if code.carries else ()
                 vector_loop(code, plan, spans[plan.axis], stores, step, inside, {*settled, *code.stashed})
             else:
@@ -239,14 +255,14 @@ class Task:
             self._band_sweep(sweep, slots, span)
             code.stashed.update({r: load(slots[r], (column,)).to(r.dtype) for r in sweep.reductions})
         if last:
-            vector_loop(code, plan, span, last, lambda stores: code.store(stores) and None)
+            vector_loop(code, plan, span, last, code.store)
 
     def _band_sweep(self, sweep: Sweep, slots: dict[Reduce | Scan, Pointer], span: tuple[Index, Index]) -> None:
         code, plan, inner = self.code, self.plan, self.kernel.inner
         assert plan.axis is not None
         column = plan.axis - span[0]
         nodes = walk(sweep_roots(sweep), lambda node: isinstance(node, Reduce))
-        accesses = [*sweep.stores, *(node for node in nodes if isinstance(node, Load))]
+        accesses: list[Load | Store] = [*sweep.stores, *(node for node in nodes if isinstance(node, Load))]
         streams = sum(plan.axis in a.axes and not a.axes.isdisjoint(inner) for a in accesses)
         height = max(_BAND_STREAMS // max(streams, 1), 2)
         bands = Tiling.of(_BLOCK_AXIS, {axis: self._extents[axis] for axis in inner}, cut(inner, height, {}))

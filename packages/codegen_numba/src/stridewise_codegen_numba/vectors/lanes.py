@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from stridewise_codegen_numba.vectors.arithmetic import cast, maximum, minimum
+from stridewise_codegen_numba.vectors.arithmetic import add, cast, maximum, minimum
 from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.values import Code, Element, Value, boolean, int32, int64
 
@@ -87,9 +87,13 @@ def scan(x: Value, combine: Combine) -> Value:
     block = 1
     while block < x.lanes:
         # The upper half of each pair of blocks takes in the last lane of the lower half.
-        last_below = x.shuffle([(position & -2 * block) + block - 1 for position in range(x.lanes)])
-        picks = [position + (x.lanes if position & block else 0) for position in range(x.lanes)]
-        x = x.shuffle(picks, combine(last_below, x))
+        below = [(position & -2 * block) + block - 1 for position in range(x.lanes)]
+        if combine is add and block < 4:  # shuffling zeros in is free, and spares a blend
+            picks = [last if position & block else x.lanes for position, last in enumerate(below)]
+            x = x.shuffle(picks, x.code.constant(0, x.element, x.lanes)) + x
+        else:
+            picks = [position + (x.lanes if position & block else 0) for position in range(x.lanes)]
+            x = x.shuffle(picks, combine(x.shuffle(below), x))
         block *= 2
     return x
 

@@ -28,6 +28,7 @@ from stridewise_codegen_numba.vectors.values import (
 )
 
 _I32 = ir.IntType(32)
+_LINE_BYTES = 64
 
 
 @primitive
@@ -110,6 +111,31 @@ def store(target: Pointer, x: Value, mask: Value | None = None) -> None:
         code.call(f"llvm.masked.store.{x.suffix}.p0", ir.VoidType(), *args)
 
 
+@primitive
+def elements_to_line(at: Pointer) -> Value:
+    """How many elements lie between here and the start of a cache line."""
+    return (-address_of(at) & _LINE_BYTES - 1) // at.stored.size
+
+
+@primitive
+def stream(target: Pointer, x: Value) -> None:
+    """`store`, but past the caches if it starts a line. Call `finish_streams` before anyone reads it."""
+    builder, stored = x.builder, _to_store(target, x)
+    with builder.if_else((elements_to_line(target) == 0).llvm, likely=True) as (aligned, otherwise):
+        with aligned:
+            typed = builder.bitcast(target.llvm, stored.llvm.type.as_pointer())
+            instruction = builder.store(stored.llvm, typed, align=_LINE_BYTES)
+            instruction.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+        with otherwise:
+            store(target, x)
+
+
+@primitive
+def finish_streams(code: Code) -> None:
+    if code.machine.triple.startswith("x86"):
+        code.call("llvm.x86.sse.sfence", ir.VoidType())
+
+
 def _addresses(base: Pointer, offsets: Value) -> Any:
     addresses = base.code.builder.gep(base.llvm, [offsets.llvm], source_etype=base.stored.llvm())
     addresses.type = ir.VectorType(ADDRESS, offsets.lanes)
@@ -174,9 +200,11 @@ def transpose(target: Pointer, target_stride: Value, source: Pointer, stride: Va
 
 
 @primitive
-def prefetch(source: Pointer, level: int = 1) -> None:
-    """Ask for a line to be brought into the cache of that level. Any address is allowed."""
-    source.code.call("llvm.prefetch.p0", ir.VoidType(), source.llvm, _I32(0), _I32(4 - level), _I32(1))
+def prefetch(source: Pointer, level: int = 1, count: int = 1) -> None:
+    """Ask for `count` elements to be brought into the cache of that level. Any address is allowed."""
+    for offset in range(0, count, _LINE_BYTES // source.stored.size):
+        line = (source + offset).llvm
+        source.code.call("llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(4 - level), _I32(1))
 
 
 def _atomic(operation: str, target: Pointer, number: Value) -> Value:

@@ -1,0 +1,96 @@
+"""Chooses what to prefetch: the memory that the processor's own prefetchers would fetch too late."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from stridewise_ir import (
+    Axis,
+    Index,
+    Indirect,
+    Kernel,
+    Load,
+    Node,
+    Pointer,
+    Reduce,
+    Require,
+    Scan,
+    Store,
+    View,
+    hint,
+    smaller,
+    stride_along,
+    substitute,
+    terms,
+    volume,
+    walk,
+)
+
+_CACHED_BYTES = 1 << 19
+"""An operand smaller than this is likely to be in the core's own caches."""
+UNCACHED_BYTES = 1 << 24
+"""An operand this large is likely to be in no cache."""
+_AHEAD_BYTES = 2048
+_LONGEST_ROW = 1 << 18
+
+
+class Stream(NamedTuple):
+    pointer: View | Pointer
+    address: Index
+
+
+def typical_bytes(access: Load | Store) -> int:
+    dtype = access.dtype if isinstance(access, Load) else access.target.dtype
+    return hint(volume(access.axes)) * dtype.itemsize
+
+
+def _streams(accesses: Iterable[Node | Store], axis: Axis, least_bytes: int) -> list[Stream]:
+    """The large, contiguous accesses. Of those that differ by a constant, as in a stencil, the foremost."""
+    found: dict[Stream, int] = {}
+    for access in accesses:
+        if not isinstance(access, Load | Store) or stride_along(access.address, axis) != 1:
+            continue
+        is_known_early = not any(isinstance(x, Reduce | Scan | Require) for x in walk([access.address]))
+        if is_known_early and typical_bytes(access) >= least_bytes:
+            offset = dict(terms(access.address)).get((), 0)
+            key = Stream(access.source if isinstance(access, Load) else access.target, access.address - offset)
+            found[key] = max(offset, found.get(key, offset))
+    return [Stream(pointer, address + offset) for (pointer, address), offset in found.items()]
+
+
+def _rows_later(stream: Stream, rows: Axis, count: int) -> Stream:
+    """An index that is read from memory must be read inside its buffer; the prefetch itself may stray."""
+    is_affine = stride_along(stream.address, rows) is not None
+    later = rows + count if is_affine else smaller(rows + count, rows.extent - 1)
+    return Stream(stream.pointer, substitute(stream.address, {rows: later}))
+
+
+def next_row(kernel: Kernel, axis: Axis) -> list[Stream]:
+    """What to fetch in a row's second sweep, which leaves memory idle: the input of the next row."""
+    rows = kernel.outer[-1:] if kernel.serial is None else (kernel.serial,)
+    if not rows or (kernel.limit is not None and any(isinstance(node, Indirect) for node in kernel.nodes)):
+        return []
+    return [
+        _rows_later(stream, rows[0], 1)
+        for stream in _streams(kernel.nodes, axis, _CACHED_BYTES)
+        if isinstance(stream.address, Node) and rows[0] in stream.address.axes
+        if hint(volume(kernel.inner)) * stream.pointer.dtype.itemsize <= _LONGEST_ROW
+    ]
+
+
+def next_runs(kernel: Kernel, axis: Axis) -> list[Stream]:
+    """What to fetch along an outer `axis`: where runs are short and far apart, one that is a few runs ahead."""
+    found = []
+    distant = _streams(kernel.nodes, axis, UNCACHED_BYTES)
+    for stream in _streams([*kernel.nodes, *kernel.stores], axis, _CACHED_BYTES) if kernel.limit is None else ():
+        itemsize, length = stream.pointer.dtype.itemsize, max(hint(axis.extent), 1)
+        others = kernel.inner or [other for other in kernel.outer if other is not axis]
+        moving = [other for other in others if stride_along(stream.address, other) != 0]
+        if moving and length * itemsize <= _AHEAD_BYTES:
+            stride = stride_along(stream.address, moving[-1])
+            if stride is None or hint(stride) > 4 * length:
+                found.append(_rows_later(stream, moving[-1], _AHEAD_BYTES // (length * itemsize)))
+        elif stream in distant and not kernel.inner:
+            found.append(Stream(stream.pointer, stream.address + _AHEAD_BYTES // itemsize))
+    return found
