@@ -176,6 +176,28 @@ def test_convolution(name):
 
 
 @pytest.mark.parametrize(
+    ("x_shape", "filters", "padding"),
+    [((2, 80, 14, 13), 70, (1, 1)), ((1, 32, 9, 301), 32, (0, 2)), ((1, 1024, 16, 16), 40, (1, 1))],
+)
+@pytest.mark.parametrize("panel", [0, PANEL])
+def test_winograd_is_accurate_and_keeps_infinities_in_their_place(x_shape, filters, padding, panel):
+    form = Convolution((1, 1), padding, (1, 1), 1)
+    x, w = laid_out(random(*x_shape), CHANNELS_LAST), random(filters, x_shape[1], 3, 3)
+    x[0, 3, 5, 6] = np.inf
+    expected, _ = reference(form, x, w)
+    weight = in_panels(w.transpose(2, 3, 1, 0).reshape(1, -1, filters), panel) if panel else w
+    out = laid_out(blank(*expected.shape), CHANNELS_LAST)
+    kernel = kernel_of(form, [tile(0, x), tile(1, weight, w.shape, panel)], out)
+    assert "transform_taps" in split(kernel, TARGET.machine).linked["drive"][0]
+    run(TARGET, kernel, x, weight, out, threads=3)
+    finite = np.isfinite(expected)
+    assert (~finite).sum() == 9 * filters
+    np.testing.assert_array_equal(out[~finite], expected[~finite])
+    assert_close(out[finite], expected[finite], 1e-5)
+    assert np.linalg.norm(out[finite] - expected[finite]) < 2e-6 * np.linalg.norm(expected[finite])
+
+
+@pytest.mark.parametrize(
     ("queries", "keys", "size", "causal", "masked"),
     [
         (24, 24, 32, False, False),

@@ -42,11 +42,6 @@ class Geometry:
         return self.lanes * 3 // 4
 
     @property
-    def prefetches(self) -> int:
-        """The lines that a tile may ask for in one turn of its loop."""
-        return UNROLL if self.lanes == 16 else 1
-
-    @property
     def tiles(self) -> list[tuple[int, int]]:
         """Each (rows, vectors) that is compiled."""
         tall = [(TALL, vectors) for vectors in range(1, self.vectors + 1)]

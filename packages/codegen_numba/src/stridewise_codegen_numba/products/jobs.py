@@ -11,7 +11,7 @@ from stridewise_codegen_numba.machine import Machine
 from stridewise_codegen_numba.products import records
 from stridewise_codegen_numba.products.epilogue import make_epilogue, window_axes
 from stridewise_codegen_numba.products.geometry import LONGEST_COPIED_DEPTH, Geometry
-from stridewise_codegen_numba.products.placement import turning_pays
+from stridewise_codegen_numba.products.placement import transforming_pays, turning_pays
 from stridewise_codegen_numba.products.records import (
     AttentionJob,
     ConvolutionJob,
@@ -68,7 +68,8 @@ def split(kernel: Kernel, machine: Machine) -> Parts:
         case Attention() as form:
             return writer.parts("attention", writer.attention(form))
         case Convolution() as form:
-            return writer.parts("matmul", writer.convolution(form))
+            job = writer.convolution(form)
+            return writer.parts("winograd" if job.matmul.multiply_part else "matmul", job)
         case _:
             return writer.parts("matmul", writer.matmul())
 
@@ -117,8 +118,9 @@ class _Writer:
     def job(self, axes: Sequence[Axis], at: Sequence[Index]) -> Job:
         self.epilogue = make_epilogue(self.kernel, axes, at)
         return Job(
-            share=self.link("tiles", "share"),
+            share=self.link("threads", "share"),
             multiply=self.link("tiles", "multiply"),
+            aim=self.link("tiles", "aim"),
             copy=self.link("reading", "copy", self.dtype),
             pack=self.link("reading", "pack", self.dtype),
             dots=self.link("reading", "dots", self.dtype),
@@ -209,6 +211,9 @@ class _Writer:
                 gather_panels=self.link("convolution", "gather_panels"),
                 depth_unit=band * taps,
             )
+        filters_fit = weight.panel or (w_channel, w_down, w_across) == (9, 3, 1)
+        if filters_fit and x_channel == 1 and size == 4 and transforming_pays(form, weight.shape, grid):
+            matmul = replace(matmul, multiply_part=self.link("matmul", "multiply_part"))
         return ConvolutionJob(
             matmul,
             *(x_image * size, x_line * size),

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from stridewise_codegen_numba.machine import Machine
 from stridewise_codegen_numba.products.geometry import LARGEST_HEAD, LONGEST_COPIED_DEPTH, Geometry
-from stridewise_ir import Attention, Convolution, DType, Placement, Product, hint, stride_order
+from stridewise_ir import Attention, Convolution, DType, Index, Placement, Product, hint, stride_order
 
 _LIBRARY = Placement()
 _NATIVE_FEATURES = {DType.BFLOAT16: ("avx512bf16", "amx-bf16"), DType.FLOAT16: ("avx512fp16", "amx-fp16")}
 _LIBRARY_AT_PEAK = 384
 """With every size at least this, a library that is tuned for the processor has nothing left to lose."""
 _NARROWEST_GROUP = 8
+_MOST_TRANSFORMED_CHANNELS = 1024
 
 # In cycles for each element. A cycle does two vectors of multiply-adds.
 _COPY, _TRANSPOSE = 0.15, 0.3
@@ -78,3 +80,15 @@ def turning_pays(
         return multiplying + copying + _TRANSPOSE * rows * columns * turned
 
     return cycles(n, m, b_along_k, a_along_k, not result_along_m) < cycles(m, n, a_along_k, b_along_k, result_along_m)
+
+
+def transforming_pays(form: Convolution, filters: Sequence[Index], pixels: Sequence[Index]) -> bool:
+    """Whether Winograd's algorithm applies and saves work, for filters and a result of these shapes."""
+    count, channels, *taps = map(hint, filters)
+    images, height, width = map(hint, pixels)
+    if (taps, form.stride, form.dilation, form.groups) != ([3, 3], (1, 1), (1, 1), 1):
+        return False
+    tiles = images * math.ceil(height / 4) * math.ceil(width / 4)
+    # Transforming a filter takes about as long as using it for six tiles.
+    saves = 36 * (tiles + 6) < 9 * images * height * width
+    return saves and channels % 16 == 0 and 32 <= channels <= _MOST_TRANSFORMED_CHANNELS and count >= 32

@@ -87,8 +87,8 @@ def lasting_words(code: Code, count: int) -> Pointer:
 
 @primitive
 def allocate(code: Code) -> Value:
-    """The address of 2 MB that are never freed. In one huge page, their lines do not collide in the cache."""
-    start = Value(code, code.call("malloc", _WORD, _WORD(2 * _HUGE_PAGE)), int64, plain=True)
+    """The address of 4 MB that are never freed. Within a huge page, lines do not collide in the cache."""
+    start = Value(code, code.call("malloc", _WORD, _WORD(3 * _HUGE_PAGE)), int64, plain=True)
     start = (start + (_HUGE_PAGE - 1)) & -_HUGE_PAGE
     if "linux" in code.machine.triple:
         code.call("madvise", ir.IntType(32), start.llvm, _WORD(_HUGE_PAGE), ir.IntType(32)(_MADV_HUGEPAGE))
@@ -160,6 +160,8 @@ def tiles(block: Pointer, row: Value, begin: Value, end: Value, panel: Value, he
     depth, any_step, pace = _read(block, "block_depth", "depth_step", "ahead_pace")
     packed = height == TALL or vectors > geometry.vectors
     depth_step = 4 * lanes * max(vectors, geometry.vectors) if packed else any_step
+    prefetches = 1 if packed and lanes < 16 else UNROLL
+    pace = minimum(ceil_div(pace, code.constant(prefetches, int64)), 64)
     rows = _factor_rows(block, row, height, float32)
     first_sums = _read(block, "sums")[0] + row * _read(block, "sums_step")[0]
     next_panel, ahead = _Variable(panel), _Variable(*_read(block, "ahead"))
@@ -177,7 +179,7 @@ def tiles(block: Pointer, row: Value, begin: Value, end: Value, panel: Value, he
         whole = depth & -UNROLL
         with _loop(zero, whole, UNROLL) as k:
             for offset in range(UNROLL):
-                if offset % (UNROLL // geometry.prefetches) == 0:
+                if offset % (UNROLL // prefetches) == 0:
                     prefetch(floats(ahead.get()), 2)
                     ahead.set(ahead.get() + pace)
                 step(k + offset, line.get() + offset * depth_step)

@@ -32,6 +32,7 @@ class Job:
 
     share: Word
     multiply: Word
+    aim: Word
     copy: Word
     """`copy`, `pack` and `dots` read the operands' dtype."""
     pack: Word
@@ -80,9 +81,10 @@ class MatmulJob:
     """Functions that stand in for copying blocks of `left` and `right`, if those are not matrices."""
     depth_unit: Word = 1
     """Blocks of the depth are multiples of this."""
-    row_span: Word = 0
-    column_span: Word = 0
-    """The size of one thread's part, which the driver sets."""
+    multiply_part: Word = 0
+    """The direct sum, for a driver that has another way."""
+    part_breadth: Word = 0
+    """The size of a part across the way that its units run. The driver sets it."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,47 @@ class AttentionJob:
     causal: Word
     operand_size: Word
     query_span: Word = 0
-    next_task: Word = 0
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """What the threads of one launch have in common."""
+
+    function: Word
+    shared_job: Word
+    units: Word
+    workers: Word
+    counters: Word
+
+
+@dataclass(frozen=True)
+class Worker:
+    """What one thread has to itself."""
+
+    own_words: Word
+    """The epilogue's arguments, with the `window` among them."""
+    window: Word
+    memory: Word
+    held: Word
+    held_count: Word
+    """Which operand's block is still at the start of `memory`, or -1."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one part of a matmul is cut into blocks, and how those are read."""
+
+    dotted: Word
+    rows_lie: Word
+    panels_lie: Word
+    """Read where they lie, rather than copied."""
+    row_span: Word
+    column_span: Word
+    depth_span: Word
+    padded_depth: Word
+    width_planned: Word
+    step_planned: Word
+    """The `panel_width` and the `sums_step` of its blocks."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +202,10 @@ class Block:
     ahead_pace: Word
 
 
-_RECORDS = {kind.__name__: kind for kind in (Operand, Job, Window, MatmulJob, ConvolutionJob, AttentionJob, Block)}
+_RECORDS = {
+    kind.__name__: kind
+    for kind in (Operand, Job, Window, MatmulJob, ConvolutionJob, AttentionJob, Sharing, Worker, Plan, Block)
+}
 
 
 def length(kind: Any) -> int:

@@ -10,11 +10,12 @@ import jinja2
 
 from stridewise_codegen_numba.products import geometry as sizes
 from stridewise_codegen_numba.products.geometry import Geometry
-from stridewise_codegen_numba.products.records import FIELDS, Block, length
+from stridewise_codegen_numba.products.records import FIELDS, Block, Plan, length
 
 IMPORTS = """\
 from stridewise_codegen_numba.vectors import *
 from stridewise_codegen_numba.products.primitives import *
+from stridewise_codegen_numba.products.transforms import *
 """
 
 
@@ -45,8 +46,8 @@ def native_source(name: str, geometry: Geometry, element: str = "") -> str:
         "WIDEST": geometry.widest * geometry.lanes,
         "FEW": geometry.few,
         "PANEL_FLOATS": geometry.panel_floats,
-        "PREFETCHES": geometry.prefetches,
         "BLOCK_WORDS": length(Block),
+        "PLAN_WORDS": length(Plan),
         **{name: value for name, value in vars(sizes).items() if name.isupper()},
     }
     text = resources.files(__package__).joinpath("native", f"{name}.py.in").read_text()
