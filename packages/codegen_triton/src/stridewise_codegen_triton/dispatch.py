@@ -1,0 +1,84 @@
+"""The host's side of a kernel: a few lines of Python that pick a variant and size the launch."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from stridewise_ir import FloorDiv, Index, Launcher, Max, Min, Mod, Sum, Symbol, is_nonnegative, walk
+
+from .nest import VECTOR_BYTES, Nest
+from .source import parameter_names
+from .tiling import programs
+from .variants import Variant
+
+_NEVER = 2**31 - 1
+"""The first program of a batch's unused runs."""
+
+
+def write_dispatch(nest: Nest, variants: Sequence[Variant]) -> str:
+    """Source of `launch(context, *arguments)`, which calls one of `run0`, `run1`, ... with the number of programs."""
+    names = parameter_names(nest.kernel)
+    arguments = ", ".join(names.values())
+    lines = [f"def launch(context, {arguments}):"]
+    for number, variant in enumerate(variants):
+        tests = [f"{_host(size, names)} <= {limit}" for size, limit in variant.limits]
+        for values, unit in (variant.aligned, VECTOR_BYTES), (variant.multiples, nest.vector):
+            tests += [f"not ({' | '.join(names[x] for x in values)}) & {unit - 1}"] * bool(values)
+        call = f"return run{number}(context, {_host(programs(nest, variant.tiling), names)}, {arguments})"
+        lines += [f"    if {' and '.join(tests)}:", f"        {call}"] if tests else [f"    {call}"]
+    return "\n".join([*lines, ""])
+
+
+def _host(size: Index, names: dict[Any, str]) -> str:
+    texts: dict[Any, str] = {}
+
+    def text(part: Index) -> str:
+        return str(part) if isinstance(part, int) else texts[part]
+
+    for node in walk([size]):
+        match node:
+            case Symbol():
+                texts[node] = names[node]
+            case Sum():
+                products = ([str(n)] * (n != 1 or not atoms) + [text(a) for a in atoms] for atoms, n in node.terms)
+                texts[node] = f"({' + '.join(' * '.join(factors) for factors in products)})"
+            case FloorDiv() | Mod():
+                divisor = text(node.right) if is_nonnegative(node.right - 1) else f"({text(node.right)} or 1)"
+                texts[node] = f"({text(node.left)} {'%' if isinstance(node, Mod) else '//'} {divisor})"
+            case Min() | Max():
+                texts[node] = f"{type(node).__name__.lower()}({text(node.left)}, {text(node.right)})"
+    return text(size)
+
+
+def launcher(dispatch: str, runs: Sequence[Callable[..., Any]]) -> Launcher:
+    namespace: dict[str, Any] = {f"run{number}": run for number, run in enumerate(runs)}
+    exec(compile(dispatch, "<stridewise launch>", "exec"), namespace)
+    return namespace["launch"]  # type: ignore[no-any-return]
+
+
+def batched_launcher(dispatch: str, runs: Sequence[Callable[..., int]], width: int, capacity: int) -> Launcher:
+    """Runs that take the same variant share launches. Their table goes by value, so a CUDA graph keeps it."""
+
+    def note(variant: int, groups: list[list[Any]], *entry: float) -> None:
+        groups[variant].append(entry)
+
+    sort = launcher(dispatch, [partial(note, variant) for variant in range(len(runs))])
+    unused = (_NEVER,) + (0,) * width
+
+    def launch(context: Any, *arguments: float) -> int:
+        groups: list[list[Any]] = [[] for _ in runs]
+        for start in range(0, len(arguments), width):
+            sort(groups, *arguments[start : start + width])
+        faults = 0
+        for run, group in zip(runs, groups):
+            for start in range(0, len(group), capacity):
+                entries = group[start : start + capacity]
+                table: list[float] = []
+                first = 0
+                for count, *row in entries:
+                    table += first, *row
+                    first += count
+                faults |= run(context, first, *table, *unused * (capacity - len(entries)))
+        return faults
+
+    return launch

@@ -1,0 +1,83 @@
+"""How each scalar operator, constant and type is spelled in Triton."""
+
+import math
+
+from stridewise_ir import Apply, Const, DType, Expr, Node, Op, Store
+
+_INFIX = {
+    Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>",
+    Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!=", Op.DIV: "/", Op.APPROX_DIV: "/",
+}  # fmt: skip
+_FUNCTIONS = {
+    Op.WHERE: "tl.where", Op.FMA: "tl.fma", Op.ABS: "tl.abs", Op.SQRT: "tl.sqrt", Op.ROUND: "libdevice.rint",
+    Op.MINIMUM: "sw.minimum", Op.MAXIMUM: "sw.maximum", Op.LOGADDEXP: "sw.logaddexp",
+    Op.TRUNC_DIV: "sw.trunc_div",
+}  # fmt: skip
+_ROUNDED_FLOAT32 = {Op.DIV: "tl.div_rn", Op.SQRT: "tl.sqrt_rn"}
+_SHORT = (Op.EXP, Op.TANH, Op.ERF)
+_BITWISE = {Op.MINIMUM: Op.AND, Op.MAXIMUM: Op.OR}
+_SMALLEST_NORMAL = 2.0**-126
+
+
+def type_name(dtype: DType) -> str:
+    return "tl.int1" if dtype is DType.BOOL else f"tl.{dtype}"
+
+
+def filled(value: float, dtype: DType, shape: str = "[]") -> str:
+    """A constant with a type of its own."""
+    if dtype.is_half:
+        return f"{filled(value, DType.FLOAT32, shape)}.to({type_name(dtype)})"
+    if value == 0 and math.copysign(1, value) < 0:  # Triton drops this sign
+        bits = filled(1 << dtype.bits - 1, DType.UINT32, shape).replace("uint32", f"uint{dtype.bits}")
+        return f"{bits}.to({type_name(dtype)}, bitcast=True)"
+    return f"tl.full({shape}, {literal(value)}, {type_name(dtype)})"
+
+
+def literal(value: float) -> str:
+    return repr(value) if math.isfinite(value) else f'float("{value}")'
+
+
+def takes_literal(node: Apply, operand: Expr) -> bool:
+    """Whether Triton gives a bare Python number in this place the right type and value."""
+    if not isinstance(operand, Const) or not (_is_infix(node) or node.op in (Op.WHERE, Op.FMA)):
+        return False
+    if operand.dtype is DType.FLOAT32:
+        return operand.text == "0.0" or abs(operand.value) >= _SMALLEST_NORMAL
+    return operand.dtype in (DType.INT32, DType.INT64) and _is_infix(node) and abs(operand.value) < 1 << 31
+
+
+def _is_infix(node: Apply) -> bool:
+    return node.op in _INFIX and not (node.op is Op.DIV and node.dtype is DType.FLOAT32)
+
+
+def template(node: Apply, short: bool) -> tuple[str, bool]:
+    """A format for the operands, and whether it is made of operators, which bind loosely."""
+    op, source = node.op, node.args[-1].dtype
+    if op is Op.CAST:
+        return ("{} != 0", True) if node.dtype is DType.BOOL else (f"{{}}.to({type_name(node.dtype)})", False)
+    if op is Op.BITCAST:
+        return f"{{}}.to({type_name(node.dtype)}, bitcast=True)", False
+    if op is Op.NEG:
+        return ("{} * -1.0" if source.is_float else "-{}"), True  # Triton's minus is `0 - x`
+    if op is Op.NOT:
+        return ("~{}" if source.is_signed or source is DType.BOOL else f"{{}} ^ {source.highest}"), True
+    if source is DType.BOOL and op in _BITWISE:
+        return f"{{}} {_INFIX[_BITWISE[op]]} {{}}", True
+    if _is_infix(node):
+        return f"{{}} {_INFIX[op]} {{}}", True
+    function = _FUNCTIONS.get(op, f"libdevice.{op.label}")
+    if op is Op.FMOD and source.is_integer:
+        function = "sw.trunc_mod"
+    elif source is DType.FLOAT32:
+        function = f"sw.short_{op.label}" if short and op in _SHORT else _ROUNDED_FLOAT32.get(op, function)
+    return f"{function}({', '.join(['{}'] * op.arity)})", False
+
+
+def precise_nodes(nodes: list[Node], stores: tuple[Store, ...]) -> set[Node]:
+    """The values that reach memory or a decision without being rounded to 16 bits on the way."""
+    precise = {root for store in stores for root in store.roots if isinstance(root, Node)}
+    for node in reversed(nodes):
+        dtype = node.dtype if isinstance(node, Expr) else DType.INT64
+        if not dtype.is_half and (node in precise or dtype is not DType.FLOAT32):
+            precise.update(node.children)
+    return precise

@@ -1,0 +1,161 @@
+"""Writes one variant of a kernel as a Triton function."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from stridewise_ir import DType, Fault, Index, Kernel, Pointer, Reduce, Scalar, ceil_div, const
+
+from .nest import Form, Nest
+from .operators import filled
+from .sweeps import RowWriter
+from .values import Values
+from .variants import Variant
+
+_HEADER = """\
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import libdevice
+
+from stridewise_codegen_triton import language as sw
+
+"""
+_MOST_BATCHED_WORDS = 400
+_MOST_BATCHED_RUNS = 64
+_SIGNATURE_TYPES = {"bool": "u8", "bfloat": "bf", "float": "fp", "uint": "u", "int": "i"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A Triton function, and all that compiling and calling it takes."""
+
+    name: str
+    text: str
+    types: tuple[str, ...]
+    """Triton's name for the type of each argument of one run."""
+    aligned: tuple[int, ...]
+    """The arguments that are multiples of 16."""
+    warps: int
+    runs: int = 0
+    """If batched: the one parameter is a tuple of this many runs, each led by the number of its first program."""
+
+
+def parameter_names(kernel: Kernel) -> dict[Any, str]:
+    numbers = {x: f"{'c' if isinstance(x, Scalar) else 's'}{n}" for n, x in enumerate(kernel.numbers)}
+    return {**{pointer: str(pointer) for pointer in kernel.pointers}, **numbers}
+
+
+def write_source(nest: Nest, variant: Variant, faults: Fault) -> Source:
+    """`faults` are those that fail an assertion."""
+    kernel = nest.kernel
+    names = parameter_names(kernel)
+    values = Values(nest, variant, faults)
+    runs = min(max(_MOST_BATCHED_WORDS // (len(names) + 1), 1), _MOST_BATCHED_RUNS) if kernel.batched else 0
+    _begin(values, names, runs)
+    chunk = _locate(values)
+    writer = RowWriter(values)
+    if nest.is_pointwise:
+        writer.write_chunk(nest.stores, chunk)
+    else:
+        if not variant.tiling.loops:
+            writer.hold()
+        if nest.form is Form.CARRIED:
+            _carry(writer)
+        else:
+            writer.write_rows(nest.stores)
+    name = "triton_" + re.sub(r"[^A-Za-z0-9_]", "_", kernel.name)
+    head = f"@triton.jit\ndef {name}({'runs' if runs else ', '.join(names.values())}):"
+    leading = ("i64",) if runs else ()
+    types = leading + tuple(map(_signature_type, names))
+    aligned = tuple(len(leading) + kernel.pointers.index(pointer) for pointer in variant.aligned)
+    return Source(name, "\n".join([_HEADER, head, *values.lines, ""]), types, aligned, variant.tiling.warps, runs)
+
+
+def _signature_type(parameter: Any) -> str:
+    dtype = parameter.dtype if isinstance(parameter, Pointer | Scalar) else DType.INT64
+    name = re.sub("[a-z]+", lambda kind: _SIGNATURE_TYPES[kind[0]], str(dtype))
+    return f"*{name}" if isinstance(parameter, Pointer) else name
+
+
+def _begin(values: Values, names: dict[Any, str], runs: int) -> None:
+    variant, vector = values.variant, values.nest.vector
+    values.line("program = tl.program_id(0)" + ".to(tl.int64)" * (not variant.narrow))
+    if runs:
+        fields = ", ".join(["first", *names.values()])
+        values.line(f"{fields} = runs[0]")
+        with (
+            values.block(f"for run in tl.static_range(1, {runs})"),
+            values.block("if program >= runs[run][0].to(program.dtype)"),
+        ):
+            values.line(f"{fields} = runs[run]")
+        values.line("program -= first.to(program.dtype)")
+    for number in values.nest.kernel.numbers:
+        name = names[number]
+        values.define(number, name)
+        if not isinstance(number, Scalar) and variant.narrow:
+            values.line(f"{name} = {name}.to(tl.int32)")
+        if number in variant.multiples:
+            values.line(f"{name} = {name} // {vector} * {vector}  # shows Triton that it is a multiple")
+
+
+def _locate(values: Values) -> str | None:
+    """Split the program's number into its place on each axis. Returns its place along the columns."""
+    nest, tiling = values.nest, values.variant.tiling
+    counts: dict[str, Index] = {
+        "chunk": ceil_div(nest.columns.extent, tiling.width) if nest.is_pointwise else 1,
+        "tile": 1 if nest.form is Form.CARRIED else ceil_div(nest.rows.extent, tiling.rows),
+        **{f"block{axis.number}": axis.extent for axis in reversed(nest.grid)},
+    }
+    varying = [name for name, count in counts.items() if count not in (0, 1)]
+    for name in varying[:-1]:
+        count = values.operand(counts[name])
+        values.line(f"program, {name} = program // {count}, program % {count}")
+    for name in varying[-1:]:
+        values.line(f"{name} = program")
+    for axis in nest.grid:
+        name = f"block{axis.number}"
+        values.define(axis, name if name in varying else values.typed(0))
+    if nest.form is not Form.CARRIED:
+        start = "tile" if tiling.rows == 1 else f"tile * {tiling.rows}"
+        _name_rows(values, start if "tile" in varying else None)
+    return "chunk" if "chunk" in varying else None
+
+
+def _name_rows(values: Values, start: str | None) -> None:
+    nest, tiling = values.nest, values.variant.tiling
+    lanes = f"tl.arange(0, {tiling.rows})" + "[:, None]" * (tiling.width > 1)
+    if tiling.rows == 1:
+        row = start or values.typed(0)
+    else:
+        row = (f"{start} + " if start else "") + lanes + ".to(tl.int64)" * (not values.variant.narrow)
+    if nest.rows.extent != 1 or any(nest.rows in node.axes for node in nest.nodes):
+        values.line(f"row = {row}")
+    values.define(nest.rows, "row")
+    if tiling.rows > 1 and not (isinstance(nest.row_stop, int) and nest.row_stop % tiling.rows == 0):
+        values.row_mask = values.name("present", f"row < {values.text(nest.row_stop)}")
+
+
+def _carry(writer: RowWriter) -> None:
+    """Loop over a block of rows. Partial results stay in registers if the row does, and else in their targets."""
+    values, nest, tiling = writer.values, writer.nest, writer.tiling
+    totals = {s: s.value for s in nest.stores if isinstance(s.value, Reduce) and s.value.over == (nest.rows,)}
+    steps = {store: replace(store, value=node.body, combine=node.op) for store, node in totals.items()}
+    starts = {store: const(node.op.identity(node.dtype), node.dtype) for store, node in totals.items()}
+    places = [(s, piece) for s in totals for piece in (writer.held if nest.columns in s.axes else [None])]
+    if tiling.loops:
+        writer.write_rows([replace(store, value=start) for store, start in starts.items()])
+        values.line("tl.debug_barrier()")
+        places = []
+    for store, piece in places:
+        start = filled(starts[store].value, store.value.dtype, values.shape(piece))
+        writer.carried[steps[store], piece] = values.name("carried", start)
+    stop = values.text(nest.row_stop) if values.variant.narrow else values.typed(nest.row_stop)
+    with values.block(f"for first_row in range(0, {stop}, {tiling.rows})"):
+        _name_rows(values, "first_row")
+        writer.write_rows([*(store for store in nest.stores if nest.rows in store.axes), *steps.values()])
+    values.tile_rows = 1
+    for store, piece in places:
+        node = totals[store]
+        values.define(node, writer.fold(writer.carried[steps[store], piece], node.op, node.dtype, True), piece)
+        values.store(store, piece)
+    writer.write_rows([store for store in nest.stores if nest.rows not in store.axes and store not in totals])

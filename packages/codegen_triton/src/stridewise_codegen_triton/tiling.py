@@ -1,0 +1,188 @@
+"""Chooses tiles and warps from sizes alone, and lists the neighbours of that choice for autotuning."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from stridewise_ir import Index, Load, Reduce, Scan, ceil_div, product, value_range, volume
+
+from .nest import Form, Nest, roomy, typical
+
+WARP = 32
+LONGEST_HELD_ROW = 16384
+_MOST_HELD_VALUES = 49152
+_PROGRAMS_PER_MULTIPROCESSOR = 2
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The choices that affect only speed."""
+
+    rows: int
+    columns: tuple[int, ...]
+    """The widths of the pieces, all powers of two. Only a row that is held in registers has several."""
+    warps: int
+    loops: bool = False
+    """Each sweep is a loop over the row, which is read again."""
+    peels: bool = False
+    """Take the elements before and after the aligned part of a row apart, so that the rest loads as vectors."""
+
+    @property
+    def width(self) -> int:
+        return sum(self.columns)
+
+
+def power_above(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def _clamp(n: int, low: int, high: int) -> int:
+    return max(low, min(n, high))
+
+
+def programs(nest: Nest, tiling: Tiling) -> Index:
+    """The size of the launch."""
+    down = 1 if nest.form is Form.CARRIED else ceil_div(nest.rows.extent, tiling.rows)
+    across = ceil_div(nest.columns.extent, tiling.width) if nest.is_pointwise else 1
+    return product([volume(nest.grid), down, across])
+
+
+def choose_tiling(nest: Nest, multiprocessors: int, may_hold: bool, ragged: bool) -> Tiling:
+    """`may_hold` allows a bet that rows are no longer than now. `ragged` rows have unaligned ends."""
+    enough = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
+    if nest.form is Form.ORDERED:
+        rows = min(power_above(roomy(nest.rows.extent)), WARP)
+        return Tiling(rows, (1,), 1, loops=True)
+    if nest.form is Form.TRANSPOSED:
+        return _transposed(nest, enough)
+    if nest.form is Form.POINTWISE:
+        return _pointwise(nest, enough, ragged)
+    longest = value_range(nest.columns.extent)[1]
+    length = int(longest) if longest <= 2 * typical(nest.columns.extent) else None
+    if length is None and may_hold:
+        length = power_above(typical(nest.columns.extent))
+    if nest.form is Form.COLUMNS:
+        return _columns(nest, enough, length)
+    if not nest.streams and nest.form is Form.ROWS and typical(nest.columns.extent) >= 256:
+        return _all_pairs(nest, enough)
+    peels = ragged and nest.form is Form.ROWS and not any(isinstance(node, Scan) for node in nest.nodes)
+    if length is not None and length <= LONGEST_HELD_ROW and length * _held(nest) <= _MOST_HELD_VALUES:
+        return _held_rows(nest, enough, length, peels)
+    width = _clamp(power_above(typical(nest.columns.extent)), 256, 4096 if _held(nest) < 3 else 2048)
+    return Tiling(1, (width,), _clamp(width // 512, 1, 8), loops=True, peels=peels)
+
+
+def _held(nest: Nest) -> int:
+    """About how many values of each element are alive at once."""
+    loads = sum(isinstance(node, Load) and {nest.rows, nest.columns} <= node.axes for node in nest.nodes)
+    carried = sum(isinstance(node, Reduce) and node.over == (nest.rows,) for node in nest.nodes)
+    return _clamp(loads + carried, 1, 6)
+
+
+def _elements(nest: Nest) -> int:
+    return typical(volume(nest.grid)) * roomy(nest.rows.extent) * roomy(nest.columns.extent)
+
+
+def _block(nest: Nest, enough: int, most: int) -> int:
+    """Elements to a program: fewer than `most` where that is needed to occupy the chip."""
+    return _clamp(power_above(_elements(nest) // enough + 1) // 2, 128, most)
+
+
+def _snug(extent: int, most: int) -> int:
+    """The widest power of two that covers `extent` with few idle lanes."""
+    width = min(power_above(extent), most)
+    while width > WARP and -extent % width > extent // 8:
+        width //= 2
+    return width
+
+
+def _pointwise(nest: Nest, enough: int, ragged: bool) -> Tiling:
+    vectors = 2 if len(nest.streams) <= 3 else 1
+    block = _block(nest, enough, 4 * WARP * min(nest.vector, 8) * vectors)
+    rows, length = power_above(roomy(nest.rows.extent)), nest.columns.extent
+    if rows == 1:
+        width = min(power_above(roomy(length)), block)
+    else:
+        # Values that depend on the column alone are computed once for the rows of a thread.
+        shared = any(nest.columns in access.axes for access in nest.accesses if access not in nest.streams)
+        width = _snug(typical(length), max(block // vectors, WARP) if shared else block)
+    rows = min(rows, block // width)
+    return Tiling(rows, (width,), _clamp(rows * width // 64, 1, 4), peels=ragged and width >= 128)
+
+
+def _transposed(nest: Nest, enough: int) -> Tiling:
+    block = max(_block(nest, enough, 4096), 1024)
+    rows, width = (power_above(roomy(axis.extent)) for axis in (nest.rows, nest.columns))
+    rows = min(rows, max(block // width, 64 if block > 1024 else 32))
+    width = min(width, block // rows)
+    return Tiling(rows, (width,), _clamp(rows * width // 512, 1, 8))
+
+
+def _columns(nest: Nest, enough: int, length: int | None) -> Tiling:
+    count = roomy(nest.rows.extent)
+    rows = min(power_above(count), 1024)
+    depth = power_above(typical(nest.columns.extent))
+    while rows > 32 and typical(volume(nest.grid)) * count < 2 * enough * rows and rows * depth > 256:
+        rows //= 2
+    if depth >= 64:
+        rows = min(rows, 16 * nest.vector)
+    width = min(depth, max(256 * min(nest.vector, 8) // rows, 1))
+    loops = length is None or length > width
+    return Tiling(rows, (width,), _clamp(rows * width // 128, 1, 4), loops=loops)
+
+
+def _all_pairs(nest: Nest, enough: int) -> Tiling:
+    """Nothing is read for each pair of row and column, so a thread uses what it loads for many rows."""
+    rows = _clamp(power_above(roomy(nest.rows.extent) // (4 * enough)), 1, 16)
+    return Tiling(rows, (256,), 4, loops=True)
+
+
+def _held_rows(nest: Nest, enough: int, length: int, peels: bool) -> Tiling:
+    count = roomy(nest.rows.extent)
+    per_thread = 32 if _held(nest) == 1 else 16
+    if nest.form is Form.ROWS and count * typical(volume(nest.grid)) < 2 * enough:
+        per_thread = 8  # few rows: what counts is how soon one is done
+    if length <= 256:
+        width = power_above(length)
+        rows = min(power_above(count), max(_block(nest, enough, 2048) // width, 1))
+        return Tiling(rows, (width,), _clamp(rows * width // 256, 1, 4))
+    warps = _clamp(power_above(length // (WARP * per_thread)), 1, 32)
+    aligned = length - length % nest.vector if peels else length
+    return Tiling(1, pieces(aligned, 2 * WARP * warps), warps, peels=peels)
+
+
+def pieces(length: int, least: int) -> tuple[int, ...]:
+    """At most three powers of two that cover `length` with few idle lanes."""
+    found: list[int] = []
+    left = length
+    while left > 0:
+        width = max(power_above(left), least)
+        if len(found) < 2 and width > least and width - left > length // 8:
+            width //= 2
+        found.append(width)
+        left -= width
+    return tuple(found)
+
+
+def neighbours(nest: Nest, tiling: Tiling) -> list[Tiling]:
+    """The tilings worth timing, with `tiling` first. All are right wherever `tiling` is."""
+    found = dict.fromkeys([tiling, *_neighbours(nest, tiling)])
+    return [other for other in found if other == tiling or _is_sensible(nest, other)]
+
+
+def _neighbours(nest: Nest, tiling: Tiling) -> Iterator[Tiling]:
+    if nest.form is Form.ORDERED:
+        return
+    shapes = [tiling, replace(tiling, rows=2 * tiling.rows), replace(tiling, rows=tiling.rows // 2)]
+    if tiling.loops or nest.is_pointwise:
+        rows, width = tiling.rows, tiling.width
+        resized = [(rows, 2 * width), (rows, width // 2), (2 * rows, width // 2), (rows // 2, 2 * width)]
+        shapes += [replace(tiling, rows=rows, columns=(width,)) for rows, width in resized]
+    for shape in shapes:
+        yield from (replace(shape, warps=warps) for warps in (tiling.warps // 2, tiling.warps, 2 * tiling.warps))
+
+
+def _is_sensible(nest: Nest, tiling: Tiling) -> bool:
+    if not 1 <= tiling.warps <= 32 or tiling.rows > power_above(roomy(nest.rows.extent)):
+        return False
+    fits = not tiling.peels or min(tiling.columns) >= nest.vector
+    return fits and 1 <= tiling.rows * tiling.width / (WARP * tiling.warps) <= 64

@@ -1,0 +1,289 @@
+"""Writes the statements that compute expressions and addresses on a tile."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from stridewise_ir import (
+    Apply,
+    Axis,
+    Const,
+    DType,
+    Expr,
+    Fault,
+    FloorDiv,
+    Index,
+    IndexValue,
+    Indirect,
+    Load,
+    Max,
+    Min,
+    Mod,
+    Node,
+    NonNegative,
+    Op,
+    Require,
+    Store,
+    Sum,
+    Symbolic,
+    is_nonnegative,
+    product,
+    roots_of,
+    stride_along,
+    terms,
+    total,
+    walk,
+)
+
+from .nest import Nest, is_atomic
+from .operators import filled, literal, precise_nodes, takes_literal, template
+from .variants import Variant, is_multiple
+
+_LONGEST_INLINE = 48
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Some columns of the tile. `mask` tells those that exist, and is None if all do."""
+
+    width: int
+    mask: str | None
+    lanes: str | None = None
+    """In the aligned part of a peeled row: the column, counted from the start of that part."""
+
+
+class Values:
+    """The lines of a function's body, and what is already computed at the end of them.
+
+    A value that depends on the columns is computed once for each piece, and any other once for the tile.
+    """
+
+    def __init__(self, nest: Nest, variant: Variant, faults: Fault) -> None:
+        self.nest = nest
+        self.variant = variant
+        self.lines: list[str] = []
+        self.row_mask: str | None = None
+        self.tile_rows = variant.tiling.rows
+        self.index_type = "tl.int32" if variant.narrow else "tl.int64"
+        self._faults = faults
+        self._depth = 1
+        self._counts: Counter[str] = Counter()
+        self._texts: dict[tuple[Node, Piece | None], str] = {}
+        self._loose: set[str] = set()
+        self._uses = Counter([*(c for node in nest.nodes for c in node.children), *roots_of(nest.stores)])
+        self._precise = precise_nodes(nest.nodes, nest.stores)
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self._depth + text)
+
+    def name(self, prefix: str, text: str) -> str:
+        """Assign `text` to a new variable."""
+        name = f"{prefix}{self._counts[prefix]}"
+        self._counts[prefix] += 1
+        self.line(f"{name} = {text}")
+        return name
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        """A loop or a branch: what is computed inside is not known afterwards."""
+        known, row_mask = dict(self._texts), self.row_mask
+        self.line(f"{header}:")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self._texts, self.row_mask = known, row_mask
+
+    def _key(self, node: Node, piece: Piece | None) -> tuple[Node, Piece | None]:
+        return node, piece if self.nest.columns in node.axes else None
+
+    def define(self, node: Node, text: str, piece: Piece | None = None) -> None:
+        self._texts[self._key(node, piece)] = text
+
+    def missing(self, roots: Iterable[Any], piece: Piece | None) -> list[Node]:
+        """What `roots` still need, operands first."""
+
+        def is_known(node: Node) -> bool:
+            return self._key(node, piece) in self._texts
+
+        return [node for node in walk(roots, is_known) if not is_known(node)]
+
+    def text(self, root: Any, piece: Piece | None = None) -> str:
+        """Compute an expression or an index. Reductions and scans in it must be defined already."""
+        if isinstance(root, int):
+            return str(root)
+        if self._key(root, piece) not in self._texts:
+            for node in self.missing([root], piece):
+                self.define(node, self._compute(node, piece), piece)
+        return self._texts[self._key(root, piece)]
+
+    def operand(self, root: Any, piece: Piece | None = None) -> str:
+        text = self.text(root, piece)
+        return f"({text})" if text in self._loose else text
+
+    def typed(self, index: Index, piece: Piece | None = None) -> str:
+        """An index that is a Triton value even when it is constant."""
+        return f"tl.full([], {index}, {self.index_type})" if isinstance(index, int) else self.text(index, piece)
+
+    def shape(self, piece: Piece | None, rows: bool = True) -> str:
+        """The shape of the tile, or with no piece that of one value for each row."""
+        tiling = self.variant.tiling
+        sizes = [self.tile_rows if rows else 1] if tiling.rows > 1 else []
+        if tiling.width > 1 and (piece or sizes):
+            sizes.append(piece.width if piece else 1)
+        return str(sizes)
+
+    def spread(self, text: str, axes: frozenset[Axis], piece: Piece | None, rows: bool = True) -> str:
+        """A value that depends on `axes`, with an element for each position of the tile."""
+        lacks_rows = rows and self.tile_rows > 1 and self.nest.rows not in axes
+        lacks_columns = piece is not None and piece.width > 1 and self.nest.columns not in axes
+        return f"tl.broadcast_to({text}, {self.shape(piece, rows)})" if lacks_rows or lacks_columns else text
+
+    def mask(self, axes: Iterable[Axis], piece: Piece | None, extra: Expr | None = None) -> str | None:
+        """The lanes that exist along `axes`, and for which `extra` holds."""
+        parts = [
+            self.row_mask if self.nest.rows in axes else None,
+            piece.mask if piece and self.nest.columns in axes else None,
+            None if extra is None else self.operand(extra, piece),
+        ]
+        return " & ".join(filter(None, parts)) or None
+
+    def _compute(self, node: Node, piece: Piece | None) -> str:
+        match node:
+            case Const():
+                return filled(node.value, node.dtype)
+            case Load():
+                return self.name("x", self._load(node, node.axes, piece))
+            case Require():
+                return self._require(node, piece)
+            case Indirect():
+                return self.name("i", f"{self.operand(node.value, piece)}.to({self.index_type})")
+            case FloorDiv() | Mod() | Min() | Max():
+                return self.name("i", self._index_operation(node, piece))
+            case Sum():
+                text = self._sum(node, piece)
+                self._loose.add(text)
+                return text
+            case IndexValue():
+                text, loose = f"{self.operand(node.index, piece)}.to(tl.int64)", False
+            case NonNegative():
+                text, loose = self._comparison(node.index, piece), True
+            case Apply():
+                form, loose = template(node, node not in self._precise)
+                spell = self.operand if loose or form.startswith("{") else self.text
+                operands = [self._literal(node, x) or spell(x, piece) for x in node.args]
+                text = form.format(*operands)
+            case _:
+                raise TypeError(f"{node} has no value here")
+        if self._uses[node] > 1 or len(text) > _LONGEST_INLINE:
+            return self.name("v", text)
+        if loose:
+            self._loose.add(text)
+        return text
+
+    @staticmethod
+    def _literal(node: Apply, operand: Expr) -> str | None:
+        shifted = node.op in (Op.SHL, Op.SHR) and operand is node.args[0]
+        bare = isinstance(operand, Const) and takes_literal(node, operand) and not shifted
+        return literal(operand.value) if isinstance(operand, Const) and bare else None
+
+    def _sum(self, index: Index, piece: Piece | None) -> str:
+        """Scalars first and columns last, so that few additions are on whole tiles."""
+        nest = self.nest
+
+        def rank(term: tuple[tuple[Symbolic, ...], int]) -> tuple[bool, bool, bool]:
+            atoms = term[0]
+            return any(nest.columns in a.axes for a in atoms), any(nest.rows in a.axes for a in atoms), not atoms
+
+        parts = []
+        for atoms, factor in sorted(terms(index), key=rank):
+            factors = [str(abs(factor))] if abs(factor) != 1 or not atoms else []
+            factors += [self.operand(atom, piece) for atom in sorted(atoms, key=lambda atom: atom.varies)]
+            parts += ["-" if factor < 0 else "+", " * ".join(factors)]
+        return "-" * (parts[0] == "-") + " ".join(parts[1:])
+
+    def _index_operation(self, node: FloorDiv | Mod | Min | Max, piece: Piece | None) -> str:
+        if isinstance(node, Min | Max):
+            function = "tl.minimum" if isinstance(node, Min) else "tl.maximum"
+            return f"{function}({self.typed(node.left, piece)}, {self.typed(node.right, piece)})"
+        left, right = self.operand(node.left, piece), self.operand(node.right, piece)
+        if is_nonnegative(node.left):
+            return f"{left} {'%' if isinstance(node, Mod) else '//'} {right}"
+        quotient = f"sw.floor_div({self.typed(node.left, piece)}, {self.typed(node.right, piece)})"
+        return f"{left} - {right} * {quotient}" if isinstance(node, Mod) else quotient
+
+    def _comparison(self, index: Index, piece: Piece | None) -> str:
+        """`index >= 0` as `rising >= bound` or `rising < bound`, which Triton sees to be constant over a vector."""
+        for axis in (self.nest.columns, self.nest.rows):
+            moving = [(atoms, n) for atoms, n in terms(index) if any(axis in atom.axes for atom in atoms)]
+            if moving:
+                part = total(product([factor, *atoms]) for atoms, factor in moving)
+                if moving[-1][1] > 0:
+                    return f"{self.text(part, piece)} >= {self.text(part - index, piece)}"
+                return f"{self.text(-part, piece)} < {self.text(index - part + 1, piece)}"
+        return f"{self.text(index, piece)} >= 0"
+
+    def _require(self, node: Require, piece: Piece | None) -> str:
+        holds = self.name("holds", self.text(node.condition, piece))
+        if node.fault & self._faults:
+            lanes = self.mask(node.condition.axes, piece)
+            self.line(f'tl.device_assert({holds}{f" | ~({lanes})" if lanes else ""}, "{MESSAGES[node.fault]}")')
+        return self.name("v", f"tl.where({holds}, {self.text(node.value, piece)}, {filled(0, node.dtype)})")
+
+    def _address(self, access: Load | Store, piece: Piece | None) -> str:
+        pointer, address = access.source if isinstance(access, Load) else access.target, access.address
+        nest, variant = self.nest, self.variant
+        if piece and piece.lanes and stride_along(address, nest.columns) == 1:
+            start = address - nest.columns
+            if is_multiple(start - variant.phase, nest.vector, variant.multiples):
+                aligned = (start + nest.vector - 1) // nest.vector * nest.vector
+                return f"{pointer} + ({self.text(aligned, piece)} + {piece.lanes})"
+        return str(pointer) if address == 0 else f"{pointer} + {self.operand(address, piece)}"
+
+    def _load(self, node: Load, axes: frozenset[Axis], piece: Piece | None) -> str:
+        address, mask = self._address(node, piece), self.mask(axes, piece, node.mask)
+        if mask:
+            along = piece if self.nest.columns in axes else None
+            address = self.spread(address, _axes(node.address), along, self.nest.rows in axes)
+        loaded = f"tl.load({address}{f', {mask}' if mask else ''})"
+        return f"{loaded} != 0" if node.dtype is DType.BOOL else loaded
+
+    def store(self, store: Store, piece: Piece | None) -> None:
+        """Write a store, along the columns if there is a piece."""
+        nest, dtype = self.nest, store.value.dtype
+        rows = nest.rows in store.axes or store.scatters or nest.kernel.serial is None
+        address = self.spread(self._address(store, piece), _axes(store.address), piece, rows)
+        mask = self.mask((nest.rows, nest.columns) if rows else (nest.columns,), piece, store.mask)
+        masked = f", {mask}" if mask else ""
+        if store.combine is None:
+            value = self.operand(store.value, piece) if dtype is DType.BOOL else self.text(store.value, piece)
+        elif store.scatters and is_atomic(store):
+            value = self.spread(self.text(store.value, piece), store.value.axes, piece)
+            if dtype.is_float and store.combine is not Op.ADD:
+                everywhere = mask or filled(True, DType.BOOL)
+                self.line(f"sw.atomic_extreme({address}, {value}, {everywhere}, {store.combine is Op.MAXIMUM})")
+            else:
+                self.line(f'tl.atomic_{store.combine.label[:3]}({address}, {value}{masked}, sem="relaxed")')
+            return
+        else:
+            address = self.name("at", address)
+            old = self.name("x", f"tl.load({address}{masked})" + " != 0" * (dtype is DType.BOOL))
+            value = self.name("v", f"sw.{store.combine.label}({old}, {self.text(store.value, piece)})")
+            self.line("tl.debug_barrier()")
+        self.line(f"tl.store({address}, {value}{'.to(tl.uint8)' * (dtype is DType.BOOL)}{masked})")
+        if store.combine is not None:
+            self.line("tl.debug_barrier()")  # another thread may be the next to read it
+
+
+MESSAGES = {
+    Fault.INDEX: "index out of range",
+    Fault.ZERO_DIVISION: "integer division by zero",
+    Fault.VALUE: "a value is not allowed",
+}
+
+
+def _axes(index: Index) -> frozenset[Axis]:
+    return frozenset() if isinstance(index, int) else index.axes
