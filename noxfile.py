@@ -21,9 +21,7 @@ ROOT = Path(__file__).parent
 BUNDLE = nox.project.load_toml(ROOT / "pyproject.toml")
 # The longest sessions come first, so that the short ones fill the gaps.
 FOLDERS = ["frontend", "codegen_numba", "codegen_triton", "lowering", "decomp", "runtime", "schedule", "ir"]
-PROJECTS = {
-    name: nox.project.load_toml(ROOT / "packages" / name / "pyproject.toml")["project"] for name in FOLDERS
-}
+PROJECTS = {name: nox.project.load_toml(ROOT / "packages" / name / "pyproject.toml")["project"] for name in FOLDERS}
 FOLDER_OF = {project["name"]: name for name, project in PROJECTS.items()}
 
 
@@ -130,9 +128,7 @@ def packaging(session: nox.Session) -> None:
                 lend_torch(session, environment)
             session.run("pip", "--python", python, "install", "--no-compile", *what, silent=True)
             cache = {"STRIDEWISE_CACHE_DIR": str(environment / "cache")}
-            session.run(
-                python, ROOT / "tools/run_markdown.py", source / "README.md", env=cache, external=True
-            )
+            session.run(python, ROOT / "tools/run_markdown.py", source / "README.md", env=cache, external=True)
             shutil.rmtree(environment)
 
         wheels = {name: build(ROOT / "packages" / name) for name in FOLDERS}
@@ -209,9 +205,7 @@ def fuzz(session: nox.Session) -> None:
     install_bundle(session)
     if not session.posargs:
         properties = "packages/ir", "tests/test_scalar_operators.py"
-        pytest(
-            session, *properties, "-m", "slow or not slow", "--hypothesis-profile=long", "--numprocesses=auto"
-        )
+        pytest(session, *properties, "-m", "slow or not slow", "--hypothesis-profile=long", "--numprocesses=auto")
     session.run("python", "-m", "fuzz", *session.posargs)
 
 

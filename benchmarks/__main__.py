@@ -27,12 +27,8 @@ def parse_arguments() -> argparse.Namespace:
         "--only", nargs="+", metavar="WORKLOAD", help="time these workloads, and keep the others' results"
     )
     parser.add_argument("--jobs", type=int, default=1, help="how many workloads compile side by side")
-    parser.add_argument(
-        "--results", type=Path, default=ROOT / "benchmarks/results", help="the folder of results"
-    )
-    parser.add_argument(
-        "--render", action="store_true", help="time nothing, and write the manual from the results"
-    )
+    parser.add_argument("--results", type=Path, default=ROOT / "benchmarks/results", help="the folder of results")
+    parser.add_argument("--render", action="store_true", help="time nothing, and write the manual from the results")
     parser.add_argument("--no-render", action="store_true", help="leave the manual as it is")
     arguments = parser.parse_args()
     workloads = {name for study in studies("cpu").values() for name in study.workloads}

@@ -39,8 +39,7 @@ def steady_rows(study: Study, device: str, jobs: int) -> Iterator[Row]:
         with contextlib.ExitStack() as stack:
             children = {name: stack.enter_context(new_process()) for name in study.workloads[first:][:jobs]}
             prepared = {
-                name: child.submit(_prepare, name, study.contenders, device)
-                for name, child in children.items()
+                name: child.submit(_prepare, name, study.contenders, device) for name, child in children.items()
             }
             wait(prepared.values())
             for name, child in children.items():
@@ -58,9 +57,7 @@ def start_up_rows(study: Study, device: str) -> Iterator[Row]:
             ):
                 for row in rows.values():
                     with new_process() as child:
-                        row[contender] = outcome(
-                            child.submit(seconds_to_first_result, workload, contender, device)
-                        )
+                        row[contender] = outcome(child.submit(seconds_to_first_result, workload, contender, device))
         for state, row in rows.items():
             errors = [value for value in row.values() if isinstance(value, BaseException)]
             yield f"{workload}, {state}", errors[0] if errors else row

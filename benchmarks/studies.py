@@ -40,14 +40,10 @@ def studies(device: str) -> dict[str, Study]:
     unpadded = "stridewise, no padding", "stridewise"
     return {
         "kernels": Study(list(KERNELS), [COPY, *usual], gains, "µs"),
-        "models": Study(
-            list(MODELS), usual + [name for pair in captured for name in pair], gains + captured, "ms"
-        ),
+        "models": Study(list(MODELS), usual + [name for pair in captured for name in pair], gains + captured, "ms"),
         "freezing": Study([name for name in MODELS if "train" not in name], frozen, [frozen], "ms"),
         "dynamic": Study([*KERNELS, "minilm_query", "bert_base"], dynamic, [dynamic], "µs"),
         "optimizer": Study(["adamw_step"], usual, gains, "µs"),
         "padding": Study(["rows_of_1001", "rows_of_50257"], unpadded, [unpadded], "µs"),
-        "start-up": Study(
-            ["minilm_query", "resnet50", "gpt2_train"], ["tracing alone", *usual[1:]], gains[1:], "s"
-        ),
+        "start-up": Study(["minilm_query", "resnet50", "gpt2_train"], ["tracing alone", *usual[1:]], gains[1:], "s"),
     }

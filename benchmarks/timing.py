@@ -40,9 +40,7 @@ def start(job: Job, contender: str) -> tuple[Callable, list[torch.Tensor]]:
     def train():
         output = function(*job.arguments)
         if not tangents:
-            tangents.append(
-                torch.arange(output.numel(), device=output.device).cos().view_as(output).to(output)
-            )
+            tangents.append(torch.arange(output.numel(), device=output.device).cos().view_as(output).to(output))
         return output, torch.autograd.grad(output, job.trained, tangents)
 
     step = train if job.trained else infer
@@ -85,9 +83,7 @@ class Race:
             seconds_per_step(self.steps[contender], 3, device)
         torch.cuda.empty_cache()
 
-    def check(
-        self, contender: str, results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]
-    ) -> None:
+    def check(self, contender: str, results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
         errors = [torch.dist(a.float(), b.float()).item() for a, b in zip(results, expected, strict=True)]
         error = math.hypot(*errors) / math.hypot(*(t.float().norm().item() for t in expected))
         if not error < LARGEST_ERROR[self.device]:

@@ -143,9 +143,7 @@ def index_across_slice(m):
 def norm_relu_pool(m):
     images = m.normal(m.either(2, 256), 112, 112, 64).permute(0, 3, 1, 2)
     arguments = images, m.normal(64), m.normal(64).square() + 0.5
-    return Job(
-        lambda x, mean, variance: F.max_pool2d(F.batch_norm(x, mean, variance).relu(), 3, 2, 1), arguments
-    )
+    return Job(lambda x, mean, variance: F.max_pool2d(F.batch_norm(x, mean, variance).relu(), 3, 2, 1), arguments)
 
 
 @among(KERNELS)
@@ -176,9 +174,7 @@ def tiny_chain(m):
 
 @among(KERNELS)
 def layer_norm_train(m):
-    return training(
-        lambda x, gain, bias: F.layer_norm(x, gain.shape, gain, bias), m.matrix(), m.vector(), m.vector()
-    )
+    return training(lambda x, gain, bias: F.layer_norm(x, gain.shape, gain, bias), m.matrix(), m.vector(), m.vector())
 
 
 @among(KERNELS)

@@ -18,9 +18,7 @@ prompt = tokenizer("The first thing to know about compilers is", return_tensors=
 
 def generate() -> tuple[str, float]:
     begin = time.perf_counter()
-    tokens = model.generate(
-        **prompt, min_new_tokens=TOKENS, max_new_tokens=TOKENS, do_sample=False, pad_token_id=0
-    )
+    tokens = model.generate(**prompt, min_new_tokens=TOKENS, max_new_tokens=TOKENS, do_sample=False, pad_token_id=0)
     return tokenizer.decode(tokens[0]), TOKENS / (time.perf_counter() - begin)
 
 

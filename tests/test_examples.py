@@ -13,9 +13,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 def python(*arguments, **environment):
     command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | environment, timeout=900
-    )
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=900)
     assert result.returncode == 0, result.stderr
     return result.stdout
 

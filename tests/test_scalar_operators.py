@@ -101,9 +101,7 @@ def special_values(dtype):
 def any_value(dtype):
     if dtype.is_floating_point:
         return st.floats(width=64 if dtype == torch.float64 else 32) | st.floats(-10, 10)
-    return (
-        st.booleans() if dtype == torch.bool else st.integers(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    )
+    return st.booleans() if dtype == torch.bool else st.integers(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 def operands(pairs, dtype, device):
@@ -125,9 +123,7 @@ def agrees(actual, expected, closeness, absolute):
     if not expected.is_floating_point():
         return actual == expected
     if closeness == "bits":
-        return ((actual == expected) & (actual.signbit() == expected.signbit())) | (
-            actual.isnan() & expected.isnan()
-        )
+        return ((actual == expected) & (actual.signbit() == expected.signbit())) | (actual.isnan() & expected.isnan())
     info = torch.finfo(expected.dtype)
     # 16-bit floats are computed in float32, so only their last rounding can differ.
     units = 0 if closeness == "value" else closeness if info.bits > 16 else 1
@@ -155,9 +151,7 @@ def test_operators_agree_with_eager(device, target, dtype, group):
         return {name: operator(a, b) for name, operator in operators.items()}
 
     torch._dynamo.reset()
-    compiled = (
-        torch.compile(apply_all, backend="stridewise", options={"target": target}) if operators else apply_all
-    )
+    compiled = torch.compile(apply_all, backend="stridewise", options={"target": target}) if operators else apply_all
 
     def compare(pairs):
         a, b = operands(pairs, dtype, device)

@@ -17,12 +17,7 @@ COMPILER = ["cc", "-O2", "-ffp-contract=off", "-shared", "-fPIC", "-xc", "-", "-
 
 
 def to_c(kernel: Kernel) -> str | None:
-    if (
-        kernel.inner
-        or kernel.head
-        or kernel.batched
-        or any(s.mask is not None or s.combine for s in kernel.stores)
-    ):
+    if kernel.inner or kernel.head or kernel.batched or any(s.mask is not None or s.combine for s in kernel.stores):
         return None
     names, body = {}, []
     for node in kernel.nodes:  # operands come first

@@ -151,6 +151,11 @@ def reductions(t):
     yield call(aten.isin.Scalar_Tensor, 1, x.round())
     if x.element_size() > 2:
         a, b = t(2, 3, 4), t(2, 5, 4)
+        yield call(aten._pdist_forward.default, t(5, 3).contiguous(), 1.5)
+        yield call(aten.logspace.default, -1, 2, 7, 3.0)
+        yield call(aten.logspace.Tensor_Scalar, t(), 2, 7)
+        yield call(aten.logspace.Scalar_Tensor, -1, t(), 7)
+        yield call(aten.logspace.Tensor_Tensor, t(), t(), 7)
         yield call(aten.trace.default, t(3, 4))
         yield call(aten._euclidean_dist.default, a, b)
         for order in (0.0, 0.5, 1.0, 2.0, 3.0, math.inf):
@@ -207,6 +212,8 @@ def rearrangements(t):
     yield call(aten._chunk_cat.default, [t(2, 5, 3), t(2, 4)], 1, 2)
     yield call(aten.masked_scatter.default, x, t(4, 1, 6) > 0, t(8, 7))
     yield call(aten.masked_scatter_backward.default, x, t(4, 1, 6) > 0, [8, 7])
+    for size in (5, 60):
+        yield call(aten.nonzero_static.default, x.round(), size=size, fill_value=-2)
     repeats = t.indices(3, 6)
     yield call(aten.repeat_interleave.Tensor, repeats, output_size=int(repeats.sum()))
     for training in (True, False):

@@ -82,7 +82,15 @@ def strides(x):
 def test_every_entry_has_a_sample():
     t = Maker(torch.clone, torch.float32)
     sampled = {operator for family in [*FAMILIES, foreach] for operator, _, _ in family(t)}
-    assert TABLE.keys() - sampled == GPU_ONLY
+    assert TABLE.keys() - sampled - {aten.roll.default} == GPU_ONLY
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_roll_is_traced_with_eagers_strides(layout):
+    args = layout(torch.randn(3, 4, 2, 5)), [1, 2], [0, -1]
+    graph = traced(aten.roll.default, args, {}, "fake")
+    assert_like_eager(aten.roll.default, args, {}, graph(args[0]))
+    assert strides(graph.graph.output_node().all_input_nodes[0].meta["val"]) == strides(torch.roll(*args))
 
 
 def assert_like_eager(operator, args, kwargs, results):

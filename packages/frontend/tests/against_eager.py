@@ -72,7 +72,7 @@ def observe(function, arguments):
         "results after later calls": [t.detach() for t in outputs],
     }
     if ends := [t for t in outputs if t.requires_grad]:
-        tangents = [torch.arange(t.numel()).cos().view(t.shape).to(t) for t in ends]
+        tangents = [torch.empty_like(t).copy_(torch.arange(t.numel()).cos().view(t.shape)) for t in ends]
         starts = [t for t in inputs if t.requires_grad]
         seen["gradients"] = tensors_in(torch.autograd.grad(ends, starts, tangents, allow_unused=True))
     return seen
@@ -128,7 +128,8 @@ class Checker:
         compare(calls)
         if native:
             arguments = replicate(calls[0], self.device)
-            assert not work_left_to_aten(lambda: observe(compiled, arguments))
+            work = work_left_to_aten(lambda: observe(compiled, arguments))
+            assert not work, f"left to ATen: {work}"
         if refused and self.device == "cpu":  # on a GPU, a failed assertion ends the process's context
             exception, arguments = refused
             with pytest.raises((IndexError, RuntimeError)):

@@ -15,10 +15,11 @@ import warnings
 from collections import Counter
 
 import torch
-from against_eager import TOLERANCES, work_left_to_aten
 from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_leaves, tree_map_only
 from tqdm import tqdm
+
+from against_eager import TOLERANCES, work_left_to_aten
 
 UNINITIALISED = ("empty", "new_empty", "resize_")
 
@@ -113,9 +114,7 @@ def judge(entry, arguments):
         if not is_repeatable(entry.op, sample, arguments.device):
             continue
         try:
-            work |= compare(
-                entry.op, sample, "stridewise", dynamic=arguments.dynamic, options=arguments.options
-            )
+            work |= compare(entry.op, sample, "stridewise", dynamic=arguments.dynamic, options=arguments.options)
             verdict = "ATen" if work else "native"
         except Exception as error:
             if is_traceable(entry.op, sample, arguments.dynamic):
@@ -128,8 +127,7 @@ def chosen_entries(arguments):
     entries = {
         entry.full_name: entry
         for entry in common_methods_invocations.op_db
-        if arguments.dtype
-        in (entry.supported_backward_dtypes if arguments.grad else entry.supported_dtypes)(device)
+        if arguments.dtype in (entry.supported_backward_dtypes if arguments.grad else entry.supported_dtypes)(device)
         and not entry.name.startswith(UNINITIALISED)
     }
     if unknown := set(arguments.names) - entries.keys():

@@ -79,7 +79,7 @@ def test_an_index_is_checked_against_its_own_dimension(check):
 
 @pytest.mark.parametrize("position", [0, -1])
 def test_a_bad_index_is_reported_from_any_thread(check, position):
-    table, good = torch.randn(9, 64), torch.randint(9, (3000,))
+    table, good = torch.randn(9, 512), torch.randint(9, (300,))
     bad = good.clone()
     bad[position] = 1 << 40
     check(lambda table, i: table[i] + 1, (table, good), refused=(IndexError, (table, bad)))

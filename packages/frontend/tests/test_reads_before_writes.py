@@ -75,9 +75,7 @@ def transposed_in_memory(x: torch.Tensor) -> torch.Tensor:
     return x.mT.clone(memory_format=torch.contiguous_format).mT
 
 
-opaque_copy = torch.library.custom_op(
-    "stridewise_hazards::opaque_copy", transposed_in_memory, mutates_args=[]
-)
+opaque_copy = torch.library.custom_op("stridewise_hazards::opaque_copy", transposed_in_memory, mutates_args=[])
 opaque_copy.register_fake(transposed_in_memory)
 
 

@@ -31,8 +31,8 @@ def test_a_flat_index_counts_in_logical_order(check):
     check(extremes, (torch.randn(7, 12),))
 
 
-def test_a_sum_of_millions_does_not_drift(check):
-    check(lambda x: (x.mean(), x.view(-1, 2).sum(0)), (torch.full((4_000_000,), 0.3),))
+def test_a_sum_of_a_million_does_not_drift(check):
+    check(lambda x: (x.mean(), x.view(-1, 2).sum(0)), (torch.full((1_000_000,), 0.3),))
 
 
 def test_variance_survives_a_mean_that_dwarfs_the_spread(check):

@@ -58,9 +58,7 @@ class Wrapped(torch.Tensor):
     """A traceable subclass that hands each operator to the tensor that it holds."""
 
     def __new__(cls, held):
-        return cls._make_wrapper_subclass(
-            cls, held.shape, held.stride(), dtype=held.dtype, device=held.device
-        )
+        return cls._make_wrapper_subclass(cls, held.shape, held.stride(), dtype=held.dtype, device=held.device)
 
     def __init__(self, held):
         self.held = held
@@ -92,9 +90,7 @@ def test_assertions_survive_a_wrapper_subclass(check):
         return x.exp() * n
 
     x = Wrapped(torch.randn(8, 5))
-    check(
-        scale, (x, torch.tensor([3])), (x, torch.tensor([7])), refused=(RuntimeError, (x, torch.tensor([8])))
-    )
+    check(scale, (x, torch.tensor([3])), (x, torch.tensor([7])), refused=(RuntimeError, (x, torch.tensor([8]))))
 
 
 def test_jagged_to_padded_fills_the_missing_places(check):

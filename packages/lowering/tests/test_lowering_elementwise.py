@@ -3,8 +3,8 @@ import operator
 
 import pytest
 import torch
-from lowering_checks import check, run
 
+from lowering_checks import check, run
 from stridewise_lowering import lower
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]

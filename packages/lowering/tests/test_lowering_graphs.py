@@ -1,9 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from lowering_checks import calls, check, run
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from lowering_checks import calls, check, run
 from stridewise_ir import Assert, CompileError, Compute, Handle, Product, verify
 from stridewise_lowering import lower, lower_graph, lowered_operators, registry
 
@@ -57,6 +57,18 @@ def test_a_check_on_an_item_runs_before_the_kernel_that_relies_on_it():
     assert kinds.index(Assert) < kinds.index(Compute)
     with pytest.raises(RuntimeError, match=r"u\d+ <= 6.*7"):
         run(program, x, torch.tensor([7]))
+
+
+def test_a_row_chosen_by_an_item_is_checked():
+    def function(x, row):
+        n = row.item()
+        torch._check(n >= 0)
+        return x.select(0, n) * 2
+
+    x = torch.randn(4, 3)
+    program = check(function, x, torch.tensor([3]), dynamic=True)
+    with pytest.raises(RuntimeError, match="out of range"):
+        run(program, x, torch.tensor([4]))
 
 
 def test_a_size_that_tracing_replaced_is_still_checked():

@@ -1,8 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from lowering_checks import calls, check, run
 
+from lowering_checks import calls, check, run
 from stridewise_lowering import lower
 
 aten = torch.ops.aten

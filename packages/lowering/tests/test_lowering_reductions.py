@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+
 from lowering_checks import check
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from scheduled_by_hand import launch, vector
 
+from scheduled_by_hand import launch, vector
 from stridewise_ir import Bind, Buffer, Call, DType, Formula, Free, InterpreterTarget, Program, Scalar, Symbol
 from stridewise_runtime import build
 

@@ -5,9 +5,9 @@ import weakref
 
 import pytest
 import torch
-from scheduled_by_hand import CountingTarget, function_of, launch, vector
 from torch.testing import assert_close
 
+from scheduled_by_hand import CountingTarget, function_of, launch, vector
 from stridewise_ir import (
     Arena,
     Assert,

@@ -2,8 +2,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scheduled_by_hand import function_of, launch, vector
 
+from scheduled_by_hand import function_of, launch, vector
 from stridewise_ir import Program
 from stridewise_runtime.overlap import OverlapCheck, span_bytes
 

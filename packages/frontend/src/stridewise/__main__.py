@@ -23,7 +23,11 @@ def show_installation() -> None:
     for device in ["cpu", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]:
         name = DEFAULTS[device_type(device)]
         try:
-            rows[device] = f"{name}: {named_target(name, device, Options()).fingerprint}"
+            machine = getattr(named_target(name, device, Options()), "machine", None)
+            if device == "cpu" and machine:
+                rows[device] = f"{name}, for {machine.cpu} with {8 * machine.vector_bytes}-bit vectors"
+            else:
+                rows[device] = f"{name}, for {torch.cuda.get_device_name(device)}"
         except ModuleNotFoundError as error:
             rows[device] = str(error)
     rows["cache"] = str(store().folder)

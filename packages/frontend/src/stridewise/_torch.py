@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 import torch._dynamo
 import torch._functorch.config
-from torch._dynamo.utils import flatten_graph_inputs
+from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch._aot_autograd import autograd_cache as _cache
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
@@ -56,6 +56,7 @@ def aot_autograd(
     def compile_backward(graph: GraphModule, inputs: Sequence[Any]) -> Any:
         return untraced(untraced(compiler)(graph, inputs, role="backward", donated=donated))
 
+    counters["aot_autograd"]["total"] += 1  # by this, DDP knows to make the first call, which returns fake tensors
     return aot_module_simplified(
         graph,
         example_inputs,

@@ -86,7 +86,7 @@ def _parameters(target: Any) -> list[Any]:
 def named_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument of the schema, in its order."""
     return {
-        p.name: args[n] if n < len(args) else kwargs[p.name] if p.name in kwargs else p.default_value
+        p.name: args[n] if n < len(args) else kwargs.get(p.name, p.default_value)
         for n, p in enumerate(_parameters(target))
     }
 

@@ -22,7 +22,9 @@ _RESHAPES = {"aten::view.default", "aten::_unsafe_view.default"}
 def lower_call(draft: Draft, node: GraphNode, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str) -> Any:
     if "eager_input_vals" in node.meta or is_foreign(node.target):
         args, kwargs = with_needed_strides(draft, node, node.target, args, kwargs)
-    return call_operator(draft, node, node.target, args, kwargs, node.meta.get("val"), reason)
+    # The partitioner adds nodes that say nothing of their results, which are then handles.
+    traced = node.meta.get("val", object() if node.users else None)
+    return call_operator(draft, node, node.target, args, kwargs, traced, reason)
 
 
 def call_operator(
@@ -53,7 +55,7 @@ def call_operator(
         draft,
         node,
         function,
-        map_leaves(lambda x: _function_value(draft, x) if _torch.is_operator(x) else x, tuple(args)),
+        args,
         traced,
         aliases=owners([tuple(args), dict(kwargs)]) if shares else (),
         kwargs=dict(kwargs),
@@ -147,13 +149,6 @@ def _function(draft: Draft, target: Any) -> str | Handle:
     if _torch.is_operator(target) or _torch.is_higher_order(target):
         return "torch.ops." + _torch.operator_name(target).replace("::", ".")
     return "operator.getitem" if target is operator.getitem else draft.constant("function", target)
-
-
-def _function_value(draft: Draft, target: Any) -> Handle:
-    """An operator as an argument. It is looked up by name, since operators cannot be pickled."""
-    handle = Handle(draft.name("wrapped"))
-    draft.call("pkgutil.resolve_name", [_function(draft, target)], handle, reason="it finds an operator")
-    return handle
 
 
 def truth(draft: Draft, stem: str, value: Any) -> Any:

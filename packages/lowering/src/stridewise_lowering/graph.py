@@ -96,9 +96,8 @@ class _Walk:
             return scalars.assert_range(draft, args[0], least, kwargs.get("max"))
         if target in _ALREADY_GUARDED:
             return None
-        if scalars.is_number(node.meta.get("val")):
-            if (number := scalars.host_number(draft, node, args)) is not None:
-                return number
+        if (number := scalars.host_number(draft, node, args)) is not None:
+            return number
         try:
             return self.apply_rule(node, args, kwargs)
         except Unsupported as reason:
@@ -109,6 +108,8 @@ class _Walk:
         rule = rule_for(target) if _torch.is_operator(target) and not _torch.mutates(target) else None
         if rule is None and not _torch.is_view(target):
             raise Unsupported("it has no lowering rule")
+        if node.users and "val" not in node.meta:
+            raise Unsupported("tracing did not record its result")
         operands = list(leaves([args, kwargs]))
         results = [x for x in leaves(node.meta.get("val")) if x is not None]
         if any(isinstance(x, Handle | complex) for x in operands) or not all(map(draft.can_address, results)):

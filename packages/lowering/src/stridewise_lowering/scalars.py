@@ -9,7 +9,7 @@ from torch.fx import Node as GraphNode
 
 from stridewise_ir import DType, Formula, Scalar
 
-from ._torch import SYMBOLIC, is_nested_int
+from ._torch import SYMBOLIC, aten, is_nested_int
 from .draft import Draft
 
 _INFIX = {
@@ -30,8 +30,7 @@ _INFIX = {
     operator.ge: ">=",
 }
 _TEMPLATES: dict[Any, str] = {
-    **{function: f"({{0}}) {sign} ({{1}})" for function, sign in _INFIX.items() if sign == "**"},
-    **{function: f"{{0}} {sign} {{1}}" for function, sign in _INFIX.items() if sign != "**"},
+    **{function: f"{{0}} {sign} {{1}}" for function, sign in _INFIX.items()},
     operator.neg: "-{0}",
     operator.abs: "abs({0})",
     operator.not_: "not {0}",
@@ -62,8 +61,10 @@ def host_number(draft: Draft, node: GraphNode, args: tuple[Any, ...]) -> Any:
 
     Floats and truths follow the graph's own operations, which sympy would reorder or take for granted.
     """
-    traced = node.meta["val"]
-    if node.target is torch.ops.aten._local_scalar_dense.default:
+    traced = node.meta.get("val")
+    if not is_number(traced):
+        return None
+    if node.target is aten._local_scalar_dense.default:
         return _item(draft, node, args[0])
     if is_integer(traced):
         is_pure = not node.is_impure() and not node.meta.get("unbacked_bindings")

@@ -7,7 +7,7 @@ from torch.fx import Node as GraphNode
 
 from stridewise_ir import Formula, Index, View, exact_quotient, is_nonnegative, product, total
 
-from ._torch import expression, named_arguments, operator_name
+from ._torch import aten, expression, named_arguments, operator_name
 from .draft import Draft
 from .registry import Unsupported
 from .tensors import DTYPES
@@ -19,10 +19,18 @@ def lower_view(draft: Draft, node: GraphNode, args: tuple[Any, ...], kwargs: dic
         raise Unsupported("where it starts or ends depends on data")
     if operator_name(node.target) in ("aten::as_strided.default", "prims::as_strided.default"):
         return strided_view(draft, source, *list(named_arguments(node.target, args, kwargs).values())[1:])
+    if node.target is aten.select.int:
+        check_selection(draft, args[2], source.shape[args[1]])
     base = node.args[0].meta["val"]  # type: ignore[union-attr]
     if isinstance(traced, torch.Tensor):
         return _view_like(draft, source, base, traced)
     return [_view_like(draft, source, base, part) for part in traced]
+
+
+def check_selection(draft: Draft, index: Index, size: Index) -> None:
+    """Tracing takes for granted that an index which depends on data is in range."""
+    if not (is_nonnegative(size - 1 - index) and is_nonnegative(size + index)):
+        draft.check(Formula("-{1} <= {0} < {1}", (index, size)), "select(): the index is out of range")
 
 
 def _view_like(draft: Draft, source: View, base: torch.Tensor, traced: torch.Tensor) -> View:

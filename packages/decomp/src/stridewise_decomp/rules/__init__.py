@@ -2,6 +2,7 @@
 
 from stridewise_decomp.rules import (  # noqa: F401  (importing a module enters its decompositions)
     batch_norm,
+    creators,
     embeddings,
     foreach,
     losses,
@@ -10,6 +11,7 @@ from stridewise_decomp.rules import (  # noqa: F401  (importing a module enters 
     random,
     rearranging,
     reductions,
+    selections,
     softmax,
     transformer,
 )

@@ -1,18 +1,16 @@
 """Operators that only move elements: copies of views, the gradients of views, and shuffles."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from stridewise_decomp._torch import aten
-from stridewise_decomp.layouts import contiguous, format_of
+from stridewise_decomp._torch import aten, is_channels_last
+from stridewise_decomp.layouts import format_of
 from stridewise_decomp.registry import decomposes
-from stridewise_decomp.rules.common import cast, count_up_to, is_empty, require, widen
+from stridewise_decomp.rules.common import cast, widen
 
 _VIEWS = {
     aten.alias_copy.default: aten.alias.default,
@@ -107,6 +105,14 @@ def rot90(x: Tensor, turns: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     return x.flip(dims[1] if turns % 4 == 1 else dims[0]).transpose(*dims)
 
 
+@decomposes(aten.roll.default, cpu_layout=format_of(0))
+def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    """Only corrects the strides: on the CPU channels stay last. At a higher rank, the operator is kept."""
+    if not dims or x.device.type != "cpu" or not is_channels_last(x):
+        return NotImplemented
+    return x[None, None].roll(list(shifts), [dim % x.ndim + 2 for dim in dims])[0, 0]
+
+
 @decomposes(aten.pixel_shuffle.default)
 def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
     *batch, channels, height, width = x.shape
@@ -127,55 +133,8 @@ def channel_shuffle(x: Tensor, groups: int) -> Tensor:
     return x.view(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]).transpose(1, 2).reshape(x.shape)
 
 
-@decomposes(aten.affine_grid_generator.default)
-def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Tensor:
-    wide, space = widen(theta), size[2:]
-    columns = wide.view(size[0], *[1] * len(space), len(space), len(space) + 1).unbind(-1)
-    grid = columns[-1]
-    for axis, count in enumerate(reversed(space)):
-        at = torch.arange(count, dtype=wide.dtype, device=theta.device) * 2 - (count - 1)
-        at = at / (count - 1 if align_corners and count > 1 else count)
-        grid = grid + at.view(count, *[1] * (axis + 1)) * columns[axis]
-    return cast(grid, theta.dtype)
-
-
 @decomposes(aten._chunk_cat.default)
 def chunk_cat(tensors: Sequence[Tensor], dim: int, chunks: int) -> Tensor:
     dim %= tensors[0].ndim
     padded = (aten.constant_pad_nd(x, [0, 0] * (x.ndim - dim - 1) + [0, -x.shape[dim] % chunks]) for x in tensors)
     return torch.cat([x.reshape(*x.shape[:dim], chunks, -1) for x in padded], -1)
-
-
-def _rank_among(mask: Tensor, otherwise: int) -> Tensor:
-    """For each true element, how many come before it."""
-    return (mask.flatten().cumsum(0).view(mask.shape) - 1).masked_fill(~mask, otherwise)
-
-
-@decomposes(aten.masked_scatter.default, cpu_layout=contiguous)
-def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
-    if not statically_known_true(source.numel() > 0):
-        return NotImplemented
-    x, mask = torch.broadcast_tensors(x, mask)
-    return torch.where(mask, source.take(_rank_among(mask, 0)), x)
-
-
-@decomposes(aten.masked_scatter_backward.default, cpu_layout=contiguous)
-def masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Sequence[int]) -> Tensor:
-    grad, mask = torch.broadcast_tensors(grad, mask)
-    count = math.prod(sizes)  # what is not selected goes to one spare element after these
-    return grad.new_zeros(count + 1).index_put((_rank_among(mask, count),), grad)[:count].view(sizes).clone()
-
-
-@decomposes(aten.repeat_interleave.Tensor)
-def repeated_positions(repeats: Tensor, *, output_size: int | None = None) -> Any:
-    if output_size is None or is_empty(repeats):
-        return NotImplemented
-    ends = repeats.cumsum(0)
-    require(repeats >= 0, "repeats can not be negative")
-    require(ends[-1] == output_size, "output_size is not the sum of repeats")
-    return cast(count_up_to(ends, output_size), repeats.dtype)
-
-
-@decomposes(aten._efficientzerotensor.default, own_layout=True)
-def zeros_without_memory(size: Sequence[int], **settings: Any) -> Tensor:
-    return torch.zeros(size, **settings)

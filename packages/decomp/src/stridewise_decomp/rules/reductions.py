@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from stridewise_decomp._torch import aten
 from stridewise_decomp.layouts import contiguous
 from stridewise_decomp.registry import decomposes
-from stridewise_decomp.rules.common import cast, is_empty, widen
+from stridewise_decomp.rules.common import cast, count_up_to, is_empty, positions, widen
 
 Dims = list[int] | None
 
@@ -77,6 +77,18 @@ def distances(a: Tensor, b: Tensor, order: float, compute_mode: int | None) -> T
     if order == 2 and (compute_mode == 1 or (not compute_mode and (a.shape[-2] > 25 or b.shape[-2] > 25))):
         return euclidean_distances(a, b)
     return cast(_norm(_differences(a, b), order, [-1]), a.dtype)
+
+
+@decomposes(aten._pdist_forward.default)
+def distances_between_rows(x: Tensor, order: float = 2) -> Any:
+    if is_empty(x):
+        return NotImplemented
+    count = x.shape[0]
+    pairs, rows = count * (count - 1) // 2, positions(x[:, 0], 0)
+    starts = rows * (2 * count - 1 - rows) // 2  # where the pairs of each row with the later ones begin
+    first = count_up_to(starts, pairs) - 1
+    second = positions(first, 0) - starts.index_select(0, first) + first + 1
+    return cast(_norm(widen(x.index_select(0, first)) - x.index_select(0, second), order, [1]), x.dtype)
 
 
 @decomposes(aten._cdist_backward.default)

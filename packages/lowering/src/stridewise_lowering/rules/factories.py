@@ -15,7 +15,6 @@ from ..registry import Unsupported, lowers
     aten.clone.default,
     aten._to_copy.default,
     aten.lift_fresh_copy.default,
-    aten.alias_copy.default,
     prims.convert_element_type.default,
     prims.clone.default,
     "stridewise::restride",

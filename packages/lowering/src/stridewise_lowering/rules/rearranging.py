@@ -1,6 +1,6 @@
 """Operators that move elements to positions that follow from sizes alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -14,6 +14,8 @@ from stridewise_ir import (
     load,
     nonnegative,
     product,
+    stride_order,
+    total,
     unflatten,
     where,
     within,
@@ -71,14 +73,24 @@ def flip(b: Builder, x: View, dims: Sequence[int]) -> View:
 
 @lowers(aten.roll.default)
 def roll(b: Builder, x: View, shifts: Sequence[Index], dims: Sequence[int]) -> View:
+    by = [total(n for n, dim in zip(shifts, dims) if wrap_dim(dim, x) == d) for d in range(len(x.shape))]
+
     def element(at: At) -> Expr:
-        if not dims:
-            return load(x, unflatten((flatten(at, x.shape) - shifts[0]) % product(x.shape), x.shape))
-        for shift, dim in zip(shifts, dims):
-            at = put(at, wrap_dim(dim, x), (at[dim] - shift) % x.shape[dim])
-        return load(x, at)
+        if not dims or not at:
+            flat = flatten(at, x.shape)
+            return _wrapped(flat, shifts[0], product(x.shape), lambda i, mask: load(x, unflatten(i, x.shape), mask))
+        source = [(i - shift) % n for i, shift, n in zip(at, by, x.shape)]
+        last = stride_order(x.strides)[-1]
+        return _wrapped(at[last], by[last], x.shape[last], lambda i, mask: load(x, put(source, last, i), mask))
 
     return b.define(element)
+
+
+def _wrapped(position: Index, shift: Index, size: Index, fetch: Callable[[Index, Expr], Expr]) -> Expr:
+    """The element at `(position - shift) % size`, as two runs of neighbours that can be loaded as vectors."""
+    source = position - shift % size
+    is_late = nonnegative(source)
+    return where(is_late, fetch(source, is_late), fetch(source + size, ~is_late))
 
 
 @lowers(aten.repeat.default)

@@ -21,7 +21,7 @@ from stridewise_ir import (
 from .._torch import aten
 from ..builder import At, Builder, put, wrap_dim
 from ..registry import Unsupported, lowers
-from ..views import narrowed, strided_view
+from ..views import check_selection, narrowed, strided_view
 
 _SMALL_PART = 16
 """A piece that is this many times smaller than the whole is stored, rather than tested for at every element."""
@@ -81,8 +81,7 @@ def slice_scatter(
 def select_scatter(b: Builder, base: View, new: View, dim: int, index: Index) -> View:
     dim = wrap_dim(dim, base)
     size = base.shape[dim]
-    if not (is_nonnegative(size - 1 - index) and is_nonnegative(size + index)):
-        b.check("-{1} <= {0} < {1}", (index, size), "select_scatter(): the index is out of range")
+    check_selection(b.draft, index, size)
     index = _from_start(index, size)
     row = narrowed(b.results[0].whole, dim, index, 1)
     piece = View(row.buffer, new.shape, _without(row.strides, dim), row.offset, row.dtype)

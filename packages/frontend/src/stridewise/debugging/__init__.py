@@ -1,0 +1,1 @@
+"""Seeing into compiled graphs: `explain`, and the option `verify`."""

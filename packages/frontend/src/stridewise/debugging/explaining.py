@@ -1,0 +1,78 @@
+"""Compiles and runs a function once, and records what became of it."""
+
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from .. import _torch
+from ..entry import compile_traced
+from ..options import Options
+from ..pipeline import Boxed, Stages
+from .report import Graph, GraphBreak, Line, Report, describe_graph
+from .snapshot import Snapshot, restoring, tensors_in
+from .timing import bandwidth, device_of, time_steps
+
+
+def explain(
+    function: Callable[..., Any], /, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any
+) -> Report:
+    """Report the kernels of `function(*args, **kwargs)`, and of its backward pass if a result requires a gradient.
+
+    `options` are the backend's. Tensors, parameters, gradients and random state are left as they were.
+    """
+    if not callable(function):
+        raise TypeError(f"explain takes a function or a module, not {type(function).__name__}")
+    settings = Options.parse(None, options)
+    function = _torch.uncompiled(function)
+    graphs: list[Graph] = []
+    with restoring() as snapshot, _torch.fresh_dynamo() as breaks:
+        snapshot.keep(function, args, kwargs)
+        backend = partial(_observed_backend, settings, snapshot, graphs)
+        result = torch.compile(function, backend=backend, dynamic=False)(*args, **kwargs)
+        if not any(graph.role == "backward" for graph in graphs):  # a training step has run its own
+            _run_backward(result, snapshot)
+    name = getattr(function, "__qualname__", type(function).__name__)
+    return Report(name, tuple(graphs), tuple(dict.fromkeys(_graph_break(*each) for each in breaks)))
+
+
+def _observed_backend(
+    options: Options, snapshot: Snapshot, graphs: list[Graph], graph: GraphModule, inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    compiled = compile_traced(graph, inputs, options, partial(_measured, graphs))
+
+    def run(*args: Any) -> Any:
+        snapshot.keep(*args)  # globals, and whatever else only Dynamo could find
+        return compiled(*args)
+
+    return run
+
+
+def _measured(graphs: list[Graph], stages: Stages, compiled: Boxed) -> Boxed:
+    is_first = True
+
+    def run(args: list[Any]) -> Any:
+        nonlocal is_first
+        if is_first:
+            is_first = False
+            seconds = time_steps(stages, args)
+            graphs.append(describe_graph(stages, seconds, bandwidth(device_of(stages), torch.get_num_threads())))
+        return compiled(args)
+
+    return run
+
+
+def _run_backward(result: Any, snapshot: Snapshot) -> None:
+    outputs = [x for x in tensors_in(result) if x.grad_fn is not None]
+    inputs = [x for x in snapshot.tensors if x.requires_grad]
+    if outputs and inputs:
+        # The graph is kept because it may reach into the caller's own.
+        torch.autograd.grad(outputs, inputs, list(map(torch.ones_like, outputs)), retain_graph=True, allow_unused=True)
+
+
+def _graph_break(reason: str, stack: Sequence[traceback.FrameSummary]) -> GraphBreak:
+    lines = (Line(frame.filename, frame.lineno or 0, frame.line or "") for frame in stack[-1:])
+    return GraphBreak(next(lines, None), reason.strip())

@@ -1,0 +1,109 @@
+"""Remembers the user's tensors and random state, and puts them back."""
+
+import inspect
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .probes import has_storage
+
+
+class Snapshot:
+    def __init__(self, undo: ExitStack) -> None:
+        self._undo = undo
+        self._seen: dict[int, Any] = {}
+        self._storages: set[int] = set()
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [x for x in self._seen.values() if isinstance(x, Tensor)]
+
+    def keep(self, *roots: Any) -> None:
+        """Remember what can be reached from `roots`, unless it is remembered already."""
+        for value in _reachable(roots, self._seen):
+            if isinstance(value, Tensor):
+                self._keep_tensor(value)
+            elif isinstance(value, torch.Generator):
+                self._undo.callback(value.set_state, value.get_state())
+            elif isinstance(value, dict | list):
+                self._undo.callback(_restore_container, value, dict(value) if isinstance(value, dict) else list(value))
+
+    def _keep_tensor(self, tensor: Tensor) -> None:
+        if not tensor.is_inference():
+            self._undo.enter_context(_torch.unchanged_version(tensor))
+        if tensor.is_leaf:
+            self._undo.callback(setattr, tensor, "grad", tensor.grad)
+        if not has_storage(tensor):
+            self._undo.callback(_restore_values, tensor, tensor.detach().clone())
+            return
+        self._undo.callback(_restore_layout, tensor, tensor.data)
+        if (key := _torch.storage_key(tensor)) not in self._storages:
+            self._storages.add(key)
+            self._undo.callback(_restore_memory, tensor.untyped_storage(), tensor.untyped_storage().clone())
+
+
+@contextmanager
+def restoring() -> Iterator[Snapshot]:
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
+    with ExitStack() as undo, torch.random.fork_rng(gpus):
+        undo.callback(random.setstate, random.getstate())
+        yield Snapshot(undo)
+
+
+def tensors_in(*roots: Any) -> list[Tensor]:
+    return [x for x in _reachable(roots, {}) if isinstance(x, Tensor)]
+
+
+def _reachable(roots: tuple[Any, ...], seen: dict[int, Any]) -> Iterator[Any]:
+    pending = list(roots)
+    while pending:
+        if id(value := pending.pop()) not in seen:
+            seen[id(value)] = value
+            yield value
+            pending += _parts(value)
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, Tensor):
+        return [value.grad] if value.is_leaf else []
+    if isinstance(value, MethodType):
+        return [value.__self__]
+    if isinstance(value, FunctionType) and not value.__module__.startswith("torch."):
+        with suppress(ValueError):  # a variable of its closure is not bound yet
+            names = inspect.getclosurevars(value)
+            shared = (x for x in names.globals.values() if not isinstance(x, FunctionType))
+            return [*names.nonlocals.values(), *shared, value.__defaults__]
+    if isinstance(value, dict | list | tuple | set):
+        return list(value.values() if isinstance(value, dict) else value)
+    return [] if isinstance(value, type | ModuleType) else [getattr(value, "__dict__", None)]
+
+
+def _restore_container(container: Any, contents: Any) -> None:
+    """Undo `self.total = self.total + x`, and the growth of a cache. What holds no tensor is left as it is."""
+    now, before = (list(x.values()) if isinstance(x, dict) else x for x in (container, contents))
+    if list(map(id, now)) != list(map(id, before)) and tensors_in(now, before):
+        container.clear()
+        (container.update if isinstance(container, dict) else container.extend)(contents)
+
+
+def _restore_layout(tensor: Tensor, original: Tensor) -> None:
+    if not tensor.is_set_to(original):
+        tensor.data = original
+
+
+def _restore_values(tensor: Tensor, saved: Tensor) -> None:
+    if not tensor.is_meta:
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.copy_(saved)
+
+
+def _restore_memory(storage: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:
+    now, before = (torch.empty(0, dtype=torch.uint8, device=x.device).set_(x) for x in (storage, saved))
+    if not torch.equal(now[: len(before)], before):  # a write would dirty memory that is mapped from a file
+        now[: len(before)] = before

@@ -1,0 +1,105 @@
+import logging
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import stridewise.__main__
+from stridewise import targets
+from stridewise.options import Options
+from stridewise_ir import InterpreterTarget
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch._dynamo.reset()
+
+
+def first_result(**settings):
+    return torch.compile(lambda x: x.sin() + 1, backend="stridewise", **settings)(torch.zeros(3))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"mode": "fastest"}, "no mode 'fastest'. The modes are default, reduce-overhead, max-autotune"),
+        ({"options": {"frezing": True}}, "no option 'frezing'. The options are target, pad_strides, freezing"),
+        ({"options": {"freezing": "no"}}, "'freezing' is True or False"),
+        ({"options": {"target": "cuda"}}, "no target 'cuda'. The targets are interpreter, numba"),
+        ({"options": {"target": 3}}, "a target's name or its class"),
+    ],
+)
+def test_a_mistake_is_named_with_what_is_valid(settings, message):
+    with pytest.raises(RuntimeError, match=message):
+        first_result(**settings)
+
+
+def test_modes_and_inductors_names():
+    assert Options.parse("default") == Options()
+    assert Options.parse("reduce-overhead") == Options.parse(options={"triton.cudagraphs": True})
+    assert Options.parse("max-autotune-no-cudagraphs") == Options(max_autotune=True, cudagraphs=False)
+    assert Options.parse(options={"comprehensive_padding": False}) == Options(pad_strides=False)
+    assert_close(first_result(mode="max-autotune"), torch.ones(3))
+
+
+def test_a_class_serves_as_a_target():
+    compiled = []
+
+    class Mine(InterpreterTarget):
+        def compile(self, kernels):
+            compiled.extend(kernels)
+            return super().compile(kernels)
+
+    assert_close(first_result(options={"target": Mine}), torch.ones(3))
+    assert len(compiled) == 1
+
+
+def test_a_missing_triton_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setitem(targets.installed(), "triton", SimpleNamespace(load=lambda: __import__("triton")))
+    with pytest.raises(ModuleNotFoundError, match=r"pip install 'stridewise\[gpu\]'"):
+        targets.targets_for(["cuda:7"], Options())
+
+
+@pytest.mark.parametrize(
+    ("stage", "text"),
+    [("graph", "aten.sin"), ("lowered", "sin("), ("scheduled", "free "), ("kernels", "def "), ("host", "def run")],
+)
+def test_logging_prints_a_stage_even_of_a_stored_graph(caplog, stage, text):
+    first_result()
+    torch._dynamo.reset()
+    with caplog.at_level(logging.DEBUG, f"stridewise.{stage}"):
+        first_result()
+    assert text in caplog.text
+
+
+def test_the_command_line_shows_the_installation_and_shows_and_clears_the_cache(monkeypatch, capsys, tmp_path):
+    def command(*arguments):
+        monkeypatch.setattr(sys, "argv", ["stridewise", *arguments])
+        stridewise.__main__.main()
+        return " ".join(capsys.readouterr().out.split())
+
+    monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path))
+    assert all(text in command() for text in ("torch 2.", "numba", "bit vectors", str(tmp_path)))
+    first_result(options={"target": "interpreter"})
+    assert "graphs 1 kernels 1" in command("cache")
+    assert "graphs 0 kernels 0" in command("cache", "clear")
+
+
+@torch.no_grad()
+def test_freezing_follows_new_weights_and_a_second_instance():
+    def network():
+        model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Linear(64, 40))
+        model[1].running_var.uniform_(1, 2)
+        return model.eval()
+
+    first, second, x = network(), network(), torch.randn(2, 3, 4, 4)
+    compiled = torch.compile(lambda model, x: model(x), backend="stridewise", options={"freezing": True})
+    assert_close(compiled(first, x), first(x))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_close(compiled(second, x), second(x))
+        first.load_state_dict(network().state_dict())
+        assert_close(compiled(first, x), first(x))

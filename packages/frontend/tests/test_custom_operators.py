@@ -1,0 +1,135 @@
+"""Operators that the compiler cannot see into get eager's arguments, in eager's order."""
+
+import pytest
+import torch
+
+from against_eager import trainable
+
+seen = []
+
+
+@torch.library.custom_op("stridewise_tests::strides_of", mutates_args=[])
+def strides_of(x: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(x.stride(), device=x.device)
+
+
+@torch.library.custom_op("stridewise_tests::flat_sum", mutates_args=[], tags=[torch.Tag.needs_contiguous_strides])
+def flat_sum(x: torch.Tensor) -> torch.Tensor:
+    return x.view(-1).cumsum(0)
+
+
+@torch.library.custom_op("stridewise_tests::accumulate", mutates_args=["totals", "count"])
+def accumulate(totals: list[torch.Tensor], count: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
+    for total in totals:
+        total.add_(x)
+    if count is not None:
+        count.add_(1)
+    return x * 2
+
+
+@torch.library.custom_op("stridewise_tests::positives", mutates_args=[])
+def positives(x: torch.Tensor) -> torch.Tensor:
+    return x[x > 0]
+
+
+@torch.library.custom_op("stridewise_tests::record", mutates_args=[])
+def record(x: torch.Tensor, label: str) -> None:
+    seen.append((label, x))
+
+
+@torch.library.custom_op("stridewise_tests::cube", mutates_args=[])
+def cube(x: torch.Tensor) -> torch.Tensor:
+    return x**3
+
+
+strides_of.register_fake(lambda x: x.new_empty(x.ndim, dtype=torch.int64))
+flat_sum.register_fake(lambda x: x.new_empty(x.numel()))
+accumulate.register_fake(lambda totals, count, x: torch.empty_like(x))
+positives.register_fake(lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size()))
+record.register_fake(lambda x, label: None)
+record.register_effect(torch._library.effects.EffectType.ORDERED)
+cube.register_fake(torch.empty_like)
+cube.register_autograd(
+    lambda context, grad: 3 * grad * context.saved_tensors[0] ** 2,
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+def test_an_operator_sees_eagers_strides(check):
+    def function(x):
+        return strides_of(x.t() + 1), strides_of((x * 2)[:, ::2]), strides_of(x.t().softmax(0))
+
+    check(function, (torch.randn(4, 1001),), native=False)
+
+
+def test_an_operator_that_asks_for_contiguous_strides_gets_them(check):
+    x = torch.randn(3, 4, device=check.device)
+    torch.testing.assert_close(check.compile(lambda x: flat_sum(x.t() + 1))(x), flat_sum((x.t() + 1).contiguous()))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_mutating_operator_writes_views_of_inputs_and_of_intermediates(check, dynamic):
+    def function(state, count, x):
+        scratch = state * 2
+        doubled = accumulate([state[1], scratch[2], scratch.t()[:, 0]], count, x)
+        return accumulate([scratch[1:]], None, doubled) + scratch
+
+    pool = torch.randn(30)
+    calls = [(pool[at : at + 12].view(3, 4), torch.zeros(()), torch.randn(4)) for at in (2, 15)]
+    check(function, *calls, dynamic=dynamic, native=False)
+
+
+def test_a_result_whose_size_depends_on_data(check):
+    check(lambda x: positives(x - 1).sqrt(), (torch.randn(20),), (torch.zeros(20),), native=False)
+
+
+def test_effects_keep_their_order_and_their_arguments(check):
+    def function(x):
+        record(x + 1, "first")
+        record(x * 3, "second")
+        return x - 1
+
+    seen.clear()
+    compiled = check.compile(function)
+    for value in 1.0, 2.0:
+        compiled(torch.full((2,), value, device=check.device))
+    assert [(label, x[0].item()) for label, x in seen] == [("first", 2), ("second", 3), ("first", 3), ("second", 6)]
+
+
+def test_an_operators_own_gradient(check):
+    check(lambda x: cube(x.sin()) + x, (trainable(5),), native=False)
+
+
+def test_an_operator_that_only_checks_still_raises(check):
+    refused = torch.linalg.LinAlgError, (torch.zeros(2, 2),)
+    check(lambda x: torch.linalg.inv(x * 2) + 1, (torch.eye(2) + 0.25,), native=False, refused=refused)
+
+
+def test_an_assertion_on_a_tensor(check):
+    def function(x):
+        torch._assert_async((x > 0).all(), "not all are positive")
+        return x.log()
+
+    check(function, (torch.rand(5) + 1,), refused=(RuntimeError, (torch.zeros(5),)))
+
+
+def test_complex_tensors_with_their_views_and_mutation(check):
+    def function(z, x):
+        z[1:].mul_(1j)
+        spectrum = torch.fft.fft2(x.t() * 2)
+        return z.conj().imag + 1, spectrum.abs() + 1, spectrum.flatten(), torch.view_as_complex(x + 1) * z
+
+    check(function, (torch.randn(3, dtype=torch.complex64), torch.randn(3, 2)), native=False)
+
+
+def test_an_input_with_a_lazy_sign(check):
+    z = torch.randn(4, dtype=torch.complex64, device=check.device).conj()
+    torch.testing.assert_close(check.compile(lambda x, z: (x + 1, z * 2))(z.imag, z), (z.imag + 1, z * 2))
+
+
+def test_float8_is_converted_by_aten_between_kernels(check):
+    def function(x):
+        narrow = (x * 2).to(torch.float8_e4m3fn)
+        return narrow.t().float() + 1, narrow.view(torch.uint8) + 1
+
+    check(function, (torch.randn(3, 4),), exact=True, native=False)

@@ -1,0 +1,233 @@
+"""A stale hit is a wrong result, so each ingredient of the key is changed in turn."""
+
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing import assert_close
+
+import stridewise
+from stridewise import caches, keys
+from stridewise_decomp import table
+from stridewise_ir import InterpreterTarget
+
+
+@pytest.fixture
+def start(monkeypatch, tmp_path, caplog):
+    """Compiles as a new process would, checks against eager, and says "hit", "miss" or "not stored"."""
+    monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path))
+    caplog.set_level(logging.INFO, "stridewise.cache")
+
+    def start(function, *calls, dynamic=None, **options):
+        torch._dynamo.reset()
+        caches._caches.cache_clear()
+        caplog.clear()
+        options = {"target": "interpreter"} | options
+        compiled = torch.compile(function, backend="stridewise", fullgraph=True, dynamic=dynamic, options=options)
+        for call in calls:
+            actual, expected = compiled(*call), function(*call)
+            assert_close(actual, expected, check_stride=True)
+            if expected.requires_grad:
+                assert_close(*(torch.autograd.grad(y.sum(), call[0]) for y in (actual, expected)))
+        said = (record.getMessage() for record in caplog.records if record.name == "stridewise.cache")
+        return ", ".join("not stored" if "not stored" in text else text.split()[0] for text in said)
+
+    return start
+
+
+def scaled(x, y):
+    return x * 2 + y
+
+
+def pair(*shape, **settings):
+    return torch.randn(shape, **settings), torch.randn(shape)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_hit_neither_traces_nor_compiles(start, monkeypatch, requires_grad):
+    call = pair(4, 4, requires_grad=requires_grad)
+    assert start(scaled, call) == "miss"
+    monkeypatch.delattr("stridewise.pipeline.lower_graph")
+    monkeypatch.delattr("torch._functorch.aot_autograd.create_aot_state")
+    assert start(scaled, call) == "hit"
+
+
+OTHER_CALLS = {
+    "graph": (lambda x, y: x * 2 - y, pair(4, 4)),
+    "number": (lambda x, y: x * 2.0000002 + y, pair(4, 4)),
+    "shape": (scaled, pair(4, 5)),
+    "strides": (scaled, (torch.randn(4, 4).t(), torch.randn(4, 4))),
+    "offset": (scaled, (torch.randn(5, 4)[1:], torch.randn(4, 4))),
+    "dtype": (scaled, pair(4, 4, dtype=torch.float64)),
+    "gradient": (scaled, pair(4, 4, requires_grad=True)),
+    "negation": (scaled, (torch._neg_view(torch.randn(4, 4)), torch.randn(4, 4))),
+    "aliasing": (scaled, (shared := torch.randn(4, 4), shared.detach())),
+}
+
+
+@pytest.mark.parametrize("ingredient", OTHER_CALLS)
+def test_the_graph_and_its_inputs_are_in_the_key(start, ingredient):
+    assert [start(scaled, pair(4, 4)), start(*OTHER_CALLS[ingredient])] == ["miss", "miss"]
+
+
+@contextlib.contextmanager
+def switched(setter, value, usual):
+    setter(value)
+    try:
+        yield
+    finally:
+        setter(usual)
+
+
+SWITCHES = {
+    "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
+    "grad mode": torch.no_grad,
+    "inference mode": torch.inference_mode,
+    "default dtype": lambda: switched(torch.set_default_dtype, torch.float64, torch.float32),
+    "determinism": lambda: switched(torch.use_deterministic_algorithms, True, False),
+    "precision": lambda: switched(torch.set_float32_matmul_precision, "high", "highest"),
+    "attention": lambda: sdpa_kernel(SDPBackend.MATH),
+    "partitioner": lambda: torch._functorch.config.patch(activation_memory_budget=0.5),
+}
+
+
+@pytest.mark.parametrize("ingredient", SWITCHES)
+def test_torchs_switches_are_in_the_key(start, ingredient):
+    call = pair(4, 4)
+    assert start(scaled, call) == "miss"
+    with SWITCHES[ingredient]():
+        assert [start(scaled, call), start(scaled, call)] == ["miss", "hit"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"pad_strides": False}, {"freezing": True}, {"fallback_random": True}, {"target": "numba"}], ids=str
+)
+def test_the_options_are_in_the_key(start, options):
+    assert [start(scaled, pair(4)), start(scaled, pair(4), **options)] == ["miss", "miss"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (InterpreterTarget, "fingerprint", "another processor, or another version of a target's library"),
+        (InterpreterTarget, "traits", replace(InterpreterTarget.traits, rows_to_fill=1)),
+        (keys, "source_digest", lambda: "edited"),
+        (torch.version, "git_version", "another build"),
+    ],
+)
+def test_the_machine_our_source_and_the_libraries_are_in_the_key(start, monkeypatch, owner, name, value):
+    assert start(scaled, pair(4)) == "miss"
+    monkeypatch.setattr(owner, name, value)
+    assert start(scaled, pair(4)) == "miss"
+
+
+def test_any_edit_changes_the_digest_of_the_source(tmp_path):
+    (tmp_path / "inner").mkdir()
+    digests = set()
+    for name, text in [("a.py", "1"), ("a.py", "2"), ("inner/b.py", ""), ("inner/c.py.in", "")]:
+        (tmp_path / name).write_text(text)
+        digests.add(caches.digest_of_folders([tmp_path]))
+    assert len(digests) == 4
+
+
+def test_constants_and_subgraphs_are_in_the_key(start):
+    def function(value, factor):
+        def branching(x):
+            return torch.cond(x.sum() > 0, lambda x: x * factor, lambda x: x.sin(), (x + constant(),))
+
+        constant = torch.compiler.assume_constant_result(lambda: torch.full((4,), value))
+        return branching
+
+    call = (torch.rand(4),)
+    settings = (1.0, 2), (3.0, 2), (1.0, 5), (1.0, 2)
+    assert [start(function(*setting), call) for setting in settings] == ["miss", "miss", "miss", "hit"]
+
+
+def test_a_hit_serves_other_sizes_and_restores_the_guards(start):
+    def function(x):
+        return x[:8] * 2  # tracing may guard on which is shorter
+
+    calls = [(torch.randn(n),) for n in (5, 20, 6, 30)]
+    cold = start(function, *calls, dynamic=True)
+    assert start(function, *reversed(calls), dynamic=True) == cold.replace("miss", "hit")
+
+
+def test_a_float_that_changes_is_not_stale(start):
+    def function(x, slope):
+        return F.leaky_relu(x, slope) * slope
+
+    x = torch.randn(9)
+    for slopes in (0.1, 0.2, 0.3), (0.4, 0.5, 0.2):
+        assert start(function, *((x, slope) for slope in slopes), dynamic=True)
+
+
+def test_users_code_is_never_taken_from_the_store(start, monkeypatch):
+    @torch.library.custom_op("warm_start_tests::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    twice.register_fake(torch.empty_like)
+    call = (torch.randn(4),)
+    assert start(lambda x: twice(x), call) == "not stored"
+    assert start(lambda x: allowed(x), call) == "not stored"
+    monkeypatch.setattr(table, "_USERS", {})
+    stridewise.register_decomposition(torch.ops.aten.square.default)(lambda x: x * x)
+    assert start(scaled, pair(4)) == "not stored"
+
+
+@torch.compiler.allow_in_graph
+def allowed(x):
+    return x + 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[: len(data) // 2], lambda data: data[:-9] + bytes([data[-9] ^ 4]) + data[-8:]],
+    ids=["emptied", "truncated", "flipped"],
+)
+def test_a_damaged_entry_is_a_miss_and_is_replaced(start, damage):
+    start(scaled, pair(4))
+    for entry in caches.store().entries():
+        entry.path.write_bytes(damage(entry.path.read_bytes()))
+    assert [start(scaled, pair(4)), start(scaled, pair(4))] == ["miss", "hit"]
+
+
+def test_a_cache_that_cannot_be_written_costs_one_warning(start, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path / "file"))
+    with pytest.warns(UserWarning, match="cannot write its cache") as caught:
+        start(scaled, pair(4), pair(5))
+    assert sum("cannot write" in str(warning.message) for warning in caught) == 1
+
+
+SCRIPT = """
+import os, sys, torch
+if sys.argv[1] == "killed":
+    os.replace = lambda *paths: os._exit(9)  # between writing an entry and publishing it
+if sys.argv[1] == "warm":
+    import stridewise_codegen_numba
+    stridewise_codegen_numba.NumbaTarget.prepare = stridewise_codegen_numba.NumbaTarget.compile = None
+x = torch.randn(5, 33, requires_grad=True)
+results = [f(x, 1) for f in (torch.compile(torch.softmax, backend="stridewise"), torch.softmax)]
+torch.testing.assert_close(*((y, torch.autograd.grad(y[:, 0].sum(), x)) for y in results))
+assert sys.argv[1] != "warm" or "numba" not in sys.modules
+"""
+
+
+def test_processes_that_race_or_are_killed_leave_a_cache_that_another_can_copy_and_use(tmp_path):
+    def process(role, folder):
+        script = tmp_path / f"{role}.py"  # with no guard for __main__
+        script.write_text(SCRIPT)
+        return subprocess.Popen([sys.executable, script, role], env=os.environ | {"STRIDEWISE_CACHE_DIR": str(folder)})
+
+    killed, racer = process("killed", tmp_path / "cache"), process("racing", tmp_path / "cache")
+    assert racer.wait() == 0
+    assert killed.wait() in (0, 9)  # 0 if the other had stored everything by then
+    assert process("warm", (tmp_path / "cache").rename(tmp_path / "moved")).wait() == 0
