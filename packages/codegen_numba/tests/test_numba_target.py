@@ -111,7 +111,7 @@ def job(statement, externals=()):
 
 def test_an_unresolved_symbol_is_an_error_at_loading():
     (code,) = workers.compile_all([job("call(defined_nowhere, args)", ("defined_nowhere",))])
-    with pytest.raises(RuntimeError, match="defined_nowhere|materialize"):
+    with pytest.raises(RuntimeError, match=r"defined_nowhere|materialize"):
         Library(code, ["launch"])
 
 

@@ -181,10 +181,7 @@ class Emitter:
             ]
 
         for node in needed:
-            if node in self.stashed:
-                term = self.value(self.stashed[node])
-            else:
-                term = self._compute(node, operands)
+            term = self.value(self.stashed[node]) if node in self.stashed else self._compute(node, operands)
             is_short = uses[node] == 1 and len(term.text) <= _LONGEST_INLINE
             if isinstance(node, Const) or (is_short and isinstance(node, Expr) and not isinstance(node, Scan)):
                 inline[node] = term
