@@ -26,7 +26,7 @@ from stridewise_ir import (
     View,
     require,
 )
-from stridewise_runtime import KernelCache, Stepper, Store, build, load
+from stridewise_runtime import KernelCache, Store, build, load
 
 x, y, z, t = (vector(name) for name in "xyzt")
 TWO_KERNELS = Program(
@@ -184,10 +184,3 @@ def test_setup_runs_again_only_for_changed_or_other_weights_and_lets_dead_ones_g
     assert_close(run(data, first.add_(1)), [data + first * 2])
     del second
     assert [result() is not None for result in runs] == [False, False, True, True]
-
-
-def test_steps_run_one_by_one():
-    data = torch.randn(8)
-    seen = [values for _, values in Stepper(TWO_KERNELS, {"cpu": CountingTarget()})([data])]
-    assert [set(values) for values in seen] == [{x, t}, {t}, {t, y}, {y}]
-    assert_close((seen[0][t], seen[-1][y]), (data * 2, data * 2 + 1))

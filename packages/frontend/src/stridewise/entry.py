@@ -26,7 +26,12 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """The backend of `torch.compile(model, backend="stridewise")`. It takes that call's `mode` or `options`."""
-    return compile_traced(graph, example_inputs, Options.parse(mode, options))
+    parsed = Options.parse(mode, options)
+    if not parsed.verify:
+        return compile_traced(graph, example_inputs, parsed)
+    from .debugging.verifying import Verifier
+
+    return compile_traced(graph, example_inputs, parsed, partial(Verifier, parsed))
 
 
 backend.reset = release_memory  # type: ignore[attr-defined]

@@ -29,6 +29,7 @@ class Stages:
 
     role: Role
     graph: GraphModule
+    boundary: Boundary
     lowered: Program
     scheduled: Program
     artefact: Artefact
@@ -67,7 +68,8 @@ def compile_graph(
     report_strides(scheduled, boundary)
     compiled: Boxed = CompiledGraph(artefact, targets, options, overwritten_inputs(scheduled, boundary))
     if observer:
-        compiled = _torch.boxed(observer(Stages(role, graph, lowered, scheduled, artefact, targets), compiled))
+        stages = Stages(role, graph, boundary, lowered, scheduled, artefact, targets)
+        compiled = _torch.boxed(observer(stages, compiled))
     return compiled
 
 

@@ -231,6 +231,8 @@ class Program:
     """After scheduling: steps to run before `steps`, and again only when an input that they use has changed."""
     arenas: Mapping[str, Arena] = field(default_factory=dict)
     """After scheduling, for each device."""
+    sources: Mapping[str, Any] = field(default_factory=dict)
+    """For tools, before scheduling: what each node of the lowered graph became, by the node's name."""
 
     def __str__(self) -> str:
         from .printer import format_program

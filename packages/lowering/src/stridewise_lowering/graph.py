@@ -74,7 +74,8 @@ class _Walk:
         outputs = tuple(map(self.output, leaves(graph.output_node().args[0])))
         for update in self.updates.values():
             apply_update(draft, update)
-        return Program(tuple(inputs), tuple(draft.steps), outputs, draft.constants)
+        sources = {node.name: value for node, value in self.values.items()}
+        return Program(tuple(inputs), tuple(draft.steps), outputs, draft.constants, sources=sources)
 
     def lower_node(self, node: GraphNode) -> Any:
         draft, target = self.draft, node.target

@@ -5,7 +5,6 @@ from .building import build
 from .kernels import KernelCache
 from .loading import load
 from .memory import release_memory
-from .stepping import Stepper
 from .store import Store
 
-__all__ = ["Artefact", "KernelCache", "Stepper", "Store", "build", "load", "release_memory"]
+__all__ = ["Artefact", "KernelCache", "Store", "build", "load", "release_memory"]

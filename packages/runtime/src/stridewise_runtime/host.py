@@ -51,10 +51,8 @@ class FunctionWriter:
         self._used = self._returned | {x for step in program.steps for x in step.uses}
         self._addressed = _addressed_buffers(program)
 
-    def write(
-        self, groups: Sequence[Sequence[Step]], unguarded: Collection[int] = (), pause: bool = False
-    ) -> list[str]:
-        """A group is one step, or launches to chain and the frees among them. `pause` yields after each."""
+    def write(self, groups: Sequence[Sequence[Step]], unguarded: Collection[int] = ()) -> list[str]:
+        """A group is one step, or launches to chain and the frees among them."""
         inputs = ["_" if x is None else self._names.of(x) for x in self._program.inputs]
         self._lines += [f"{as_tuple(inputs)} = args", "args.clear()"] if inputs else []
         doubtful = (self._program.inputs[at] for at in unguarded)
@@ -71,8 +69,6 @@ class FunctionWriter:
             self._group(group)
             for device in (device for device, last in last_use.items() if last == number):
                 self._lines.append(f"del {self._arena(device)[0]}")
-            if pause:
-                self._lines.append("yield locals()")
         self._finish()
         return self._lines
 

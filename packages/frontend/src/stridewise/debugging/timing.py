@@ -15,6 +15,7 @@ from ..pipeline import Stages
 from .probes import Probes, with_copies, written_inputs
 
 _RUNS = 5
+_HEAD_START = 100_000_000  # cycles of a GPU
 _COPIED_BYTES = {"cpu": 1 << 27, "cuda": 1 << 29}  # well beyond the caches
 
 
@@ -25,7 +26,7 @@ class Clock:
         self._device = device
         self._marks: list[Any] = []
         if device != "cpu":
-            _torch.hold_stream(device)  # the host then runs ahead, so that its own time does not count
+            _torch.hold_stream(device, _HEAD_START)  # the host then runs ahead, so that its own time does not count
 
     def mark(self) -> None:
         if self._device == "cpu":
