@@ -34,7 +34,7 @@ class NumbaTarget:
     def fingerprint(self) -> str:
         return f"numba {version('numba')}, llvmlite {version('llvmlite')}, {self.machine}"
 
-    def warm_up(self, operators: int) -> None:
+    def prepare(self, operators: int) -> None:
         """Start loading the compiler in the background, for a graph of that many operators."""
         workers.start_early(operators // _OPERATORS_PER_KERNEL)
 

@@ -47,7 +47,7 @@ def compile_traced(
         """Let targets start their workers while AOTAutograd traces."""
         for target in targets.values():
             if prepare := getattr(target, "prepare", None):
-                prepare()
+                prepare(len(graph.graph.nodes))
 
     stored = None if observer or is_logging() else StoredGraphs.of(graph, options, targets, expect_kernels)
     if stored is None:
