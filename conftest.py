@@ -1,6 +1,7 @@
 """Settings for the tests of every package."""
 
 import importlib.util
+import logging
 import os
 import subprocess
 import sys
@@ -21,6 +22,11 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="stridewise-tests-", ignore_cleanup_errors=True)
     config.add_cleanup(folder.cleanup)
     os.environ["STRIDEWISE_CACHE_DIR"] = folder.name
+
+
+def pytest_collection_finish():
+    """pytest listens to each logger that does not propagate, and torch then prints every graph for this one."""
+    logging.getLogger("torch.__trace").propagate = True
 
 
 def has_gpu():

@@ -12,7 +12,7 @@ from .. import _torch
 from ..entry import compile_traced
 from ..options import Options
 from ..pipeline import Boxed, Stages
-from .report import Graph, GraphBreak, Line, Report, describe_graph
+from .report import Graph, GraphBreak, Line, Report, describe_graph, headline
 from .snapshot import Snapshot, restoring, tensors_in
 from .timing import bandwidth, device_of, time_steps
 
@@ -36,7 +36,7 @@ def explain(
         if not any(graph.role == "backward" for graph in graphs):  # a training step has run its own
             _run_backward(result, snapshot)
     name = getattr(function, "__qualname__", type(function).__name__)
-    return Report(name, tuple(graphs), tuple(dict.fromkeys(_graph_break(*each) for each in breaks)))
+    return Report(name, tuple(graphs), _distinct(breaks))
 
 
 def _observed_backend(
@@ -73,6 +73,10 @@ def _run_backward(result: Any, snapshot: Snapshot) -> None:
         torch.autograd.grad(outputs, inputs, list(map(torch.ones_like, outputs)), retain_graph=True, allow_unused=True)
 
 
-def _graph_break(reason: str, stack: Sequence[traceback.FrameSummary]) -> GraphBreak:
-    lines = (Line(frame.filename, frame.lineno or 0, frame.line or "") for frame in stack[-1:])
-    return GraphBreak(next(lines, None), reason.strip())
+def _distinct(breaks: Sequence[tuple[str, Sequence[traceback.FrameSummary]]]) -> tuple[GraphBreak, ...]:
+    """Dynamo meets one break again in each frame that leads to it."""
+    found: dict[object, GraphBreak] = {}
+    for reason, stack in breaks:
+        line = Line(stack[-1].filename, stack[-1].lineno or 0, stack[-1].line or "") if stack else None
+        found.setdefault((line, headline(reason)), GraphBreak(line, reason.strip()))
+    return tuple(found.values())

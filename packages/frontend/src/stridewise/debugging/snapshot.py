@@ -74,7 +74,7 @@ def _parts(value: Any) -> list[Any]:
         return [value.grad] if value.is_leaf else []
     if isinstance(value, MethodType):
         return [value.__self__]
-    if isinstance(value, FunctionType) and not value.__module__.startswith("torch."):
+    if isinstance(value, FunctionType) and not str(value.__module__).startswith("torch."):
         with suppress(ValueError):  # a variable of its closure is not bound yet
             names = inspect.getclosurevars(value)
             shared = (x for x in names.globals.values() if not isinstance(x, FunctionType))

@@ -33,7 +33,6 @@ class Verifier:
     def __init__(self, options: Options, stages: Stages, _: Boxed) -> None:
         self._options, self._stages = options, stages
         self._graph = stages.graph.graph
-        self._called = {x for step in stages.lowered.steps if isinstance(step, Call) for x in step.defines}
         self._makers: dict[str, list[Launch | Call]] = defaultdict(list)
         for step in stages.scheduled.setup + stages.scheduled.steps:
             for origin in step.origins if isinstance(step, Launch | Call) else ():
@@ -44,7 +43,8 @@ class Verifier:
         for step in stages.scheduled.steps:
             steps.append(step)
             if results := completed.get(step):
-                steps.append(probes.call(partial(self._after_step, list(results)), *results.values()))
+                after = self._after_call if isinstance(step, Call) else self._after_kernel
+                steps.append(probes.call(partial(after, list(results)), *results.values()))
         self._run = probes.load(steps)
 
     def __call__(self, args: list[Any]) -> Any:
@@ -83,15 +83,14 @@ class Verifier:
                     completed[step][node] = variable  # type: ignore[assignment]
         return completed
 
-    def _after_step(self, nodes: Sequence[Node], *values: Any) -> None:
-        computed = {}
+    def _after_call(self, nodes: Sequence[Node], *values: Any) -> None:
+        """What ATen made is taken on trust, since it may not be the same twice. Its memory may be reused."""
         for node, value in zip(nodes, values):
-            source = self._stages.lowered.sources[node.name]
-            if (source.buffer if isinstance(source, View) else source) not in self._called:
-                computed[node] = value
-            else:  # ATen made it. Its memory may be reused, and it may not be the same twice.
-                self._call.known[node] = with_copies([value], [0])[0] if isinstance(source, View) else value
-        self._check(computed)
+            kept = with_copies([value], [0])[0] if has_storage(value) else value
+            self._call.known[node] = _with_traced_strides(kept, node.meta.get("val"))
+
+    def _after_kernel(self, nodes: Sequence[Node], *values: Any) -> None:
+        self._check(dict(zip(nodes, values)))
 
     def _left_to_check(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Iterator[tuple[Node, Any]]:
         """Outputs and updated inputs, where a kernel wrote them over something else."""
@@ -159,8 +158,10 @@ def _is_update(node: Node) -> bool:
 
 
 def _with_traced_strides(value: Any, traced: Any) -> Any:
-    """Saved activations may have padded rows, which the graph's views do not expect."""
-    is_static = has_storage(value) and all(isinstance(n, int) for n in traced.stride())
-    if not is_static or value.stride() == traced.stride() or 0 in traced.stride():
+    """Private buffers and saved activations may be padded or permuted, which the graph's views do not expect."""
+    if not has_storage(value) or not isinstance(traced, torch.Tensor) or value.ndim != traced.ndim:
         return value
-    return value.new_empty_strided(value.shape, traced.stride()).copy_(value)
+    strides = traced.stride()
+    if not all(isinstance(n, int) for n in (*traced.shape, *strides)) or value.stride() == strides or 0 in strides:
+        return value
+    return value.new_empty_strided(value.shape, strides).copy_(value)

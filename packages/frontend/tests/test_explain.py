@@ -1,0 +1,220 @@
+"""`explain`: what the report says, what it leaves alone, and its page in a browser."""
+
+import copy
+import html
+import json
+import os
+import random
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import traceback
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import stridewise
+
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+QUICK = {"target": "interpreter"}
+
+
+def scores(x, bias):
+    weights = (x + bias).softmax(1)
+    centred = weights - weights.mean(0)
+    torch._dynamo.graph_break()
+    return centred.sort().values * 2
+
+
+@devices
+def test_kernels_lines_boundaries_fallbacks_and_breaks(device):
+    x, bias = torch.randn(64, 512, device=device), torch.randn(512, device=device, requires_grad=True)
+    report = stridewise.explain(scores, x, bias)
+    assert [graph.role for graph in report.graphs] == ["forward", "forward", "backward", "backward"]
+
+    softmax, *later = report.graphs[0].rows
+    assert softmax.kind == "kernel" and "softmax" in softmax.name
+    assert softmax.lines[0].code == "weights = (x + bias).softmax(1)"
+    assert softmax.operators[:2] == ("aten.add.Tensor", "aten._softmax.default")
+    assert "reduce maximum" in softmax.ir and "def " in softmax.source
+    assert softmax.nbytes >= x.nbytes and softmax.seconds > 0 and softmax.bandwidth_share > 0
+    boundaries = [read for row in later for read in row.reads if read.writer is not None]
+    assert boundaries and all(read.note for read in boundaries)
+
+    sort = report.graphs[1].rows[0]
+    assert (sort.kind, sort.name, sort.reason) == ("aten", "aten.sort", "it has no lowering rule")
+    [found] = report.breaks
+    assert found.line.code == "torch._dynamo.graph_break()"
+    assert all(text in str(report) for text in (softmax.name, "(ATen: it has no", f"graph break at {found.line}"))
+
+
+def test_a_frame_that_dynamo_gave_up_on_is_reported_every_time():
+    def halve(x):
+        for _ in range(2):
+            if x.sum() > 1:
+                x = x / 2
+        return x
+
+    compiled = torch.compile(halve, backend="stridewise", options=QUICK)
+    compiled(torch.ones(3))
+    for _ in range(2):
+        [found] = stridewise.explain(compiled, torch.ones(3), options=QUICK).breaks
+        assert found.line.code == "if x.sum() > 1:"
+
+
+@devices
+def test_a_training_step_leaves_tensors_optimizer_and_random_state_unchanged(device):
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout()).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    x, generator = torch.randn(6, 4, device=device), torch.Generator(device)
+
+    def step(x):
+        x.add_(torch.rand(4, generator=generator, device=device) + random.random())
+        model(x).square().sum().backward()
+        optimizer.step()
+
+    def state():
+        streams = torch.get_rng_state(), generator.get_state(), torch.get_device_module(device)
+        on_device = streams[2].get_rng_state() if device == "cuda" else None
+        tensors = x, model.state_dict(), [p.grad for p in model.parameters()], optimizer.state_dict()["state"]
+        return copy.deepcopy((tensors, streams[:2], on_device, random.getstate()))
+
+    for _ in "before the first step", "after it":
+        before = state()
+        report = stridewise.explain(step, x, options=QUICK if device == "cpu" else None)
+        assert {"forward", "backward", "inference"} <= {graph.role for graph in report.graphs}
+        assert_close(state(), before, rtol=0, atol=0)
+        step(x)
+
+
+def test_the_callers_own_backward_pass_still_works():
+    weight = torch.randn(5, requires_grad=True)
+    hidden = weight.exp()
+    stridewise.explain(lambda x: (x * x).sum(), hidden, options=QUICK)
+    assert weight.grad is None
+    hidden.sum().backward()
+    assert_close(weight.grad, hidden)
+
+
+def test_an_error_of_the_function_leaves_its_arguments_unchanged():
+    def failing(x, i):
+        x.add_(1)
+        torch._dynamo.graph_break()
+        return x[i]
+
+    x = torch.zeros(3)
+    with pytest.raises(IndexError):
+        stridewise.explain(failing, x, torch.tensor([3]), options=QUICK)
+    assert not x.any()
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(TypeError, match="a function or a module, not Tensor"):
+        stridewise.explain(torch.ones(2))
+    with pytest.raises(ValueError, match="no option 'frezing'"):
+        stridewise.explain(torch.sin, torch.ones(2), options={"frezing": True})
+
+
+def test_compiling_does_not_import_the_tools():
+    script = "import sys, stridewise; sys.exit('stridewise.debugging' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@devices
+def test_the_profiler_names_kernels(device):
+    compiled, x = torch.compile(lambda x: F.gelu(x).softmax(0), backend="stridewise"), torch.ones(9, device=device)
+    compiled(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+        compiled(x)
+    assert "stridewise::gelu_softmax" in {event.name for event in trace.events()}
+
+
+def test_a_traceback_shows_generated_source():
+    with pytest.raises(IndexError) as raised:
+        torch.compile(lambda x, i: x[i], backend="stridewise", options=QUICK)(torch.ones(3), torch.tensor([5]))
+    frame = traceback.extract_tb(raised.tb)[-1]
+    assert "stridewise host program" in frame.filename and frame.line.startswith("raise fault_error")
+
+
+@pytest.fixture
+def in_browser(tmp_path):
+    """Opens a report's page, runs the body of a function in it, and gives what that returns."""
+    browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not browser:
+        pytest.skip("needs Chromium")
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    command = [browser, *(f"--{flag}" for flag in flags.split()), "--disable-sync", "--window-size=1400,900"]
+    command += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+
+    def run(report, body):
+        page = tmp_path / "report.html"
+        report.save(page)
+        with page.open("a", encoding="utf-8") as file:
+            file.write(f"<script>document.title = JSON.stringify((() => {{ {body} }})())</script>")
+        arguments = f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", page.as_uri()
+        dom = subprocess.run([*command, *arguments], capture_output=True, encoding="utf-8", timeout=300).stdout
+        return json.loads(html.unescape(re.search("<title>(.*?)</title>", dom)[1]))
+
+    return run
+
+
+MARKUP = (
+    """</template></pre><script>window.ran = true</script><img src="x" onerror='window.ran = true'> &amp; {{ 7 }}"""
+)
+
+
+def test_source_text_stays_text(in_browser, tmp_path):
+    file = tmp_path / "a'<b>.py"
+    file.write_text(f"def function(x):\n    y = x.sin()  # {MARKUP}\n    print(end='')  # {MARKUP}\n    return y\n")
+    function = runpy.run_path(file)["function"]
+    function.__qualname__ = MARKUP
+    report = stridewise.explain(function, torch.ones(3))
+    seen = in_browser(
+        report,
+        """
+        const text = selector => document.querySelector(selector).textContent;
+        const texts = ["h1", "aside .line code", "details code"].map(text);
+        document.querySelector("h2 a").click();
+        return {texts: [...texts, text("aside pre")], ran: "ran" in window, extra: all("img, nav b, script").length};
+        """,
+    )
+    assert all(MARKUP in text for text in seen["texts"])
+    assert (seen["ran"], seen["extra"]) == (False, 2)  # the page's own script, and the test's
+    assert re.fullmatch('<iframe [^<>]* srcdoc="[^"<>]*"></iframe>', report._repr_html_())
+
+
+def test_a_page_of_500_kernels_can_be_searched_and_read(in_browser):
+    def long(x):
+        first = x = x.tanh().cumsum(1)
+        for turn in range(499):
+            x = (x / 16).cumsum(turn % 2)
+        return x + first
+
+    report = stridewise.explain(long, torch.rand(16, 16))
+    assert len(report.graphs[0].rows) == 500 and len(str(report).splitlines()) < 30
+    seen = in_browser(
+        report,
+        """
+        const top = element => { const box = element.getBoundingClientRect(); return box.top + box.height / 2; };
+        rows[499].click();
+        const seen = {
+            shown: aside.querySelector(".key").textContent,
+            highlighted: aside.querySelectorAll("pre span.k").length > 0,
+            inView: top(rows[499]) < innerHeight,
+            aligned: Math.abs(top(all("circle")[499]) - top(rows[499])) < 2,
+            wires: all("path").length,
+            wide: nav.scrollWidth > nav.clientWidth,
+            fetched: all("[src], [href]").length + performance.getEntriesByType("resource").length,
+        };
+        filter.value = "tanh";
+        filter.dispatchEvent(new Event("input"));
+        return {...seen, found: rows.filter(row => row.offsetHeight).length};
+        """,
+    )
+    expected = {"highlighted": True, "inView": True, "aligned": True, "wires": 499, "wide": False, "fetched": 0}
+    assert seen == expected | {"shown": "generated kernel · inference #499", "found": 1}
