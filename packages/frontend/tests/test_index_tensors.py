@@ -101,3 +101,8 @@ def test_embedding_does_not_wrap_a_negative_token(check):
         (repeated([7, 0]), table),
         refused=(IndexError, (repeated([7, -2]), table)),
     )
+
+
+def test_a_bad_index_is_refused_though_its_element_is_dropped(check):
+    x = torch.randn(5)
+    check(lambda x, i: x[i][:2] * 2, (x, torch.tensor([0, 1, 2])), refused=(IndexError, (x, torch.tensor([0, 1, 7]))))

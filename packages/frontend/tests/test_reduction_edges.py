@@ -81,3 +81,15 @@ def test_resampling_to_one_pixel_takes_the_centre_or_the_corner(check):
 
 def test_reflection_may_crop_one_side(check):
     check(lambda x: F.pad(x, (2, -1, 4, 3), mode="reflect"), (trainable(2, 1, 6, 5),))
+
+
+def test_a_deviation_whose_square_is_out_of_range(check):
+    def function(x, scale):
+        return x.std(1) / scale, torch.std_mean(x, 1)[1] / scale
+
+    scale = torch.tensor([1e25, 1e-28, 1.0])
+    check(function, (torch.randn(3, 40) * scale[:, None], scale))
+
+
+def test_a_sum_of_one_element_clears_the_sign_of_zero(check):
+    check(lambda x: (1 / x.sum(1), 1 / x.mean(1)), (torch.full((20, 1), -0.0),))

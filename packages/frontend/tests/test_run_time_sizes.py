@@ -107,7 +107,8 @@ def test_padded_to_jagged_takes_its_length_from_the_offsets(check):
         return nested_from_padded(padded + 1, offsets).values().sin()
 
     all_offsets = [0, 2, 7, 8], [0, 5, 5, 9], [0, 5, 10, 15]
-    check(unpad, *[(torch.randn(3, 5, 3), torch.tensor(offsets)) for offsets in all_offsets], native=False)
+    calls = [(torch.randn(3, 5, 3), torch.tensor(offsets)) for offsets in all_offsets]
+    check(unpad, *calls, native=False, refused=(IndexError, (torch.randn(3, 5, 3), torch.tensor([0, 7, 8, 9]))))
 
 
 def test_one_compile_serves_every_size(check):
@@ -131,3 +132,29 @@ def test_a_python_float_is_read_on_every_call(check):
         return x.clamp(-most, most) + x.tanh().clamp(max=most)
 
     check(limit, *[(trainable(5, 7), most) for most in (0.3, 0.6, 0.9, 2.5)])
+
+
+def test_softmax_over_a_selection_that_may_be_empty(check):
+    def weigh(x):
+        chosen = x[x[:, 0] > 0]
+        return chosen.softmax(0), chosen.log_softmax(0)
+
+    x = torch.randn(20, 3)
+    check(weigh, (x,), (-x.abs(),), native=False)
+
+
+def test_writes_at_a_position_of_either_sign(check):
+    def mark(x, position):
+        n = position.item()
+        x[n] = 5
+        x[n:, 0] += 1
+        return x * 2
+
+    check(mark, *[(torch.randn(9, 3), torch.tensor([n])) for n in (3, 0, -2, 8)])
+
+
+def test_a_scale_factor_applies_to_dynamic_sizes(check):
+    def enlarge(x):
+        return torch.nn.functional.interpolate(x, scale_factor=1.7)
+
+    check(enlarge, (torch.randn(1, 2, 5, 6),), (torch.randn(1, 2, 7, 13),), dynamic=True)

@@ -43,3 +43,12 @@ def test_data_movement_reads_in_logical_order(check):
         return x.roll(7), x.triu(-1), x.repeat(2, 1, 1, 2), F.pixel_shuffle(x, 2), F.unfold(x, 2)
 
     check(rearrange, (torch.randn(2, 8, 11, 5)[:, :, ::3, 1:].mT,), exact=True)
+
+
+def test_a_long_chain_of_reshapes_keeps_its_addresses_small(check):
+    def shuffle(x):
+        for _ in range(10):
+            x = x.reshape(6, 35).t().reshape(10, 21).flip(1).t() + 1
+        return x
+
+    check(shuffle, (torch.randn(210),), exact=True)

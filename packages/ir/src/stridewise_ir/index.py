@@ -16,6 +16,7 @@ from .node import Node
 
 _memoise = lru_cache(maxsize=1 << 15)
 _UNKNOWN_HINT = 1024
+_LARGEST_SCALED = 1 << 24
 
 
 class Symbolic(Node):
@@ -351,7 +352,8 @@ def _floordiv(a: Index, b: Index) -> Index:
     if isinstance(r, Mod) and (base := exact_quotient(r.right, b)) is not None:
         return q + r.left // b % base
     for atoms, factor in terms(r):
-        if factor == 1 and len(atoms) == 1 and isinstance(inner := atoms[0], FloorDiv):
+        inner = atoms[0] if factor == 1 and len(atoms) == 1 else None
+        if isinstance(inner, FloorDiv) and _can_scale(r - inner, inner.right):
             return q + (inner.left + (r - inner) * inner.right) // (inner.right * b)
     return _keep_nonnegative(a, q, r, b, lambda q, r: q + FloorDiv(r, b))
 
@@ -370,13 +372,18 @@ def _mod(a: Index, b: Index) -> Index:
     if _is_below(r + b, b):
         return r + b
     for atoms, factor in terms(r):
-        inner = atoms[0] if len(atoms) == 1 else None
-        if isinstance(inner, Mod) and exact_quotient(inner.right * factor, b) is not None:
+        inner = atoms[0] if len(atoms) == 1 and isinstance(atoms[0], Mod) else None
+        if inner is not None and exact_quotient(inner.right * factor, b) is not None and _can_scale(inner.left, factor):
             return (r + factor * (inner.left - inner)) % b
     if (found := _common_unit(r, b)) is not None:
         unit, rest, u, w = found
         return unit * (u % rest) + w
     return _keep_nonnegative(a, q, r, b, lambda _, r: Mod(r, b))
+
+
+def _can_scale(index: Index, scale: Index) -> bool:
+    """Along a chain of reshapes, coefficients would otherwise grow until they overflow."""
+    return scale in (1, -1) or all(abs(factor * hint(scale)) <= _LARGEST_SCALED for _, factor in terms(index))
 
 
 def _keep_nonnegative(a: Index, q: Index, r: Index, b: Index, build: Callable[[Index, Index], Index]) -> Index:

@@ -138,6 +138,8 @@ class Builder:
         inner = axes_for(extents, self._rank)
         value = body(positions(inner))
         if all(n == 1 for n in extents):
+            if op is Op.ADD and value.dtype.is_float:
+                return value + 0.0  # sums start from 0, which clears the sign of a zero
             return value - value if op is Op.SPREAD else value
         if 0 in extents:
             return const(op.identity(value.dtype), value.dtype)

@@ -118,6 +118,8 @@ def _is_cheaper_inline(step: Compute, usage: Usage, traits: Traits) -> bool:
     if len(nodes) * max(sites, default=0) > _LARGEST_BODY * (2 if max(sites, default=0) > 1 else 1):
         return False
     evaluations = [count * size(reader.axes + reader.inner) for count, reader in zip(sites, readers)]
+    if sum(evaluations) < elements and any(isinstance(node, Require) for node in nodes):
+        return False  # eager also checks the elements that nobody reads
     if sum(evaluations) <= elements:
         return True
     stored = elements * buffer.dtype.itemsize

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from stridewise_decomp._torch import aten
 from stridewise_decomp.layouts import contiguous
@@ -11,8 +12,14 @@ from stridewise_decomp.registry import decomposes
 from stridewise_decomp.rules.common import cast, is_empty, widen
 
 
-def _largest(x: Tensor, dim: int) -> Tensor:
-    return x if is_empty(x) else x.amax(dim, keepdim=True)
+def _largest(x: Tensor, *dims: int) -> Tensor:
+    if is_empty(x):
+        return x
+    dims = dims or tuple(range(x.ndim))
+    for dim in dims if x.ndim else ():
+        if not guard_or_false(x.shape[dim] > 0):  # data may leave it empty, which `amax` refuses
+            x = aten.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - dim % x.ndim) + [0, 1], -math.inf)
+    return x.amax(dims, keepdim=True)
 
 
 def _normalized_exp(shifted: Tensor, dim: int) -> Tensor:
@@ -61,7 +68,7 @@ def logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     wide = widen(cast(x, dtype))
     if is_empty(x):
         return cast(wide.sum(dim, keepdim).log(), dtype)
-    largest = wide.amax(dim, keepdim=True)
+    largest = _largest(wide, *dim)
     largest = largest.masked_fill(largest.isinf(), 0)
     result = (wide - largest).exp().sum(dim, keepdim=True).log() + largest
     return cast(result if keepdim else result.squeeze(tuple(dim or range(x.ndim))), dtype)

@@ -146,6 +146,8 @@ def _integer_power(base: Expr, exponent: int) -> Expr:
 
 @elementwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, round_numbers=True)
 def power(base: Expr, exponent: Expr) -> Expr:
+    if base.dtype.is_integer and base is const(2, base.dtype):
+        return where((exponent >= 0) & (exponent < base.dtype.bits), const(1, base.dtype) << exponent, 0)
     if not base.dtype.is_float:
         raise Unsupported("a power of integers takes a loop")
     return apply(Op.POW, base, exponent)

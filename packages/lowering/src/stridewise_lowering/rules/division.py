@@ -22,7 +22,7 @@ from ..registry import lowers
 from .arithmetic import copysign, is_scalar, wide_operand
 
 
-@lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
+@lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode, aten.true_divide)
 def divide(b: Builder, x: View | Number, y: View | Number, rounding_mode: str | None = None) -> View:
     def element(at: At) -> Expr:
         left = operand(x, at, b.dtype) if b.on_cpu else wide_operand(b, x, at)

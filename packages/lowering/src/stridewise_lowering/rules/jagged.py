@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from stridewise_ir import DType, Expr, Formula, Index, View, const, index_value, load, where
+from stridewise_ir import DType, Expr, Fault, Formula, Index, View, const, index_value, load, require, where
 
 from .._torch import aten
 from ..builder import At, Builder, Number, number
@@ -49,7 +49,9 @@ def padded_to_jagged(b: Builder, dense: View, offsets: Sequence[View], total: In
 
     def update(i: At, j: At) -> tuple[At, Expr, Expr]:
         position, is_present = _locate(starts, j[0], j[1], b.shape[0])
-        return (position, *i), load(dense, (*j, *i)), is_present
+        length = (load(starts, [j[0] + 1]) - load(starts, [j[0]])).to(DType.INT64)
+        fits = length <= index_value(dense.shape[1])
+        return (position, *i), load(dense, (*j, *i)), require(is_present, fits, Fault.INDEX)
 
     b.scatter(result, dense.shape[2:], (starts.shape[0] - 1, dense.shape[1]), update)
     return result

@@ -18,7 +18,7 @@ from stridewise_ir import (
     where,
 )
 
-from .._torch import aten
+from .._torch import aten, operator_name
 from ..builder import At, Builder, Number, number, read, wrap_dim
 from ..registry import lowers
 
@@ -93,10 +93,17 @@ def mean(b: Builder, x: View, dims: Dims = None, keepdim: bool = False, **_: Any
     return b.define(lambda at: rows.mean(at, b.dtype.computed_as))
 
 
+def _statistics_dtype(b: Builder) -> DType:
+    """On a CPU, eager's `var` and `std` work in float64, where no square overflows. Its norms do not."""
+    asked_for = operator_name(b.node.meta.get("original_aten", b.node.target))
+    is_wide = b.on_cpu and b.dtype is DType.FLOAT32 and asked_for.startswith(("aten::var", "aten::std"))
+    return DType.FLOAT64 if is_wide else b.dtype.computed_as
+
+
 def _spread(finish: Callable[[Expr], Expr], alone: Any, with_mean: Any) -> None:
     @lowers(alone, with_mean)
     def rule(b: Builder, x: View, dims: Dims, correction: Number | None, keepdim: bool) -> Any:
-        rows, dtype = _Rows(b, x, dims), b.dtype.computed_as
+        rows, dtype = _Rows(b, x, dims), _statistics_dtype(b)
         freedom = number(rows.count, dtype) - number(1 if correction is None else correction, dtype)
         freedom = apply(Op.MAXIMUM, freedom, 0)
         result = b.define(lambda at: finish(rows.reduce(Op.SPREAD, at, dtype) / freedom))

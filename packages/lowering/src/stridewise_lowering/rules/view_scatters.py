@@ -14,6 +14,7 @@ from stridewise_ir import (
     load,
     nonnegative,
     product,
+    smaller,
     where,
     within,
 )
@@ -55,11 +56,7 @@ def copy_of(b: Builder, base: View) -> View:
 
 
 def _from_start(position: Index, size: Index) -> Index:
-    if is_nonnegative(position):
-        return position
-    if is_nonnegative(-1 - position):
-        return position + size
-    raise Unsupported("the sign of its position depends on data")
+    return position + size * smaller(larger(-position, 0), 1)
 
 
 @lowers(aten.slice_scatter.default)
