@@ -60,8 +60,27 @@ def test_operators(device, dtype):
     ops = operators_for(dtype)
     kernel, arguments = applying([op for op in ops if op not in APPROXIMATE | NEAR_EXACT], dtype)
     check(kernel, device, arguments, tolerance=0)
-    kernel, arguments = applying([op for op in ops if op in APPROXIMATE | NEAR_EXACT], dtype)
-    check(kernel, device, arguments, tolerance=1e-6 if dtype is DType.FLOAT32 else 1e-12, floor=1e-44)
+    tolerance = 1e-6 if dtype is DType.FLOAT32 else 1e-12
+    kernel, arguments = applying([op for op in ops if op in (APPROXIMATE | NEAR_EXACT) - {Op.LGAMMA}], dtype)
+    check(kernel, device, arguments, tolerance=tolerance, floor=1e-44)
+    if Op.LGAMMA in ops:  # CUDA's, which eager uses too, has no relative bound near its zeros below -2
+        kernel, arguments = applying([Op.LGAMMA], dtype)
+        check(kernel, device, arguments, tolerance=tolerance, floor=tolerance / 16)
+
+
+@on_each_device
+def test_each_step_is_rounded_to_bfloat16(device):
+    def steps(a, b, c):
+        a, b, c = (x.to(DType.FLOAT32) for x in (a, b, c))
+
+        def rounded(x):
+            return x.to(DType.BFLOAT16).to(DType.FLOAT32)
+
+        scaled = rounded(rounded(a + b) * 0.3)
+        return [rounded(rounded(a * b) - c), rounded(where(scaled < 0, 0, scaled)) * 3 - rounded(scaled + c)]
+
+    kernel, arguments = on_all_pairs(DType.BFLOAT16, steps)
+    check(kernel, device, arguments, tolerance=0)
 
 
 @pytest.mark.parametrize("dtype", [DType.BOOL, DType.UINT8, DType.INT64, DType.FLOAT32, DType.FLOAT64])

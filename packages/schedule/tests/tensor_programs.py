@@ -1,5 +1,7 @@
 """A few tensor operators that write unscheduled programs, as the lowering does."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from stridewise_ir import (
@@ -43,7 +45,7 @@ class Machine:
         self.traits, self.placement = traits or Traits(), placement or Placement(generated=True)
 
     def place(self, product, frozen):
-        return self.placement if frozen else Placement(self.placement.generated, self.placement.channels_last)
+        return self.placement if frozen else replace(self.placement, panel=0)
 
     workspace = InterpreterTarget.workspace
 

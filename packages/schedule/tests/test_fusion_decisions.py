@@ -143,6 +143,29 @@ def test_odd_private_rows_are_padded_and_returned_ones_are_not():
     assert strides(result, pad_strides=False) == [1001, 1001]
 
 
+@pytest.mark.parametrize("returned", [0, 1, 2])
+@pytest.mark.parametrize("batch", [4, 259])
+def test_the_library_gets_sizes_that_are_multiples(returned, batch):
+    machine = Machine(Traits(row_alignment=32), Placement(multiple=8))
+    t = Tape()
+    x, table = t.input(batch, 12), t.input(301, 12)
+    logits = t.matmul(x, permute(table, (1, 0)))
+    gradient = t.map(exp, logits)
+    results = t.matmul(gradient, table), t.matmul(permute(gradient, (1, 0)), x), t.matmul(logits, table)
+    program = t.check(*results, *[logits, gradient][:returned], machine=machine)
+    views = [view for step in program.steps if isinstance(step, Call) for view in (*step.args, step.kwargs["out"])]
+    assert len(views) == 12
+    assert all(size % 8 == 0 for view in views for size, stride in zip(view.shape, view.strides) if stride == 1)
+
+
+def test_products_with_one_row_fuse_as_sums():
+    t = Tape()
+    x = t.input(1, 300)
+    gate, up = (t.matmul(x, permute(t.input(24, 300), (1, 0))) for _ in range(2))
+    result = t.map(lambda gate, up: exp(gate) * up, gate, up)
+    assert len(launches(t.check(result, machine=Machine(placement=Placement(as_sum=True))))) == 1
+
+
 def test_work_on_frozen_inputs_runs_once():
     t = Tape()
     x, weight = t.input(4, 8), t.input(8, 8)

@@ -20,7 +20,11 @@ from .source import Source
 from .values import MESSAGES
 
 _SMALLEST_NORMAL = np.finfo(np.float32).tiny
-_INSTRUCTIONS = {"ex2.approx.ftz.f32": np.exp2, "rcp.approx.ftz.f32": np.reciprocal}
+_INSTRUCTIONS: dict[str, Callable[..., Any]] = {
+    "ex2.approx.ftz.f32": np.exp2,
+    "rcp.approx.ftz.f32": np.reciprocal,
+    "cvt.rn.bf16x2.f32": lambda x: convert(convert(x, DType.FLOAT32, DType.BFLOAT16), DType.BFLOAT16, DType.FLOAT32),
+}
 _REFERENCES: dict[str, Any] = {op.label: op.reference for op in Op} | {"rint": np.rint}
 
 
@@ -87,10 +91,12 @@ def _elementwise(reference: Callable[..., Any], *operands: Any) -> Any:
 
 
 def _instruction(assembly: str, constraints: str, operands: list[Any], *_: Any) -> Any:
-    def flush(x: Any) -> Any:
-        return np.where(abs(x) < _SMALLEST_NORMAL, np.copysign(0, x), x)
+    name = assembly.split()[0]
 
-    return _elementwise(lambda x: flush(_INSTRUCTIONS[assembly.split()[0]](flush(x))), *operands)
+    def flush(x: Any) -> Any:
+        return np.where(abs(x) < _SMALLEST_NORMAL, np.copysign(0, x), x) if "ftz" in name else x
+
+    return _elementwise(lambda x: flush(_INSTRUCTIONS[name](flush(x))), *operands)
 
 
 def _fma(a: Any, b: Any, c: Any) -> Any:

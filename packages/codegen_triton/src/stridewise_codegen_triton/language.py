@@ -70,6 +70,12 @@ def _reciprocal(x):
     return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 
 
+@triton.jit
+def rounded(x):
+    """To bfloat16 and back, in one instruction: the upper half of a pair is a float32. A lone cast is far slower."""
+    return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.float32, True, 1)
+
+
 # The short functions are for results that end as 16-bit floats. Their relative error is below 2**-15.
 
 

@@ -30,6 +30,8 @@ from stridewise_ir import (
 )
 
 VECTOR_BYTES = 16
+LONG_PAIRING = 256
+"""From this length on, a row that reads no memory of its own is shared out among threads."""
 _SECTOR_BYTES = 32
 _ATOMIC_TYPES = (DType.INT32, DType.INT64, DType.UINT32, DType.FLOAT32, DType.FLOAT64)
 _LONG_ROW = 1024
@@ -131,7 +133,8 @@ def nest_of(kernel: Kernel) -> Nest:
     if kernel.limit is None and not folds and (along or not inner):
         return _arrange_pointwise(kernel, outer + inner, traffic)
     across, down = (max((traffic[axis] for axis in axes), default=0) for axes in (outer[len(blocks) :], inner))
-    form = Form.COLUMNS if across > down else Form.ROWS
+    streams = any(not a.axes.isdisjoint(outer) and not a.axes.isdisjoint(inner) for a in _accesses(kernel.stores))
+    form = Form.COLUMNS if across > down and (streams or typical(volume(inner)) < LONG_PAIRING) else Form.ROWS
     return _arrange(kernel, form, blocks, outer[len(blocks) :], inner)
 
 

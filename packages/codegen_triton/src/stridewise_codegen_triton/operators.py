@@ -2,7 +2,7 @@
 
 import math
 
-from stridewise_ir import Apply, Const, DType, Expr, Node, Op, Store
+from stridewise_ir import Apply, Const, DType, Expr, Node, Op, Store, const
 
 _INFIX = {
     Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>",
@@ -81,3 +81,27 @@ def precise_nodes(nodes: list[Node], stores: tuple[Store, ...]) -> set[Node]:
         if not dtype.is_half and (node in precise or dtype is not DType.FLOAT32):
             precise.update(node.children)
     return precise
+
+
+def roundings(nodes: list[Node]) -> dict[Node, tuple[str, Expr]]:
+    """For each float32 that is another rounded to bfloat16: the quickest format that does it, and that other.
+
+    Left out are chains of sums and products of loaded values, which the GPU computes in bfloat16, two at a time.
+    """
+    paired: set[Node] = set()
+    fits: set[Node] = {const(0, DType.FLOAT32), const(-math.inf, DType.FLOAT32)}
+    found: dict[Node, tuple[str, Expr]] = {}
+    for node in nodes:
+        match node:
+            case Apply(op=Op.CAST, dtype=DType.FLOAT32, args=(Expr(dtype=DType.BFLOAT16) as short,)):
+                fits.add(node)
+                match short:
+                    case Apply(args=(Apply(op=Op.ADD | Op.SUB | Op.MUL) as exact,)) if paired.issuperset(exact.args):
+                        paired.add(node)
+                    case Apply(op=Op.CAST, args=(Expr(dtype=DType.FLOAT32) as exact,)):
+                        found[node] = "{}" if exact in fits else "sw.rounded({})", exact
+                    case _:
+                        paired.add(node)
+            case Apply(op=Op.WHERE | Op.MINIMUM | Op.MAXIMUM | Op.NEG | Op.ABS) if fits.issuperset(node.args[-2:]):
+                fits.add(node)
+    return found

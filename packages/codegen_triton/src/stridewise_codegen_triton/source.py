@@ -150,7 +150,7 @@ def _carry(writer: RowWriter) -> None:
         start = filled(starts[store].value, store.value.dtype, values.shape(piece))
         writer.carried[steps[store], piece] = values.name("carried", start)
     stop = values.text(nest.row_stop) if values.variant.narrow else values.typed(nest.row_stop)
-    with values.block(f"for first_row in range(0, {stop}, {tiling.rows})"):
+    with values.block(f"for first_row in tl.range(0, {stop}, {tiling.rows}, num_stages={tiling.stages})"):
         _name_rows(values, "first_row")
         writer.write_rows([*(store for store in nest.stores if nest.rows in store.axes), *steps.values()])
     values.tile_rows = 1

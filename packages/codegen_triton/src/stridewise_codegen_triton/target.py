@@ -1,6 +1,7 @@
 """The target: what the scheduler asks of the GPU, and kernels to bytes to launchers."""
 
 import logging
+import math
 import os
 import pickle
 from collections.abc import Mapping, Sequence
@@ -10,11 +11,11 @@ from functools import cached_property
 from importlib import metadata, util
 from typing import Any
 
-from stridewise_ir import Convolution, Fault, Index, Kernel, Launcher, Placement, Product, Traits, hint
+from stridewise_ir import Fault, Index, Kernel, Launcher, Matmul, Placement, Product, Traits, hint
 
 from . import autotune, driver
 from .dispatch import batched_launcher, launcher, write_dispatch
-from .nest import Nest, nest_of
+from .nest import VECTOR_BYTES, Nest, nest_of
 from .source import Source, write_source
 from .tiling import LONGEST_HELD_ROW, neighbours, programs
 from .variants import Variant, variants_of
@@ -22,6 +23,8 @@ from .variants import Variant, variants_of
 _log = logging.getLogger("stridewise.triton")
 _EMULATED = driver.Gpu("Triton's interpreter", capability=90, multiprocessors=2)
 _NOISE = 0.99
+# Rows that are not whole vectors make a matmul about six times slower. From these sizes on, that outweighs copies.
+_WIDE_ENOUGH, _MANY_MULTIPLIES = 64, 1 << 28
 
 
 @dataclass(frozen=True)
@@ -74,9 +77,16 @@ class TritonTarget:
         return f"triton {' '.join(versions)}, {self._gpu}, tuned={self._tunes}"
 
     def place(self, product: Product, frozen: bool) -> Placement:
-        """The library runs all products. Tensor cores convolve 16-bit floats channels-last, or transpose first."""
-        halves = isinstance(product.form, Convolution) and product.result.dtype.is_half
-        return Placement(channels_last=halves and self._index is not None)
+        """The library runs whatever tensor cores can speed up. Those want channels last, and rows of whole vectors."""
+        dtype = product.result.dtype
+        if not isinstance(product.form, Matmul):
+            return Placement(channels_last=dtype.is_half and self._index is not None)
+        batch, *sizes = *product.operands[0].shape, product.result.shape[2]
+        if 1 in sizes:
+            return Placement(as_sum=True)
+        is_static = all(isinstance(n, int) for view in product.operands for n in (*view.shape, *view.strides))
+        is_large = min(map(hint, sizes)) >= _WIDE_ENOUGH and math.prod(map(hint, [batch, *sizes])) >= _MANY_MULTIPLIES
+        return Placement(multiple=VECTOR_BYTES // dtype.itemsize if dtype.is_half and is_static and is_large else 1)
 
     def workspace(self, kernel: Kernel) -> Index:
         return 0

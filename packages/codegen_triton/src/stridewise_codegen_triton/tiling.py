@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from stridewise_ir import Index, Load, Reduce, Scan, ceil_div, product, value_range, volume
 
-from .nest import Form, Nest, roomy, typical
+from .nest import LONG_PAIRING, Form, Nest, roomy, typical
 
 WARP = 32
 LONGEST_HELD_ROW = 16384
@@ -25,6 +25,8 @@ class Tiling:
     """Each sweep is a loop over the row, which is read again."""
     peels: bool = False
     """Take the elements before and after the aligned part of a row apart, so that the rest loads as vectors."""
+    stages: int = 1
+    """In a loop over a block of rows, the loads of this many turns are in flight."""
 
     @property
     def width(self) -> int:
@@ -62,7 +64,7 @@ def choose_tiling(nest: Nest, multiprocessors: int, may_hold: bool, ragged: bool
         length = power_above(typical(nest.columns.extent))
     if nest.form is Form.COLUMNS:
         return _columns(nest, enough, length)
-    if not nest.streams and nest.form is Form.ROWS and typical(nest.columns.extent) >= 256:
+    if not nest.streams and nest.form is Form.ROWS and typical(nest.columns.extent) >= LONG_PAIRING:
         return _all_pairs(nest, enough)
     peels = ragged and nest.form is Form.ROWS and not any(isinstance(node, Scan) for node in nest.nodes)
     if length is not None and length <= LONGEST_HELD_ROW and length * _held(nest) <= _MOST_HELD_VALUES:

@@ -40,7 +40,7 @@ from stridewise_ir import (
 )
 
 from .nest import Nest, is_atomic
-from .operators import filled, literal, precise_nodes, takes_literal, template
+from .operators import filled, literal, precise_nodes, roundings, takes_literal, template
 from .variants import Variant, is_multiple
 
 _LONGEST_INLINE = 48
@@ -76,6 +76,7 @@ class Values:
         self._loose: set[str] = set()
         self._uses = Counter([*(c for node in nest.nodes for c in node.children), *roots_of(nest.stores)])
         self._precise = precise_nodes(nest.nodes, nest.stores)
+        self._roundings = roundings(nest.nodes)
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self._depth + text)
@@ -171,6 +172,9 @@ class Values:
                 text, loose = f"{self.operand(node.index, piece)}.to(tl.int64)", False
             case NonNegative():
                 text, loose = self._comparison(node.index, piece), True
+            case Apply() if node in self._roundings:
+                form, exact = self._roundings[node]
+                text, loose = form.format(self.operand(exact, piece)), False
             case Apply():
                 form, loose = template(node, node not in self._precise)
                 spell = self.operand if loose or form.startswith("{") else self.text

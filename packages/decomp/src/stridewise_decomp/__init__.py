@@ -1,5 +1,6 @@
 """ATen graphs to smaller ATen graphs: decompositions, clean-up, partitioning and freezing."""
 
+from stridewise_decomp.attention import lift_query_masks
 from stridewise_decomp.cleanup import simplify
 from stridewise_decomp.freezing import fold_frozen
 from stridewise_decomp.partitioning import partition
@@ -8,6 +9,7 @@ from stridewise_decomp.table import decomposition_table, register_decomposition,
 __all__ = [
     "decomposition_table",
     "fold_frozen",
+    "lift_query_masks",
     "partition",
     "register_decomposition",
     "simplify",

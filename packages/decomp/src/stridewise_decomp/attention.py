@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from stridewise_decomp._torch import arguments_by_name, aten, is_view, packet, real_tensors, set_argument
@@ -118,3 +119,28 @@ def _is_aligned_intermediate(node: Any) -> bool:
         node = node.args[0]
     places = (*traced.stride()[:3], traced.storage_offset())
     return node.op == "call_function" and all(type(n) is int and n % 8 == 0 for n in places)
+
+
+def lift_query_masks(module: GraphModule) -> None:
+    """In a graph of Dynamo's, apply a mask that hides only whole queries after attention instead of within it.
+
+    Encoders that are being traced pass such a mask. No fused kernel for a GPU takes it, so torch would spell out
+    the scores in float32.
+    """
+    for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        arguments = dict(zip(("query", "key", "value", "attn_mask", "dropout_p"), node.args)) | dict(node.kwargs)
+        mask = arguments.get("attn_mask")
+        if not isinstance(mask, Node) or arguments.get("dropout_p") or arguments.get("is_causal"):
+            continue
+        traced, result = mask.meta["example_value"], node.meta["example_value"]
+        by_query = traced.dtype is torch.bool and traced.ndim > 0 and str(traced.stride(-1)) == "0"
+        if by_query and traced.is_cuda and str(traced.shape[-1]) != "0" and result.is_contiguous():
+            with module.graph.inserting_before(node):
+                lifted = module.graph.call_function(_attend_then_mask, node.args, node.kwargs)
+            node.replace_all_uses_with(lifted, propagate_meta=True)
+            module.graph.erase_node(node)
+            module.recompile()
+
+
+def _attend_then_mask(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor, *rest: Any, **named: Any) -> Tensor:
+    return (F.scaled_dot_product_attention(query, key, value, None, *rest, **named) * attn_mask[..., :1]).contiguous()

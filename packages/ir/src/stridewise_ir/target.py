@@ -51,6 +51,10 @@ class Placement:
     """For a convolution: give it its input and its result in that layout, and for the library its weight too."""
     panel: int = 0
     """For a generated kernel with a frozen weight: pack the weight in panels of this width."""
+    multiple: int = 1
+    """For the library's matmul of static sizes: round the lengths of rows up to a multiple of this."""
+    as_sum: bool = False
+    """For a matmul: compute it as a plain reduction, which fuses like any other."""
 
 
 class Target(Protocol):

@@ -105,6 +105,13 @@ def _ends_with_epilogue(source: Variable, elements: int, usage: Usage) -> bool:
     return False
 
 
+def _follows_reduction(source: Variable, elements: int, usage: Usage) -> bool:
+    match usage.writers[source]:
+        case [Compute() as writer] if writer.inner:
+            return elements in (size(writer.axes), size(writer.axes + writer.inner))
+    return False
+
+
 def _is_cheaper_inline(step: Compute, usage: Usage, traits: Traits) -> bool:
     buffer, nodes = step.buffer, step.nodes
     readers = [reader for reader in usage.readers[buffer] if isinstance(reader, Compute)]
@@ -130,4 +137,5 @@ def _is_cheaper_inline(step: Compute, usage: Usage, traits: Traits) -> bool:
     # A reader that visits each element once will be in the kernel that stores it.
     shares_kernel = elements in evaluations
     once = elements * effort / traits.work_per_byte + fetched + stored * passes
-    return repeated < (once - 1 if shares_kernel else once + stored + traits.launch_bytes)
+    launch = 0 if any(_follows_reduction(source, elements, usage) for source in step.uses) else traits.launch_bytes
+    return repeated < (once - 1 if shares_kernel else once + stored + launch)

@@ -1,4 +1,4 @@
-"""Rewrites steps when a buffer is replaced by another of the same shape."""
+"""Rewrites steps when a buffer is replaced by another of the same shape, or of a larger one."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -14,10 +14,12 @@ from stridewise_ir import (
     Load,
     Origin,
     Product,
+    Program,
     Step,
     Store,
     View,
     axes_for,
+    is_dense,
     leaves,
     load,
     map_leaves,
@@ -27,12 +29,14 @@ from stridewise_ir import (
     substitute,
 )
 
+from .usage import Usage
+
 Moves = Mapping[Buffer, Buffer]
 _S = TypeVar("_S", bound=Step)
 
 
 def copy_step(target: Buffer, source: View, origins: tuple[Origin, ...] = ()) -> Compute:
-    axes = axes_for(target.shape)
+    axes = axes_for(source.shape)
     at = positions(axes)
     return Compute(axes, Store(target.whole, at, load(source, at)), origins=origins)
 
@@ -40,7 +44,7 @@ def copy_step(target: Buffer, source: View, origins: tuple[Origin, ...] = ()) ->
 def moved_view(view: View, new: Buffer) -> View | None:
     """The same elements in `new`, or None if no strides reach them."""
     if view is view.buffer.whole:
-        return new.whole
+        return View(new, view.shape, new.strides, 0, new.dtype)
     if new.strides == view.buffer.strides:
         return View(new, view.shape, view.strides, view.offset, view.dtype)
     if view.dtype is not new.dtype:
@@ -129,3 +133,15 @@ def _move_store(store: Store, moves: Moves) -> Store:
     [store] = rewrite_stores([store], rule=move_load)
     target, indices = access(store.target, store.indices)
     return replace(store, target=target, indices=indices)
+
+
+def moved_program(program: Program, moves: Mapping[Buffer, Buffer]) -> Program:
+    if not moves:
+        return program
+    steps = tuple(move_step(step, moves) for step in program.steps)
+    return replace(program, steps=steps, outputs=move_tree(program.outputs, moves))
+
+
+def is_movable(old: Buffer, new: Buffer, usage: Usage) -> bool:
+    steps = usage.writers[old] + usage.readers[old]
+    return old not in usage.shared and is_dense(old.whole) and all(can_move(step, old, new) for step in steps)

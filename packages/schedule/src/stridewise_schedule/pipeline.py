@@ -13,7 +13,8 @@ from .layouts import choose_layouts
 from .lifetimes import plan_memory
 from .ordering import order
 from .overwriting import overwrite_dead_buffers
-from .products import place_products, resolve_products
+from .padding import pad_products
+from .products import expand_sums, place_products, resolve_products
 from .unrolling import unroll_short_reductions
 from .usage import prune
 
@@ -37,7 +38,9 @@ def schedule(
     program = update_in_place(prune(program))
     steady = _buffers_at(program, frozen)
     placements = place_products(program, targets, frozen_steps(program, steady)[1])
-    program = choose_layouts(program, targets, placements, pad_strides, unseen, input_strides or {})
+    program = choose_layouts(expand_sums(program, placements), placements, unseen, input_strides or {})
+    if pad_strides:
+        program = pad_products(program, targets, placements, unseen)
     program = unroll_short_reductions(resolve_products(program, placements))
     program = prune(inline(program, targets, frozen_steps(program, steady)[1]))
 

@@ -1,6 +1,6 @@
-"""Each product becomes the library's call, or the head of a kernel."""
+"""Each product becomes the library's call, the head of a kernel, or a plain sum."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,12 +9,16 @@ from stridewise_ir import (
     Buffer,
     Call,
     Compute,
+    Expr,
     HeadValue,
+    Index,
     Matmul,
+    Op,
     Origin,
     Placement,
     Product,
     Program,
+    Reduce,
     Step,
     Store,
     Target,
@@ -74,6 +78,14 @@ def place_products(
     return placements
 
 
+def expand_sums(program: Program, placements: Mapping[str, Placement]) -> Program:
+    steps = [
+        _as_sum(step) if isinstance(step, Product) and placements[step.result.buffer.name].as_sum else step
+        for step in program.steps
+    ]
+    return replace(program, steps=tuple(steps))
+
+
 def resolve_products(program: Program, placements: Mapping[str, Placement]) -> Program:
     steps: list[Step] = []
     packed: dict[tuple[View, int], Buffer] = {}
@@ -96,10 +108,24 @@ def resolve_products(program: Program, placements: Mapping[str, Placement]) -> P
 
 def _store_of(product: Product) -> Store:
     axes = axes_for(product.result.shape)
-    dtype = product.operands[0].dtype.computed_as
-    value = HeadValue(axes, dtype)
-    biased = value if product.bias is None else value + load(product.bias, positions(axes)).to(dtype)
-    return Store(product.result, positions(axes), biased.to(product.result.dtype))
+    value = HeadValue(axes, product.operands[0].dtype.computed_as)
+    return Store(product.result, positions(axes), _finished(product, value, positions(axes)))
+
+
+def _finished(product: Product, value: Expr, at: Sequence[Index]) -> Expr:
+    biased = value if product.bias is None else value + load(product.bias, at).to(value.dtype)
+    return biased.to(product.result.dtype)
+
+
+def _as_sum(product: Product) -> Compute:
+    (left, right), result = product.operands, product.result.buffer
+    axes = axes_for(result.shape)
+    inner = axes_for(left.shape[2:], len(axes))
+    *_, b, m, n, k = 0, *positions(axes + inner)
+    dtype = left.dtype.computed_as
+    total = Reduce(Op.ADD, inner, load(left, [b, m, k]).to(dtype) * load(right, [b, k, n]).to(dtype))
+    store = Store(result.whole, positions(axes), _finished(product, total, [b, m, n]))
+    return Compute(axes, store, inner, origins=product.origins)
 
 
 def _pack(product: Product, panel: int, origins: tuple[Origin, ...]) -> Compute:

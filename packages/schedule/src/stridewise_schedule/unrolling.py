@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from stridewise_ir import (
+    Apply,
     Buffer,
     Compute,
     Expr,
@@ -62,6 +63,10 @@ def _returns_to_row(step: Compute, elements: Index, usage: Usage) -> bool:
     return False
 
 
+def _is_square(value: Expr) -> bool:
+    return isinstance(value, Apply) and value.op is Op.MUL and value.args[0] is value.args[1]
+
+
 def _unroll(node: Any) -> Any:
     if not isinstance(node, Reduce):
         assert not isinstance(node, Scan)
@@ -70,8 +75,9 @@ def _unroll(node: Any) -> Any:
     values: list[Expr] = [substitute(node.body, dict(zip(node.over, point))) for point in points]
 
     def fold(op: Op, values: list[Expr]) -> Expr:
-        # Sums start from 0, as ATen's do: it turns -0.0 into 0.0.
-        start = [const(op.identity(node.dtype), node.dtype)] * (op is Op.ADD or not values)
+        # Sums start from 0, as ATen's do: it turns -0.0 into 0.0. No square is -0.0.
+        from_zero = op is Op.ADD and not any(map(_is_square, values))
+        start = [const(op.identity(node.dtype), node.dtype)] * (from_zero or not values)
         return functools.reduce(functools.partial(apply, op), start + values)
 
     if node.op is not Op.SPREAD:

@@ -1,0 +1,50 @@
+"""What a GPU does to matrix products and attention: odd sizes are rounded up, and thin products become sums."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def operand(device, *shape, dtype=torch.bfloat16):
+    return (torch.randn(shape, device=device, dtype=dtype) / shape[-1] ** 0.25).requires_grad_()
+
+
+def agrees(function, *arguments, tolerance=2e-2):
+    def observe(function):
+        result = function(*arguments)
+        tangent = torch.linspace(-1, 1, result.numel()).to(result).view(result.shape)
+        return result, *torch.autograd.grad(result, [x for x in arguments if x.requires_grad], tangent)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(function, backend="stridewise", fullgraph=True, options={"target": "triton"})
+    for actual, expected in zip(observe(compiled), observe(function), strict=True):
+        assert actual.stride() == expected.stride()
+        assert (actual - expected).float().norm() <= tolerance * expected.float().norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(512, 512, 1031), (513, 1027, 512), (1001, 1001, 1001)])
+def test_odd_sizes(rows, depth, columns):
+    x, weight, bias = operand("cuda", rows, depth), operand("cuda", columns, depth), operand("cuda", columns)
+    torch.full((1 << 24,), torch.nan, device="cuda")  # what the padding holds unless it is written
+    agrees(F.linear, x, weight, bias)
+    agrees(lambda x, weight: F.linear(x, weight).tanh() @ weight, x, weight)
+    agrees(lambda x, weight: torch.bmm(x.expand(2, -1, -1).sin(), weight.t().expand(2, -1, -1)), x, weight)
+
+
+@on_each_device
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 300, 7), (5, 1, 6), (9, 33, 1)])
+def test_thin_products(device, rows, depth, columns):
+    shapes = (rows, depth), (columns, depth), (columns,)
+    agrees(F.linear, *(operand(device, *shape, dtype=torch.float32) for shape in shapes), tolerance=1e-5)
+
+
+@pytest.mark.gpu
+def test_a_mask_of_whole_queries_gives_zeros_for_them():
+    def attend(q, k, v, keep):
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=keep.expand(2, 1, 24, 24), scale=0.2)
+
+    keep = torch.rand(2, 1, 24, 1, device="cuda") > 0.3
+    agrees(attend, *(operand("cuda", 2, 3, 24, 32) for _ in range(3)), keep)
