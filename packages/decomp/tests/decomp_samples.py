@@ -167,9 +167,7 @@ def reductions(t):
 def rearrangements(t):
     x = t(2, 4, 1, 6)
     arguments = {
-        aten.alias_copy.default: (),
         aten.as_strided_copy.default: ([2, 3], [1, 2]),
-        aten.detach_copy.default: (),
         aten.diagonal_copy.default: (1, 1, 3),
         aten.expand_copy.default: ([2, 4, 3, 6],),
         aten.narrow_copy.default: (3, 1, 4),
@@ -199,6 +197,9 @@ def rearrangements(t):
     yield call(aten.t_copy.default, t(3, 4))
     yield call(aten.view_copy.dtype, x, {2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()])
     yield call(aten.stack.default, [x, t(*x.shape)], -2)
+    yield call(aten.slice_scatter.default, t(4, 1, 3).expand(4, 5, 3), t(4, 2, 3), 1, 1, 3)
+    yield call(aten.select_scatter.default, t(4, 1, 3).expand(4, 5, 3), t(4, 3), 1, 2)
+    yield call(aten.diagonal_scatter.default, t(4, 1).expand(4, 5), t(4))
     yield call(aten.block_diag.default, [t(2, 3), t(4), t()])
     for turns in range(4):
         yield call(aten.rot90.default, x, turns, [3, 1])

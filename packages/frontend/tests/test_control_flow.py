@@ -37,7 +37,7 @@ def test_a_while_loop_with_a_transposed_carry(check):
         start = torch.zeros_like(limit), x.t()
         return while_loop(lambda n, y: n < limit, lambda n, y: (n + 1, y.sin() + n), start)[1] * 2
 
-    check(function, *[(torch.tensor(limit), torch.randn(4, 3)) for limit in (3, 0)], native=False)
+    check(function, *[(torch.tensor(limit), torch.randn(4, 3)) for limit in (3, 0)])
 
 
 def test_scan_and_map(check):
@@ -49,6 +49,13 @@ def test_scan_and_map(check):
         return scan(step, start, rows), map_rows(lambda row, y: row.exp() * y, rows, start)
 
     check(function, (torch.randn(4), torch.randn(4, 5).t()), native=False)
+
+
+def test_a_scan_whose_carry_is_also_saved_for_its_gradient(check):
+    def function(start, rows, w):
+        return scan(lambda carry, row: ((carry @ w + row).tanh(), carry * row), start, rows)
+
+    check(function, (trainable(2, 4), trainable(3, 2, 4), trainable(4, 4)), native=False)
 
 
 def test_a_repeated_region_with_gradients(check):

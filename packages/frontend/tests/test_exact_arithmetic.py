@@ -103,3 +103,16 @@ def test_addmm_keeps_its_coefficients_and_a_beta_of_zero_ignores_nan(check):
         return torch.addmm(bias, a, b, beta=-3, alpha=0.5).sigmoid(), torch.addmm(junk, a, b, beta=0).abs()
 
     check(affine, (torch.randn(6), torch.full((6,), NAN), torch.randn(3, 4), torch.randn(4, 6)))
+
+
+def test_a_fill_value_that_overflows_is_refused(check):
+    def hide(x, value):
+        return x.masked_fill(x > 0, value)
+
+    x = torch.randn(9).half()
+    check(hide, (x, -6e4), (x, -INF), dynamic=False, refused=(RuntimeError, (x, -1e9)))
+    check(hide, *[(x.char(), value) for value in (3, -128)], dynamic=True, refused=(RuntimeError, (x.char(), 128)))
+
+
+def test_two_to_an_integer_power(check):
+    check(lambda n: 2**n, (repeated([0, 5, 62, 63, 64, -1]),), (repeated([0, 7, 8], torch.uint8),))

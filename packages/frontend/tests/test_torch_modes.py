@@ -98,3 +98,33 @@ def test_one_graph_on_two_devices():
         arguments = x, torch.tensor(step / 2), torch.tensor([step % 5, -1])
         torch.testing.assert_close(compiled(*arguments, counter), function(*arguments, torch.zeros(())))
     assert counter == 6
+
+
+@pytest.mark.gpu
+def test_products_follow_the_precision_that_is_set():
+    def product(a, b):
+        return (a @ b).relu()
+
+    a, b = torch.randn(2, 256, 256, device="cuda")
+    compiled, errors = torch.compile(product, backend="stridewise", fullgraph=True), []
+    before = torch.get_float32_matmul_precision()
+    try:
+        for precision in "highest", "high", "highest":
+            torch.set_float32_matmul_precision(precision)
+            results = [compiled(a, b) for _ in range(5)]  # enough to capture and replay a CUDA graph
+            torch.testing.assert_close(results, [product(a, b)] * 5, rtol=1e-4, atol=1e-4)
+            errors.append((results[-1] - product(a.double(), b.double())).abs().max())
+    finally:
+        torch.set_float32_matmul_precision(before)
+    assert errors[0] == errors[2] <= errors[1]
+
+
+@pytest.mark.gpu
+def test_kernels_run_on_the_current_stream():
+    compiled = torch.compile(lambda x: x * 2 + 1, backend="stridewise", fullgraph=True)
+    x, stream = torch.zeros(1000, device="cuda"), torch.cuda.Stream()
+    for value in range(5):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(20_000_000)  # a kernel on another stream would overtake the fill
+            assert compiled(x.fill_(value)).eq(2 * value + 1).all()

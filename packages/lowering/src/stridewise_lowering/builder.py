@@ -1,5 +1,6 @@
 """What a rule works with: the layout of its node's results, and ways to fill buffers."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -19,6 +20,7 @@ from stridewise_ir import (
     Op,
     Reduce,
     Store,
+    Symbolic,
     View,
     axes_for,
     const,
@@ -34,7 +36,7 @@ from stridewise_ir import (
 
 from .draft import Draft
 from .registry import Unsupported
-from .tensors import is_result_used, shows_layout
+from .tensors import TORCH_DTYPES, is_result_used, shows_layout
 
 At: TypeAlias = tuple[Index, ...]
 """The position of one element."""
@@ -171,6 +173,17 @@ class Builder:
     def check(self, template: str, operands: Sequence[Any], message: str) -> None:
         """Raise at run time, before the steps that follow, unless the formula holds."""
         self.draft.check(Formula(template, tuple(operands)), message)
+
+    def check_fits(self, value: View | Number) -> None:
+        """Eager refuses to fill a tensor with a number that its dtype cannot hold."""
+        if isinstance(value, int | float) and self.dtype is not DType.BOOL:
+            limits = (torch.finfo if self.dtype.is_float else torch.iinfo)(TORCH_DTYPES[self.dtype])
+            if not limits.min <= value <= limits.max and (math.isfinite(value) or not self.dtype.is_float):
+                raise Unsupported("its value may overflow")
+        elif isinstance(value, Symbolic) and self.dtype.is_integer and self.dtype.bits < 64:
+            least = self.dtype.lowest if self.dtype.is_signed else -self.dtype.highest
+            message = f"value cannot be converted to type {self.dtype.value} without overflow"
+            self.check("{0} <= {1} <= {2}", (least, value, self.dtype.highest), message)
 
     def check_not_empty(self, size: Index, message: str, unless_empty: Index = 1) -> None:
         """For operators that eager refuses on a dimension of size 0."""

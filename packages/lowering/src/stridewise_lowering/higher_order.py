@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx import Node as GraphNode
 
@@ -32,6 +33,17 @@ class Body:
         return tuple(results) if self.returns_tuple else results[0]
 
 
+@dataclass(frozen=True)
+class LoopTest:
+    """The condition of a loop, read as a Python bool."""
+
+    condition: Callable[..., Any]
+
+    def __call__(self, *args: Any) -> Any:
+        result = self.condition(*args)
+        return result.item() if isinstance(result, Tensor) else result
+
+
 def lower_higher_order(
     draft: Draft,
     node: GraphNode,
@@ -53,6 +65,8 @@ def lower_higher_order(
         choice = [args[2], args[1]], truth(draft, f"{node.name}_test", args[0])
         draft.call("operator.getitem", choice, branch, reason="it picks a branch")
         return _call_body(draft, node, branch, args[3])
+    if name.startswith("while_loop"):
+        args = draft.constant("test", LoopTest(draft.constants[args[0]])), *args[1:]
     if name == "invoke_subgraph":
         return _call_body(draft, node, args[0], args[2:])
     if not node.meta.get("unbacked_bindings"):

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from stridewise_decomp._torch import aten, is_channels_last
 from stridewise_decomp.layouts import format_of
 from stridewise_decomp.registry import decomposes
 from stridewise_decomp.rules.common import cast, widen
 
+# `alias_copy` and `detach_copy` stay whole: as clones they would make the saved values of a `scan` alias its results.
 _VIEWS = {
-    aten.alias_copy.default: aten.alias.default,
     aten.as_strided_copy.default: aten.as_strided.default,
-    aten.detach_copy.default: aten.alias.default,
     aten.diagonal_copy.default: aten.diagonal.default,
     aten.expand_copy.default: aten.expand.default,
     aten.narrow_copy.default: torch.narrow,
@@ -47,6 +47,17 @@ def copy_of_view(view: Any, *args: Any, **kwargs: Any) -> Tensor | list[Tensor]:
 
 for _copy, _view in _VIEWS.items():
     decomposes(_copy, own_layout=True)(functools.partial(copy_of_view, _view))
+
+
+def scatter_into_expanded(operator: Any, base: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Eager's result has elements of its own, but some versions of torch trace it with the zero strides of `base`."""
+    if not any(guard_or_false(step == 0) and guard_or_true(n > 1) for n, step in zip(base.shape, base.stride())):
+        return NotImplemented
+    return operator(base.clone(), *args, **kwargs)
+
+
+for _scatter in aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default:
+    decomposes(_scatter, own_layout=True)(functools.partial(scatter_into_expanded, _scatter))
 
 
 @decomposes(aten.select_backward.default, own_layout=True)

@@ -110,6 +110,19 @@ def addcdiv(b: Builder, x: Expr, y: Expr, z: Expr, value: Expr) -> Expr:
     return x + value * y / z if b.on_cpu else apply(Op.FMA, value, y / z, x)
 
 
+@lowers("prims::fma")
+def multiply_add(b: Builder, x: View, scale: View | Number, y: View) -> View:
+    """What Dynamo makes of `addcmul_`, `addcdiv_` and `add_` with a factor."""
+
+    def element(at: At) -> Expr:
+        left, factor, term = operand(x, at, b.dtype), wide_operand(b, scale, at), operand(y, at, b.dtype)
+        return apply(Op.FMA, left, factor, term) if b.dtype.is_float else left * factor + term
+
+    if b.dtype is DType.BOOL:
+        raise Unsupported("it multiplies and adds bools")
+    return b.define(element)
+
+
 # Powers
 
 
@@ -239,4 +252,5 @@ def select(b: Builder, condition: View, then: View | Number, otherwise: View | N
 
 @lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 def masked_fill(b: Builder, x: View, mask: View, value: View | Number) -> View:
+    b.check_fits(value)
     return select(b, mask, value, x)

@@ -13,6 +13,8 @@ from ..registry import Unsupported, lowers
 
 @lowers(
     aten.clone.default,
+    aten.alias_copy.default,
+    aten.detach_copy.default,
     aten._to_copy.default,
     aten.lift_fresh_copy.default,
     prims.convert_element_type.default,
@@ -34,6 +36,7 @@ def copy(b: Builder, _: View, source: View | Number, non_blocking: bool) -> View
 def fill(b: Builder, _: Any, value: View | Number, **__: Any) -> View:
     if isinstance(value, View):
         return duplicate(b, value)
+    b.check_fits(value)
     return b.define(lambda _: number(value, b.dtype))
 
 

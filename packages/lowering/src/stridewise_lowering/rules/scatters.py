@@ -171,6 +171,7 @@ def _along(
 ) -> _Writes:
     """Each position in `shape` is written to the same one in `x`, but for `index(at)` along `dim`."""
     shape = shape or (1,)
+    b.check_fits(source)
     b.check_not_empty(extent(x, dim), EMPTY_DIMENSION, unless_empty=product(shape))
 
     def join(i: At, j: At) -> At:

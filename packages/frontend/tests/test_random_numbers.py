@@ -1,0 +1,42 @@
+"""Fused random numbers follow the seed, whatever the threads, and `fallback_random` gives eager's."""
+
+import torch
+import torch.nn.functional as F
+
+from against_eager import work_left_to_aten
+
+
+def draw(x):
+    return F.dropout(x, 0.25), torch.rand_like(x), torch.rand_like(x), torch.randn_like(x)
+
+
+def seeded(function, seed, *arguments):
+    torch.manual_seed(seed)
+    return torch.stack(function(*arguments))
+
+
+def test_draws_are_fused_independent_and_follow_the_seed(check):
+    compiled, x = check.compile(draw), torch.ones(40, 100, device=check.device)
+    first = seeded(compiled, 1, x)
+    assert not torch.equal(torch.stack(compiled(x)), first)
+    assert not torch.equal(seeded(compiled, 2, x), first)
+    assert torch.equal(seeded(compiled, 1, x), first)
+    torch.testing.assert_close(first.mean((1, 2)).tolist(), [1, 0.5, 0.5, 0.0], rtol=0, atol=0.06, check_dtype=False)
+    assert (first.flatten(1).corrcoef() - torch.eye(4, device=check.device)).abs().max() < 0.06
+    assert work_left_to_aten(lambda: compiled(x)) <= {"randint", "random_"}
+
+
+def test_draws_do_not_depend_on_the_threads():
+    compiled, x = torch.compile(draw, backend="stridewise", fullgraph=True), torch.ones(300, 1001)
+    threads, drawn = torch.get_num_threads(), []
+    try:
+        for count in 1, 3:
+            torch.set_num_threads(count)
+            drawn.append(seeded(compiled, 1, x))
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*drawn)
+
+
+def test_fallback_random_draws_eagers_numbers(check):
+    check(draw, (torch.ones(4, 9),), native=False, fallback_random=True)
