@@ -156,7 +156,7 @@ class _Graph:
         first.work = nest
         first.position = min(first.position, second.position)
         first.members |= second.members
-        first.refusals |= second.refusals
+        first.refusals = second.refusals | first.refusals
         for other in second.before:
             other.after = other.after - {second} | {first}
         for other in second.after:
