@@ -19,6 +19,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import stridewise
+from stridewise_ir import InterpreterTarget
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 QUICK = {"target": "interpreter"}
@@ -139,6 +140,20 @@ def test_a_traceback_shows_generated_source():
         torch.compile(lambda x, i: x[i], backend="stridewise", options=QUICK)(torch.ones(3), torch.tensor([5]))
     frame = traceback.extract_tb(raised.tb)[-1]
     assert "stridewise host program" in frame.filename and frame.line.startswith("raise fault_error")
+
+
+def test_a_fault_of_a_code_generator_names_the_operator_and_the_line():
+    class Broken(InterpreterTarget):
+        def compile(self, kernels):
+            return [b"" if "tan" not in kernel.name else 1 / 0 for kernel in kernels]
+
+    def function(x):
+        y = x.sin().sort().values
+        return y.tan()
+
+    expected = r"failed in code generation: ZeroDivisionError.*\n  aten.tan.default at .*: return y.tan\(\)"
+    with pytest.raises(RuntimeError, match=expected):
+        torch.compile(function, backend="stridewise", options={"target": Broken})(torch.ones(3))
 
 
 @pytest.fixture

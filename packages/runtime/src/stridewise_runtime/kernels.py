@@ -2,9 +2,9 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from stridewise_ir import Kernel, Launch, Launcher, Program, Target
+from stridewise_ir import Kernel, Launch, Launcher, Program, Target, blaming
 
 from .store import Store
 
@@ -22,16 +22,13 @@ class KernelCache:
 
     def compile(self, program: Program, targets: Mapping[str, Target]) -> dict[tuple[str, Kernel], bytes]:
         """The code for each device and kernel. All that a target must compile, it gets in one call."""
-        launches = (step for step in program.setup + program.steps if isinstance(step, Launch))
-        keys = {
-            (device, kernel): self._key(targets[device], kernel)
-            for device, kernel in dict.fromkeys((launch.device, launch.kernel) for launch in launches)
-        }
+        launches = {(x.device, x.kernel): x for x in program.setup + program.steps if isinstance(x, Launch)}
+        keys = {(device, kernel): self._key(targets[device], kernel) for device, kernel in launches}
         for device, kernel in keys if _log.isEnabledFor(logging.DEBUG) else ():
             _log.debug("%s:\n%s", kernel.name, targets[device].source(kernel))
         for device in dict.fromkeys(device for device, _ in keys):
-            missing = {key: kernel for (d, kernel), key in keys.items() if d == device and not self._has(key)}
-            codes = targets[device].compile(list(missing.values())) if missing else []
+            missing = {key: launches[at] for at, key in keys.items() if at[0] == device and not self._has(key)}
+            codes = _compile(targets[device], list(missing.values())) if missing else []
             for key, code in zip(missing, codes, strict=True):
                 self._codes[key] = code
                 if self._store:
@@ -51,6 +48,16 @@ class KernelCache:
         if key not in self._codes and self._store and (code := self._store.get(key)) is not None:
             self._codes[key] = code
         return key in self._codes
+
+
+def _compile(target: Target, launches: Sequence[Launch]) -> list[bytes]:
+    try:
+        return target.compile([launch.kernel for launch in launches])
+    except Exception:
+        for launch in launches:  # one at a time, to name the user's line behind the one that fails
+            with blaming("code generation", launch.origins):
+                target.compile([launch.kernel])
+        raise
 
 
 def _identity(target: Target) -> str:

@@ -170,6 +170,8 @@ def _read(step: Launch | Call, buffer: Buffer, writer: Row | None) -> Access:
         why = f"{name_of(step) if isinstance(step, Call) else writer.name} is not a generated kernel"
     elif writer.seconds is None:
         why = "it depends on frozen inputs alone, so it is computed once"
+    elif (head := step.kernel.head) and any(x.buffer is buffer for x in step.rows[0][: len(head.operands)]):
+        why = "a product reads each element of an operand many times, so the operand is stored first"
     else:
         why = dict(step.boundaries).get(buffer.name, "all of it must be written before this kernel can start")
     return _access(buffer, writer.number, why)
