@@ -27,9 +27,8 @@ def main() -> None:
             run = torch.compile(function, backend=backend) if backend else function
             torch.testing.assert_close(run(q, k, v), masked(q, k, v), rtol=1e-3, atol=1e-3)
             timer = Timer("run(q, k, v)", globals=locals(), num_threads=torch.get_num_threads())
-            print(
-                f"{function.__name__}, {backend or 'eager'}: {timer.blocked_autorange(min_run_time=1).median * 1e3:.2f} ms"
-            )
+            seconds = timer.blocked_autorange(min_run_time=1).median
+            print(f"{function.__name__}, {backend or 'eager'}: {seconds * 1e3:.2f} ms")
 
 
 if __name__ == "__main__":
