@@ -12,8 +12,7 @@ import numpy as np
 import triton.language as tl
 from triton.language.extra.cuda import libdevice
 
-from stridewise_ir import DType, Op
-from stridewise_ir.ops import convert
+from stridewise_ir import DType, Op, convert
 
 from ._triton import LANGUAGE_LOCK, function_of, interpreter, patch_language
 from .source import Source

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from stridewise_ir.target import TargetFactory
+from stridewise_ir import TargetFactory
 
 MODES: Mapping[str, Mapping[str, Any]] = {
     "default": {},

@@ -85,8 +85,12 @@ def _schedule_and_build(
         unseen=boundary.unseen,
         input_strides=boundary.input_strides,
     )
+    return scheduled, build_artefact(scheduled, boundary, targets)
+
+
+def build_artefact(scheduled: Program, boundary: Boundary, targets: Mapping[str, Target]) -> Artefact:
     with _torch.real_tensors():
-        artefact = build(
+        return build(
             scheduled,
             targets,
             kernel_cache(),
@@ -95,7 +99,6 @@ def _schedule_and_build(
             unguarded=boundary.unguarded,
             donated=boundary.donated,
         )
-    return scheduled, artefact
 
 
 def is_logging() -> bool:

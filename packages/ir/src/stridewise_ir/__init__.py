@@ -65,7 +65,7 @@ from .kernel import (
 )
 from .memory import Buffer, Handle, Pointer, View, is_dense
 from .node import Node, rewrite, substitute, walk
-from .ops import Fault, Op
+from .ops import Fault, Op, convert
 from .program import (
     Arena,
     Assert,
@@ -87,7 +87,7 @@ from .program import (
     variables,
 )
 from .shapes import axes_for, dense_strides, flatten, positions, stride_order, unflatten, volume
-from .target import Chaining, Launcher, Placement, Target, Traits
+from .target import Chaining, Launcher, Placement, Target, TargetFactory, Traits
 from .verifier import verify
 
 __all__ = [
@@ -146,6 +146,7 @@ __all__ = [
     "Symbol",
     "Symbolic",
     "Target",
+    "TargetFactory",
     "Tile",
     "Traits",
     "Variable",
@@ -155,6 +156,7 @@ __all__ = [
     "blaming",
     "ceil_div",
     "const",
+    "convert",
     "dense_strides",
     "exact_quotient",
     "flatten",

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from stridewise_ir import Call, Handle, Launch, Program, Step
-from stridewise_runtime import build, load
+from stridewise_runtime import load
 
 from .. import _torch
 from ..caches import kernel_cache
-from ..pipeline import Boxed, Stages
+from ..pipeline import Boxed, Stages, build_artefact
 
 
 class Probes:
@@ -31,16 +31,8 @@ class Probes:
         """The program with `steps` in place of its own."""
         scheduled, targets, boundary = self._stages.scheduled, self._stages.targets, self._stages.boundary
         program = replace(scheduled, steps=tuple(steps), constants={**scheduled.constants, **self._functions})
+        artefact = build_artefact(program, boundary, targets)
         with _torch.real_tensors():
-            artefact = build(
-                program,
-                targets,
-                kernel_cache(),
-                written_later=boundary.written_later,
-                overlapping=boundary.overlapping,
-                unguarded=boundary.unguarded,
-                donated=boundary.donated,
-            )
             return load(artefact, targets, kernel_cache(), capture="never")
 
 
