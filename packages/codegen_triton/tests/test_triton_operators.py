@@ -155,3 +155,14 @@ def test_short_functions_are_not_used_for_float32_results():
     value = apply(Op.EXP, read(0, i))
     kernel = kernel_of([i], [], [write(1, i, value.to(DType.BFLOAT16)), write(2, i, value * 2)])
     assert "libdevice.exp" in TritonTarget("cpu").source(kernel)
+
+
+@on_each_device
+@pytest.mark.parametrize("dtype", [DType.INT16, DType.INT32])
+def test_negated_operands_of_a_chain_of_minima(device, dtype):
+    def chains(a, b, c):
+        return [apply(op, apply(op, -a, -b), -c) for op in (Op.MINIMUM, Op.MAXIMUM)]
+
+    kernel, arguments = on_all_pairs(dtype, chains)
+    check(kernel, device, arguments, tolerance=0)
+    assert not any("neg.s" in ptx for ptx in TritonTarget("cpu").assembly(kernel))

@@ -2,6 +2,7 @@
 
 import hashlib
 import linecache
+import re
 import threading
 from typing import Any
 
@@ -54,9 +55,22 @@ def compile_stages(source: Source, capability: int) -> dict[str, Any]:
     found: dict[str, Any] = {"target": target, **vars(options)}
     for name, stage in stages.items():
         module = stage(module, found)
+        if name == "ptx":
+            module = _without_negations(module)
         if name in ("ptx", "cubin"):
             found[name] = module
     return found
+
+
+def _without_negations(ptx: str) -> str:
+    """Subtract from a zero that ptxas cannot see, our grid's second axis.
+
+    It drops the negation of an operand when it fuses two integer minima or maxima (pytorch/pytorch#190973).
+    """
+    if not re.search(r"\b(min|max)\.[su](16|32)", ptx):
+        return ptx
+    hidden = r"{ .reg .b32 y; .reg .b\1 zero; mov.u32 y, %ctaid.y; cvt.u\1.u32 zero, y; sub.s\1 \2, zero, \3; }"
+    return re.sub(r"(?m)^\s*neg\.s(16|32)\s+([%\w]+), ([%\w]+);", hidden, ptx)
 
 
 def interpreter() -> Any:

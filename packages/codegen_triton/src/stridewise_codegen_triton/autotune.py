@@ -10,7 +10,7 @@ from stridewise_ir import Indirect, Require, Symbol, hint, size_bound, value_ran
 from . import driver
 from .nest import Nest
 
-_FEWEST_ELEMENTS = 1 << 18
+_FEWEST_ELEMENTS = 1 << 22
 """Smaller kernels take about as long as their launch, whatever the tiling."""
 _NON_BLOCKING = 1
 _FILLER = 0x3C003C00

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from stridewise_ir import Index, Load, Reduce, Scan, ceil_div, product, value_range, volume
+from stridewise_ir import Index, Load, Reduce, Scan, ceil_div, product, stride_along, value_range, volume
 
 from .nest import LONG_PAIRING, Form, Nest, roomy, typical
 
@@ -11,6 +11,9 @@ WARP = 32
 LONGEST_HELD_ROW = 16384
 _MOST_HELD_VALUES = 49152
 _PROGRAMS_PER_MULTIPROCESSOR = 2
+_SPARE_SHARED_BYTES = 48 << 10
+_FEWEST_BYTES = 2048
+"""Programs that move less are bound by how fast the GPU can start them."""
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,30 @@ def choose_tiling(nest: Nest, multiprocessors: int, may_hold: bool, ragged: bool
         return _all_pairs(nest, enough)
     peels = ragged and nest.form is Form.ROWS and not any(isinstance(node, Scan) for node in nest.nodes)
     if length is not None and length <= LONGEST_HELD_ROW and length * _held(nest) <= _MOST_HELD_VALUES:
-        return _held_rows(nest, enough, length, peels)
+        held = _held_rows(nest, enough, length, peels)
+        return _pipelined(nest, held) if nest.form is Form.CARRIED else held
+    return _looped_rows(nest, enough, peels)
+
+
+def _looped_rows(nest: Nest, enough: int, peels: bool) -> Tiling:
     width = _clamp(power_above(typical(nest.columns.extent)), 256, 4096 if _held(nest) < 3 else 2048)
-    return Tiling(1, (width,), _clamp(width // 512, 1, 8), loops=True, peels=peels)
+    # With many warps to a row, few rows are under way at once, and a second pass finds them in the cache.
+    reads_again = any(nest.columns in store.axes for store in nest.stores)
+    is_busy = roomy(nest.rows.extent) * typical(volume(nest.grid)) >= 4 * enough
+    per_thread = 8 if reads_again else 32 if is_busy and _held(nest) == 1 else 16
+    return Tiling(1, (width,), _clamp(width // (WARP * per_thread), 1, 8), loops=True, peels=peels)
+
+
+def _pipelined(nest: Nest, tiling: Tiling) -> Tiling:
+    """Few programs carry columns, so each must keep many bytes in flight. They wait in shared memory."""
+    if tiling.rows == 1 and tiling.warps <= 2:
+        tiling = replace(tiling, rows=2, warps=2 * tiling.warps)
+    return replace(tiling, stages=1 + min(_SPARE_SHARED_BYTES // (tiling.rows * tiling.width * _bytes(nest)), 2))
+
+
+def _bytes(nest: Nest) -> int:
+    """The traffic for each element."""
+    return max(sum(access.pointer.dtype.itemsize for access in nest.streams), 1)
 
 
 def _held(nest: Nest) -> int:
@@ -98,7 +122,11 @@ def _snug(extent: int, most: int) -> int:
 
 
 def _pointwise(nest: Nest, enough: int, ragged: bool) -> Tiling:
-    vectors = 2 if len(nest.streams) <= 3 else 1
+    pointers = len({access.pointer for access in nest.streams})
+    if nest.rows.extent == 1 and len(nest.streams) > pointers + 3:
+        return Tiling(1, (_block(nest, enough, 512),), 8)  # a window on odd rows has no vectors to load
+    contiguous = not ragged and all(stride_along(access.address, nest.columns) == 1 for access in nest.streams)
+    vectors = 2 if (pointers if contiguous else len(nest.streams)) <= 3 else 1
     block = _block(nest, enough, 4 * WARP * min(nest.vector, 8) * vectors)
     rows, length = power_above(roomy(nest.rows.extent)), nest.columns.extent
     if rows == 1:
@@ -129,7 +157,8 @@ def _columns(nest: Nest, enough: int, length: int | None) -> Tiling:
         rows = min(rows, 16 * nest.vector)
     width = min(depth, max(256 * min(nest.vector, 8) // rows, 1))
     loops = length is None or length > width
-    return Tiling(rows, (width,), _clamp(rows * width // 128, 1, 4), loops=loops)
+    most = 2 if any(isinstance(node, Scan) for node in nest.nodes) else 8 if loops and width >= 16 else 4
+    return Tiling(rows, (width,), _clamp(rows * width // 128, 1, most), loops=loops)
 
 
 def _all_pairs(nest: Nest, enough: int) -> Tiling:
@@ -141,6 +170,8 @@ def _all_pairs(nest: Nest, enough: int) -> Tiling:
 def _held_rows(nest: Nest, enough: int, length: int, peels: bool) -> Tiling:
     count = roomy(nest.rows.extent)
     per_thread = 32 if _held(nest) == 1 else 16
+    if _held(nest) == 1 and length >= 4096 and sum(isinstance(node, Reduce) for node in nest.nodes) > 1:
+        per_thread = 64  # each reduction makes all warps wait
     if nest.form is Form.ROWS and count * typical(volume(nest.grid)) < 2 * enough:
         per_thread = 8  # few rows: what counts is how soon one is done
     if length <= 256:
@@ -149,7 +180,8 @@ def _held_rows(nest: Nest, enough: int, length: int, peels: bool) -> Tiling:
         return Tiling(rows, (width,), _clamp(rows * width // 256, 1, 4))
     warps = _clamp(power_above(length // (WARP * per_thread)), 1, 32)
     aligned = length - length % nest.vector if peels else length
-    return Tiling(1, pieces(aligned, 2 * WARP * warps), warps, peels=peels)
+    rows = 2 if nest.form is Form.ROWS and length * _bytes(nest) < _FEWEST_BYTES and count >= 16 * enough else 1
+    return Tiling(rows, pieces(aligned, 2 * WARP * warps), warps, peels=peels)
 
 
 def pieces(length: int, least: int) -> tuple[int, ...]:
@@ -187,4 +219,5 @@ def _is_sensible(nest: Nest, tiling: Tiling) -> bool:
     if not 1 <= tiling.warps <= 32 or tiling.rows > power_above(roomy(nest.rows.extent)):
         return False
     fits = not tiling.peels or min(tiling.columns) >= nest.vector
+    fits &= tiling.stages == 1 or (tiling.stages - 1) * tiling.rows * tiling.width * _bytes(nest) <= _SPARE_SHARED_BYTES
     return fits and 1 <= tiling.rows * tiling.width / (WARP * tiling.warps) <= 64

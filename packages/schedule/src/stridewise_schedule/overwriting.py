@@ -51,7 +51,9 @@ def _share_pointer(launch: Launch, new: Buffer, dead: Collection[Buffer]) -> tup
     kernel, [row] = launch.kernel, launch.rows
     views: dict[Any, View] = dict(zip(kernel.pointers, row))
     stores = [store for store in kernel.stores if views[store.target].buffer is new]
-    if len(stores) != 1 or stores[0].scatters or stores[0].combine or kernel.serial not in (None, *stores[0].axes):
+    if len(stores) != 1 or stores[0].scatters or stores[0].combine:
+        return None
+    if kernel.serial is not None:  # its loads could no longer run ahead of its stores
         return None
     [store] = stores
     sharing = Counter(view.buffer for view in views.values())
