@@ -85,7 +85,7 @@ class Program:
         return "\n    ".join([f"def program({', '.join(self.inputs)}):", *body])
 
     def function(self, blur=None):
-        namespace = {"__name__": "random_program", "torch": torch, "F": torch.nn.functional, "blur": blur}
+        namespace = {"__name__": __name__, "torch": torch, "F": torch.nn.functional, "blur": blur}
         exec(self.source(blurred=blur is not None), namespace)
         return namespace["program"]
 
