@@ -260,6 +260,35 @@ def test_partial_results_carried_across_uneven_blocks(dynamic):
     case.check([block], [j], case.write(50 * 77, at, centred), partial, serial=serial, limit=limit)
 
 
+@static_and_dynamic
+@pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.UINT8])
+@pytest.mark.parametrize("colours", [2, 3, 4])
+def test_a_short_last_axis_is_interleaved(colours, dtype, dynamic):
+    case, i = sized(dynamic, 4099)
+    j = Axis(1, colours)
+    x = case.read(4099 * colours, j * i.extent + i, dtype)
+    assert "interleave" in case.check([i, j], [], case.write(4099 * colours, colours * i + j, x + x))
+
+
+@static_and_dynamic
+def test_short_rows_are_written_out(dynamic):
+    case, i = sized(dynamic, 4101)
+    j = Axis(1, 3)
+    x = case.read(4101 * 3, 3 * i + j)
+    top = Reduce(Op.MAXIMUM, (j,), x)
+    stores = case.write(4101 * 3, 3 * i + j, x - Reduce(Op.ADD, (j,), x - top)), case.write(4101, i, top)
+    assert "interleave" in case.check([i], [j], *stores)
+
+
+@static_and_dynamic
+@pytest.mark.parametrize("step", [2, 3])
+def test_a_divided_axis_is_cut_into_phases(step, dynamic):
+    case, i, j = sized(dynamic, 21, 211)
+    x = case.read(21 * 110, 110 * i + (j + 1) // step) + case.read(21 * 110, 110 * i + j // step)
+    source = case.check([i, j], [], case.write(21 * 211, i * j.extent + j, x))
+    assert "interleave" in source and "gather" not in source
+
+
 @pytest.mark.parametrize("columns", [1, 70])
 def test_split_reductions_stop_at_the_limit(columns):
     case, block, j, i = sized(False, 5, columns, 3000)

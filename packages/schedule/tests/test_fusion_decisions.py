@@ -166,6 +166,22 @@ def test_products_with_one_row_fuse_as_sums():
     assert len(launches(t.check(result, machine=Machine(placement=Placement(as_sum=True))))) == 1
 
 
+def test_groups_of_a_few_channels_are_reduced_by_columns():
+    t = Tape()
+    x = permute(t.input(2, 100, 8, 4), (0, 2, 1, 3))
+    traits = Traits(least_block=64, shortest_run=16)
+    columns, groups, _ = launches(t.check(normalise(t, x, 2, 3), machine=Machine(traits)))
+    assert [[axis.extent for axis in x.kernel.inner] for x in (columns, groups)] == [[100], [4]]
+    assert columns.kernel.outer[-1].extent == 32
+
+
+def test_even_blocks():
+    t = Tape()
+    total = t.reduce(Op.ADD, t.input(1100), 0)
+    blocks, _ = launches(t.check(total, machine=Machine(Traits(rows_to_fill=4, least_block=64, even_blocks=True))))
+    assert [axis.extent for axis in blocks.kernel.outer + blocks.kernel.inner] == [4, 280]
+
+
 def test_work_on_frozen_inputs_runs_once():
     t = Tape()
     x, weight = t.input(4, 8), t.input(8, 8)

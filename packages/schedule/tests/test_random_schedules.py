@@ -10,6 +10,7 @@ N, M = Symbol("n", 2, None, 12), Symbol("m", 2, None, 40)
 SHAPES = [(12, 40), (70, 10), (4, 6, 20), (2, 3, 4, 5), (11, 11), (130,), (N, 40), (N, M), (N, 2, M), (1, 36)]
 TRAITS = [
     Traits(),
+    Traits(rows_to_fill=64, columns_to_fill=256, least_block=4, carried_blocks=3, even_blocks=True, shortest_run=8),
     Traits(
         rows_to_fill=64,
         columns_to_fill=256,

@@ -28,11 +28,19 @@ class NumbaTarget:
         if device != "cpu":
             raise ValueError(f"the Numba target runs on the CPU, not on {device}")
         self.machine = machine or Machine.host()
-        self.traits = Traits()
+        # In powers of two, so that like machines share their caches.
+        self._cores = cores = max(8, 1 << (workers.cores() - 1).bit_length())
+        self.traits = Traits(
+            rows_to_fill=2 * cores,
+            columns_to_fill=512 * cores,
+            carried_blocks=max(16, cores),
+            even_blocks=True,
+            shortest_run=self.machine.vector_bytes // 2,
+        )
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return f"numba {version('numba')}, llvmlite {version('llvmlite')}, {self.machine}"
+        return f"numba {version('numba')}, llvmlite {version('llvmlite')}, {self.machine}, up to {self._cores} cores"
 
     def prepare(self, operators: int) -> None:
         """Start loading the compiler in the background, for a graph of that many operators."""

@@ -112,12 +112,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)  # the pipes are the parent's
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _workers_for(jobs: int) -> int:
-    return max(1, min(jobs // _JOBS_PER_WORKER, _cores(), _MOST_WORKERS))
+    return max(1, min(jobs // _JOBS_PER_WORKER, cores(), _MOST_WORKERS))
 
 
 def start_early(expected_jobs: int) -> None:

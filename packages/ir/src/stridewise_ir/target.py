@@ -31,6 +31,10 @@ class Traits:
     """The most elements in a row that stays in registers or in the nearest cache between sweeps."""
     carried_blocks: int = 16
     """How many blocks of rows to use where partial results are carried across rows."""
+    even_blocks: bool = False
+    """Blocks are about equally long, rather than as long as a power of two."""
+    shortest_run: int = 0
+    """A long row whose elements lie in shorter runs than this, between those of other rows, is reduced by columns."""
     work_per_byte: float = 3.0
     """How much `Op.cost` takes as long as moving one byte."""
     launch_bytes: int = 1 << 15
@@ -54,7 +58,7 @@ class Placement:
     multiple: int = 1
     """For the library's matmul of static sizes: round the lengths of rows up to a multiple of this."""
     as_sum: bool = False
-    """For a matmul: compute it as a plain reduction, which fuses like any other."""
+    """For a matmul or a depthwise convolution: compute it as a plain reduction, which fuses like any other."""
 
 
 class Target(Protocol):

@@ -27,7 +27,7 @@ from stridewise_ir import (
 )
 
 from .cost import bytes_read, size, work
-from .products import Headed
+from .products import Headed, Relayout
 from .usage import Usage, axes_of_result, storages
 
 _LARGEST_BODY = 160  # nodes: compile time grows faster than a kernel
@@ -113,6 +113,8 @@ def _follows_reduction(source: Variable, elements: int, usage: Usage) -> bool:
 
 
 def _is_cheaper_inline(step: Compute, usage: Usage, traits: Traits) -> bool:
+    if isinstance(step, Relayout):
+        return False
     buffer, nodes = step.buffer, step.nodes
     readers = [reader for reader in usage.readers[buffer] if isinstance(reader, Compute)]
     effort, fetched = work(nodes), bytes_read(nodes)

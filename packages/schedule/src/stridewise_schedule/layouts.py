@@ -14,6 +14,7 @@ from stridewise_ir import (
     Step,
     View,
     dense_strides,
+    hint,
 )
 
 from .moving import copy_step, is_movable, move_step, moved_program
@@ -96,7 +97,10 @@ def _copy_to_channels_last(
             steps.append(step)
             copies = {view: copy for view, copy in copies.items() if view.buffer not in step.defines}
             continue
-        operands = step.operands[: 1 if placements[name].generated else 2]
+        # Patches of an image with a few colours are read faster line by line, unless the weight is packed.
+        _, channels, _, across = map(hint, step.operands[1].shape)
+        is_patchwise = 3 * channels < across and not placements[name].panel
+        operands = step.operands[: 2 if not placements[name].generated else 0 if is_patchwise else 1]
         for number, view in enumerate(operands):
             if view not in copies and not _is_channels_last(view):
                 copies[view] = turned(view, f"{name}_operand{number}").whole

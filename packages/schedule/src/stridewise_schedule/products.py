@@ -9,6 +9,7 @@ from stridewise_ir import (
     Buffer,
     Call,
     Compute,
+    Convolution,
     Expr,
     HeadValue,
     Index,
@@ -24,20 +25,30 @@ from stridewise_ir import (
     Target,
     Variable,
     View,
+    apply,
     axes_for,
     ceil_div,
     dense_strides,
+    hint,
     load,
     nonnegative,
     positions,
     variables,
     where,
+    within,
 )
+
+from .moving import copy_step
 
 
 @dataclass(frozen=True, eq=False)
 class LibraryCall(Call):
     """A product's call. Unlike other calls it has no effects, and so no place in their order."""
+
+
+@dataclass(frozen=True, eq=False)
+class Relayout(Compute):
+    """A copy that is made for the sake of its strides, and so is never inlined."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,10 +90,12 @@ def place_products(
 
 
 def expand_sums(program: Program, placements: Mapping[str, Placement]) -> Program:
-    steps = [
-        _as_sum(step) if isinstance(step, Product) and placements[step.result.buffer.name].as_sum else step
-        for step in program.steps
-    ]
+    steps: list[Step] = []
+    for step in program.steps:
+        if not isinstance(step, Product) or not placements[step.result.buffer.name].as_sum:
+            steps.append(step)
+        else:
+            steps += _depthwise(step, step.form) if isinstance(step.form, Convolution) else [_as_sum(step)]
     return replace(program, steps=tuple(steps))
 
 
@@ -126,6 +139,33 @@ def _as_sum(product: Product) -> Compute:
     total = Reduce(Op.ADD, inner, load(left, [b, m, k]).to(dtype) * load(right, [b, k, n]).to(dtype))
     store = Store(result.whole, positions(axes), _finished(product, total, [b, m, n]))
     return Compute(axes, store, inner, origins=product.origins)
+
+
+def _depthwise(product: Product, form: Convolution) -> list[Compute]:
+    """The weights with their channels last, and a sum over the lines of the window."""
+    (x, weight), result = product.operands, product.result
+    strides = dense_strides(weight.shape, (1, 2, 3, 0))
+    turned = Buffer(f"{result.buffer.name}_taps", weight.dtype, weight.shape, strides, weight.buffer.device)
+    turning = copy_step(turned, weight)
+    axes = axes_for(result.shape)
+    inner = axes_for(weight.shape[2:3], len(axes))
+    image, channel, *pixel, down = positions(axes + inner)
+    dtype = x.dtype.computed_as
+
+    def factors(*tap: Index) -> tuple[Expr, Expr]:
+        at = [pixel[d] * form.stride[d] + tap[d] * form.dilation[d] - form.padding[d] for d in (0, 1)]
+        inside = within(at[0], 0, x.shape[2]) & within(at[1], 0, x.shape[3])
+        seen = where(inside, load(x, [image, channel, *at], inside).to(dtype), 0)
+        return seen, load(turned.whole, [channel, 0, *tap]).to(dtype)
+
+    line = apply(Op.MUL, *factors(down, 0))
+    for across in range(1, hint(weight.shape[3])):
+        line = apply(Op.FMA, *factors(down, across), line)
+    store = Store(result, positions(axes), _finished(product, Reduce(Op.ADD, inner, line), positions(axes)))
+    return [
+        Relayout(turning.axes, turning.store, origins=product.origins),
+        Compute(axes, store, inner, origins=product.origins),
+    ]
 
 
 def _pack(product: Product, panel: int, origins: tuple[Origin, ...]) -> Compute:

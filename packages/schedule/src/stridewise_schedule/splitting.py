@@ -28,6 +28,7 @@ from stridewise_ir import (
     nonnegative,
     rewrite_stores,
     smaller,
+    substitute,
     unflatten,
     volume,
     walk,
@@ -35,7 +36,7 @@ from stridewise_ir import (
 )
 
 from .cost import size
-from .loops import arrange, fresh_number
+from .loops import arrange, fresh_number, typical_stride
 from .merging import runs_down_columns
 from .nests import Nest, flat, put
 from .statistics import moments, spread_of
@@ -55,9 +56,22 @@ def can_split(nest: Nest) -> bool:
     return not any(isinstance(node, Reduce) for node in walk(along))
 
 
+def _has_short_runs(nest: Nest, traits: Traits) -> bool:
+    """As in a group norm with channels last: the last outer and the last inner axis are one in memory."""
+    if len(nest.inner) < 2 or not nest.outer or size(nest.axes) < traits.least_block:
+        return False
+    run, strides = (
+        nest.inner[-1],
+        (typical_stride(x.address, nest.outer[-1]) for x in nest.loads if x.axes >= {*nest.inner}),
+    )
+    return 1 < size([run]) < min(traits.shortest_run, size(nest.inner[:-1])) and set(strides) == {size([run])}
+
+
 def blocks_wanted(nest: Nest, traits: Traits) -> int:
     """Into how many blocks each row is best cut."""
     rows, length = size(nest.outer), size(nest.inner)
+    if _has_short_runs(nest, traits):
+        return size(nest.inner[-1:])
     if runs_down_columns(nest):
         most = min(rows * length // traits.least_block, length // _FEWEST_ROWS_IN_BLOCK)
         wanted = min(traits.columns_to_fill // rows, most)
@@ -71,10 +85,14 @@ def split(nest: Nest, traits: Traits) -> Iterator[Nest]:
     if nest.has_columns:
         first, second = _carry_columns(nest, traits)
         yield from (_expand_spreads(first), arrange(second))
+    elif can_split(nest) and _has_short_runs(nest, traits):
+        by_column = nest.on_axes([*nest.outer, nest.inner[-1]], nest.inner[:-1], {})
+        first, second = _split_reductions(_Blocks(nest, by_column, nest.inner[-1:]))
+        yield from (arrange(first), second)
     elif can_split(nest) and (blocks := blocks_wanted(nest, traits)) > 1:
         if any(fold.op is Op.SPREAD for fold in nest.folds) and not runs_down_columns(nest):
             blocks = max(blocks, -(-size(nest.inner) // traits.longest_cached_row))  # its second sweep is then free
-        yield from (_split_scans if nest.scans else _split_reductions)(_Blocks.of(nest, blocks))
+        yield from (_split_scans if nest.scans else _split_reductions)(_Blocks.of(nest, blocks, traits))
     else:
         yield _expand_spreads(nest)
 
@@ -90,9 +108,12 @@ def _expand_spreads(nest: Nest) -> Nest:
     return replace(nest, stores=rewrite_stores(nest.stores, rule=expand)) if spreads else nest
 
 
-def _cut(extent: Index, pieces: int, number: int) -> tuple[Axis, Axis, Index | None]:
+def _cut(extent: Index, pieces: int, number: int, traits: Traits) -> tuple[Axis, Axis, Index | None]:
     """Axes for the block and for the position in it, and where that stops in each block if they are uneven."""
-    length = 1 << (-(-max(hint(extent), 1) // pieces) - 1).bit_length()
+    least = -(-max(hint(extent), 1) // pieces)
+    length = 1 << (least - 1).bit_length()
+    if traits.even_blocks:
+        length = least + -least % max(length // 64, 1)
     block, position = Axis(number, ceil_div(extent, length)), Axis(number + 1, length)
     left = extent - block * length
     return block, position, None if is_nonnegative(left - length) else left
@@ -114,14 +135,14 @@ class _Blocks:
     blocks: tuple[Axis, ...]
 
     @staticmethod
-    def of(nest: Nest, wanted: int) -> "_Blocks":
+    def of(nest: Nest, wanted: int, traits: Traits) -> "_Blocks":
         inner, lifted = list(nest.inner), []
         while len(inner) > 1 and size(inner[:1]) <= wanted:
             wanted //= size(inner[:1])
             lifted.append(inner.pop(0))
         if wanted < 2:
             return _Blocks(nest, nest.on_axes([*lifted, *nest.outer], inner, {}), tuple(lifted))
-        block, position, limit = _cut(inner[0].extent, wanted, fresh_number(nest))
+        block, position, limit = _cut(inner[0].extent, wanted, fresh_number(nest), traits)
         at = {inner[0]: block * position.extent + position}
         cut = nest.on_axes([block, *lifted, *nest.outer], [position, *inner[1:]], at)
         return _Blocks(nest, replace(cut, limit=limit), (block, *lifted))
@@ -156,11 +177,7 @@ def _split_reductions(parts: _Blocks) -> Iterator[Nest]:
             x.to(DType.FLOAT64) for x in moments(fold.body, fold.over, parts.count.to(fold.dtype))
         )
         means, address = keep(centre + distances / count)
-        origin = load(
-            flat(means),
-            [flatten(whole.outer, [a.extent for a in whole.outer])],
-            nonnegative(volume(blocks) - 1),
-        )
+        origin = load(flat(means), [substitute(address, dict.fromkeys(blocks, 0))], nonnegative(volume(blocks) - 1))
         distance = load(flat(means), [address]) - origin
         squares = kept(spread_of(distances, squares, count)) + count * distance * distance
         sums = (Reduce(Op.ADD, blocks, x) for x in (count * distance, squares))
@@ -194,7 +211,7 @@ def _split_scans(parts: _Blocks) -> Iterator[Nest]:
 
 def _carry_columns(nest: Nest, traits: Traits) -> tuple[Nest, Nest]:
     """Rows in blocks, each of which sums its columns as it goes, and the nest that adds up the blocks."""
-    block, serial, limit = _cut(volume(nest.outer), traits.carried_blocks, fresh_number(nest))
+    block, serial, limit = _cut(volume(nest.outer), traits.carried_blocks, fresh_number(nest), traits)
     partials: list[Store] = []
     finished: dict[Node, Expr] = {}
     for fold in nest.folds:

@@ -15,6 +15,7 @@ from stridewise_codegen_numba.generator.loops import Tiling, loop
 from stridewise_codegen_numba.generator.plan import THREAD_WORK, Plan, looped_axes, plan_kernel
 from stridewise_codegen_numba.generator.spelling import element
 from stridewise_codegen_numba.generator.tasks import WIDEST_BAND, Task
+from stridewise_codegen_numba.generator.unrolling import unrolled
 from stridewise_codegen_numba.machine import Machine
 from stridewise_ir import (
     FALSE,
@@ -24,6 +25,7 @@ from stridewise_ir import (
     Scalar,
     Symbol,
     ceil_div,
+    hint,
     larger,
     product,
     smaller,
@@ -41,7 +43,8 @@ def generate(kernel: Kernel, machine: Machine) -> str:
     kernel = replace(kernel, stores=tuple(store for store in kernel.stores if store.mask is not FALSE))
     if not kernel.stores or volume(kernel.outer) == 0:
         return _module((_LAUNCH, []))
-    plan = plan_kernel(kernel, machine)
+    forms = [(form, plan_kernel(form, machine)) for form in (kernel, unrolled(kernel)) if form and form.stores]
+    kernel, plan = min(forms, key=lambda form: form[1].work * hint(volume(form[0].outer + looped_axes(form[0]))))
     tiling = _tiling(kernel, plan)
     size = volume(kernel.outer + looped_axes(kernel))
     is_small = isinstance(size, int) and size * plan.work <= THREAD_WORK and plan.across is None

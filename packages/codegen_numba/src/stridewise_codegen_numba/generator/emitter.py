@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stridewise_codegen_numba.generator.spelling import COMBINERS, INFIX, element, function_name, literal
+from stridewise_codegen_numba.generator.unrolling import interleaved
 from stridewise_ir import (
     Apply,
     Axis,
@@ -364,9 +365,18 @@ class Emitter:
         found: dict[Any, Term] = dict(zip(roots + atoms, self.values(roots + atoms), strict=True))
         if len(stores) > 1 or (stores and others):
             found.update({root: self._named(root, found[root]) for root in dict.fromkeys(roots)})
+        for group in interleaved(stores, self.lanes.axis) if self.lanes else ():
+            stores = [store for store in stores if store not in group]
+            self.line(self._store_interleaved(group[0], [found[store.value] for store in group]).text)
         for store in stores:
             self.line(self._store(store, found[store.value], found.get(store.mask)).text)
         return [found[root] for root in others]
+
+    def _store_interleaved(self, first: Store, values: Sequence[Term]) -> Term:
+        lanes = self._vector
+        mixed = call("interleave", *(call("splat", value, lanes.width) for value in values))
+        count = lanes.count and infix(lanes.count, "*", Term(str(len(values))))
+        return call("store", self.place(first.target, first.address), mixed, count)
 
     def _store(self, store: Store, value: Term, mask: Term | None) -> Term:
         address = store.address

@@ -105,6 +105,8 @@ def vector_loop(
         if isinstance(length, int) and length <= plan.width:
             width = max(4, 1 << (length - 1).bit_length())
             run(span, width, stores, None if length == width else lambda: Term(str(length)))
+        elif length % plan.native == 0:
+            run(span, plan.native, stores)
         else:
             run(span, plan.native, stores, lambda: code.index(span[1] - axis))
 

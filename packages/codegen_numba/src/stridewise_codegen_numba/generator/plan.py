@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stridewise_codegen_numba.generator.prefetching import UNCACHED_BYTES, typical_bytes
+from stridewise_codegen_numba.generator.unrolling import interleaved
 from stridewise_codegen_numba.machine import Machine
 from stridewise_ir import (
     Apply,
@@ -15,6 +16,7 @@ from stridewise_ir import (
     Kernel,
     Load,
     Node,
+    NonNegative,
     Reduce,
     Scan,
     Store,
@@ -77,6 +79,9 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
         return Plan(None, 1, 1, work, _task_chunks(kernel, work, {}), None, (), banded=False)
 
     width = native * (1 if costs[axis] < 500 or work * native > 240 else 2 if work * native > 60 else 4)
+    sums = sum(max(node.dtype.itemsize, 4) for node in kernel.nodes if isinstance(node, Reduce))
+    while width > 2 * native and sums * width > machine.registers * machine.vector_bytes:
+        width //= 2  # the accumulators would not fit in registers
     across, transposed = tiles[axis]
     least = {axis: width}
     if across is not None:
@@ -138,10 +143,13 @@ def _cost(kernel: Kernel, axis: Axis | None, lanes: int, transposed: Sequence[Lo
     rows = trips[order[len(kernel.outer) - 1]] if kernel.outer else 1
 
     cost = float(sum(trips.values()))
-    items: list[Node | Store] = [*kernel.nodes, *kernel.stores]
+    # Regions spare all but the edges a test of the position.
+    stores = [replace(store, mask=None) if isinstance(store.mask, NonNegative) else store for store in kernel.stores]
+    items: list[Node | Store] = [*kernel.nodes, *stores]
+    shuffled = () if axis is None else {store for group in interleaved(stores, axis) for store in group}
     for item in items:
         if isinstance(item, Load | Store):
-            each = 5.0 if item in transposed else _access_cost(item, axis, lanes)
+            each = 12.0 if item in transposed else 5.0 if item in shuffled else _access_cost(item, axis, lanes)
         else:
             each = _operation_cost(item, axis, lanes)
         if isinstance(item, Reduce):
@@ -157,7 +165,7 @@ def _access_cost(access: Load | Store, axis: Axis | None, lanes: int) -> float:
         return 1.5 if stride == 0 else 2
     if isinstance(access, Load) and stride in (-1, 2, 3, 4):
         return 2 + 2 * abs(hint(stride))
-    return lanes * (2 if isinstance(access, Load) else 2.5)
+    return lanes * (2 if isinstance(access, Load) else 5 if access.combine else 2.5) * (1 if stride is None else 1.5)
 
 
 def _operation_cost(node: Node, axis: Axis | None, lanes: int) -> float:

@@ -202,7 +202,8 @@ class _Writer:
         elif (step := _one_stride((taps_down, taps_across, channels), (w_down, w_across, w_channel))) is not None:
             matmul = replace(matmul, right=replace(matmul.right, row_step=step * size))
         else:
-            most = max(1, LONGEST_COPIED_DEPTH // 2 // taps)
+            is_planar = x_pixel == 1 and channels < taps_across  # the lines of a window are then its longest runs
+            most = 1 if is_planar else max(1, LONGEST_COPIED_DEPTH // 2 // taps)
             band = max(n for n in range(1, most + 1) if channels % n == 0)
             step = _one_stride((channels, taps_down, taps_across), (w_channel, w_down, w_across))
             matmul = replace(

@@ -14,6 +14,8 @@ _NATIVE_FEATURES = {DType.BFLOAT16: ("avx512bf16", "amx-bf16"), DType.FLOAT16: (
 _LIBRARY_AT_PEAK = 384
 """With every size at least this, a library that is tuned for the processor has nothing left to lose."""
 _NARROWEST_GROUP = 8
+_MOST_SUMMED_TAPS, _LONGEST_SUMMED_DEPTH, _LARGEST_SUMMED = 9, 4, 1024
+"""Up to these, a product is too short for tiles, and is better off as a sum that fuses with its neighbours."""
 _MOST_TRANSFORMED_CHANNELS = 1024
 
 # In cycles for each element. A cycle does two vectors of multiply-adds.
@@ -40,11 +42,16 @@ def place(product: Product, frozen: bool, machine: Machine) -> Placement:
             filters, channels, *taps = map(hint, shape)
             if math.prod(taps) > LONGEST_COPIED_DEPTH:
                 return _LIBRARY
+            if groups == filters > 1 and channels == 1 and math.prod(taps) <= _MOST_SUMMED_TAPS:
+                return Placement(as_sum=True)
             if groups > 1 and min(filters // groups, channels) < _NARROWEST_GROUP:
                 return Placement(channels_last=True)
             return Placement(generated=True, channels_last=True, panel=panel if groups == 1 else 0)
         case _:
-            (_, m, depth), n = map(hint, product.operands[0].shape), hint(product.result.shape[2])
+            (batches, m, depth), n = map(hint, product.operands[0].shape), hint(product.result.shape[2])
+            is_tiny = batches >= 64 and m * n * depth <= _LARGEST_SUMMED
+            if isinstance(product.operands[0].shape[2], int) and (depth <= _LONGEST_SUMMED_DEPTH or is_tiny):
+                return Placement(as_sum=True)
             if machine.cpu.startswith("apple") or (
                 not machine.cpu.startswith("znver") and min(m, n, depth) >= _LIBRARY_AT_PEAK
             ):

@@ -83,8 +83,9 @@ class MatmulJob:
     """Blocks of the depth are multiples of this."""
     multiply_part: Word = 0
     """The direct sum, for a driver that has another way."""
+    unit_length: Word = 0
     part_breadth: Word = 0
-    """The size of a part across the way that its units run. The driver sets it."""
+    """The size of a unit along the way that units run, and of a part across it. The driver sets them."""
 
 
 @dataclass(frozen=True)

@@ -62,10 +62,13 @@ _ERFC = (  # erfc(x) * exp(x**2) / t in t - 1/2, where t = 2 / (2 + x)
     *(0.510791357, 0.687160928, 0.558942963, 0.145743376, -0.172019093),
     *(-0.10296075, 0.0973226057, 0.0465105014, -0.067491062, 0.0116839389),
 )
-_SIN = [(-1) ** k / math.factorial(2 * k + 1) for k in range(5)]
-_COS = [(-1) ** k / math.factorial(2 * k) for k in range(6)]
+_SIN = [(-1) ** k / math.factorial(2 * k + 1) for k in range(9)]
+_COS = [(-1) ** k / math.factorial(2 * k) for k in range(10)]
 _ATAN = [(-1) ** k / (2 * k + 1) for k in range(9)]
-_HALF_PI = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)
+_HALF_PI = {
+    float32: (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15),
+    float64: (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33),
+}
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -195,21 +198,20 @@ def erfc(x: Value) -> Value:
 
 
 def _trigonometric(name: str, x: Value) -> Value:
-    if x.element != float32:
-        return libm(name, x)
-    rounder = _FORMATS[float32].rounder
+    form, terms = _FORMATS[x.element], 5 if x.element == float32 else 9
+    rounder = form.rounder
     rounded = fma(x, 2 / math.pi, rounder)
     n, r = rounded - rounder, x
-    for piece in _HALF_PI:
+    for piece in _HALF_PI[x.element]:
         r = fma(n, -piece, r)
     square = r * r
-    sine, cosine = where(x == 0.0, x, r) * _polynomial(square, _SIN), _polynomial(square, _COS)
-    quadrant = rounded.view(int32) + int(name == "cos")
+    sine, cosine = where(x == 0.0, x, r) * _polynomial(square, _SIN[:terms]), _polynomial(square, _COS[: terms + 1])
+    quadrant = rounded.view(form.integer) + int(name == "cos")
     odd = quadrant & 1 != 0
     if name == "tan":
         near = where(odd, -cosine, sine) / where(odd, sine, cosine)
     else:
-        near = (where(odd, cosine, sine).view(int32) ^ (quadrant & 2) << 30).view(float32)
+        near = (where(odd, cosine, sine).view(form.integer) ^ (quadrant & 2) << x.element.bits - 2).view(x.element)
 
     far, builder = absolute(x) > 2.0**17, x.builder
     is_needed = any_lane(far)

@@ -73,6 +73,15 @@ def join(*parts: Value) -> Value:
 
 
 @primitive
+def interleave(*parts: Value) -> Value:
+    """The first lane of each vector, then the second of each, and so on."""
+    lanes = parts[0].lanes
+    if lanes * parts[0].element.size > parts[0].code.machine.vector_bytes:  # LLVM shuffles whole registers best
+        return join(*(interleave(*(part(x, start, lanes // 2) for x in parts)) for start in (0, lanes // 2)))
+    return join(*parts).shuffle([number * lanes + lane for lane in range(lanes) for number in range(len(parts))])
+
+
+@primitive
 def fold(x: Value, combine: Combine, lanes: int = 1) -> Value:
     """Combine the two halves of a vector until `lanes` lanes are left. Widths are powers of two."""
     while x.lanes > lanes:

@@ -15,7 +15,7 @@ from numba.core import cgutils
 
 from stridewise_codegen_numba.vectors.arithmetic import minimum, where
 from stridewise_codegen_numba.vectors.extension import primitive
-from stridewise_codegen_numba.vectors.lanes import any_lane, first_lanes, iota, part, transposed
+from stridewise_codegen_numba.vectors.lanes import any_lane, first_lanes, interleave, iota, join, part, transposed
 from stridewise_codegen_numba.vectors.values import (
     ADDRESS,
     Code,
@@ -89,9 +89,28 @@ def load(source: Pointer, lanes: int = 1, mask: Value | None = None) -> Value:
         address, mask = code.builder.select(wanted.llvm, address, _zeros(code, lanes * stored.size)), None
     if mask is None:
         return _loaded(source, code.builder.load(address, typ=stored.llvm(lanes), align=stored.size), lanes)
-    zero = code.constant(0, stored, lanes)
-    args = address, _I32(stored.size), _lane_mask(code, mask, lanes), zero.llvm
-    return _loaded(source, code.call(f"llvm.masked.load.{zero.suffix}.p0", zero.llvm.type, *args), lanes)
+    wanted = Value(code, _lane_mask(code, mask, lanes), boolean, lanes)
+    if code.machine.vector_bytes != 32 or stored.size < 4:
+        return _masked_load(source, wanted)
+    # For AVX2, LLVM 22 loads every lane if it finds out late that a register's mask is all false. So hide the masks.
+    width, nothing, pieces = 32 // stored.size, code.constant(0, boolean, lanes), []
+    for start in range(0, lanes, width):
+        piece = wanted.shuffle([min(start + k, lanes) for k in range(width)], nothing)
+        pieces.append(_masked_load(source + start, _opaque(piece)))
+    return part(join(*pieces), 0, lanes)
+
+
+def _masked_load(source: Pointer, mask: Value) -> Value:
+    code, zero = source.code, source.code.constant(0, source.stored, mask.lanes)
+    args = source.llvm, _I32(source.stored.size), mask.llvm, zero.llvm
+    return _loaded(source, code.call(f"llvm.masked.load.{zero.suffix}.p0", zero.llvm.type, *args), mask.lanes)
+
+
+def _opaque(mask: Value) -> Value:
+    """The mask of one AVX register, after empty assembly that LLVM cannot see through."""
+    builder, kind = mask.builder, ir.VectorType(ir.IntType(256 // mask.lanes), mask.lanes)
+    same = builder.asm(ir.FunctionType(kind, [kind]), "", "=x,0", [builder.sext(mask.llvm, kind)], False)
+    return Value(mask.code, builder.icmp_signed("<", same, kind(None)), boolean, mask.lanes)
 
 
 @primitive
@@ -173,7 +192,10 @@ def _steps(stride: Value, lanes: int) -> Value:
 @primitive
 def load_strided(source: Pointer, stride: Value, lanes: int, mask: Value | None = None) -> Value:
     """Elements that lie `stride` apart. Small literal strides are loaded densely and shuffled."""
+    code, size = source.code, source.stored.size
     if mask is None or (mask.element == boolean and mask.lanes == 1):
+        if lanes * size > code.machine.vector_bytes:  # LLVM shuffles whole registers best
+            return join(*(load_strided(source + stride * start, stride, lanes // 2, mask) for start in (0, lanes // 2)))
         if stride.known == -1:
             return part(load(source - (lanes - 1), lanes, mask), lanes - 1, lanes, -1)
         if stride.known in (1, 2, 3, 4) and lanes > 1:
@@ -183,6 +205,10 @@ def load_strided(source: Pointer, stride: Value, lanes: int, mask: Value | None 
             low, high = load(source, span, mask), load(source + (last + 1 - span), span, mask)
             picks = [k * step if k < half else 2 * span - 1 - last + k * step for k in range(lanes)]
             return low.shuffle(picks, high)
+    elif stride.known in (2, 3, 4) and size >= 4 and not code.machine.is_arm:
+        step, wanted = int(stride.known), Value(code, _lane_mask(code, mask, lanes), boolean, lanes).convert(int32)
+        spread = interleave(wanted, *[code.constant(0, int32, lanes)] * (step - 1)) != 0
+        return part(load(source, lanes * step, spread), 0, lanes, step)
     return gather(source, _steps(stride, lanes), mask)
 
 

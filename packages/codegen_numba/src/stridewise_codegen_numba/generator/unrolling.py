@@ -1,0 +1,103 @@
+"""Writes out a last axis of a few elements, such as colours or pairs, so that the axis before it fills the lanes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from stridewise_ir import (
+    FALSE,
+    TRUE,
+    Axis,
+    Expr,
+    FloorDiv,
+    Index,
+    Kernel,
+    Mod,
+    Reduce,
+    Scan,
+    Store,
+    apply,
+    ceil_div,
+    const,
+    hint,
+    masked,
+    nonnegative,
+    rewrite_stores,
+    stride_along,
+    substitute,
+    volume,
+)
+
+_SHORT = (2, 3, 4)
+_FEWEST_POSITIONS = 4096
+_MOST_NODES = 600
+
+
+def unrolled(kernel: Kernel) -> Kernel | None:
+    """The same work without its short last axis, or with a last axis that is divided by a few cut into phases."""
+    if not kernel.outer or kernel.serial is not None or kernel.limit is not None:
+        return None
+    if any(s.scatters or s.combine for s in kernel.stores) or any(isinstance(node, Scan) for node in kernel.nodes):
+        return None
+    last, count = kernel.outer[-1], volume(kernel.inner or kernel.outer[-1:])
+    is_short = count in _SHORT and len(kernel.outer + kernel.inner) > 1
+    count = hint(count) if is_short else 0 if kernel.inner else _phases(kernel, last)
+    if not 0 < count * len(kernel.nodes) <= _MOST_NODES or hint(volume(kernel.outer)) < _FEWEST_POSITIONS:
+        return None
+    if kernel.inner:
+        stores = rewrite_stores(kernel.stores, rule=_written_out)
+        return replace(kernel, inner=(), stores=_at_each(stores, kernel.inner))
+    if is_short:
+        return replace(kernel, outer=kernel.outer[:-1], stores=_at_each(kernel.stores, [last]))
+    if any(stride_along(store.address, last) != 1 for store in kernel.stores):
+        return None
+    groups = Axis(last.number, ceil_div(last.extent, count))
+    stores = tuple(s for phase in range(count) for s in _at(kernel.stores, last, groups * count + phase))
+    return replace(kernel, outer=(*kernel.outer[:-1], groups), stores=stores)
+
+
+def _phases(kernel: Kernel, axis: Axis) -> int:
+    divisions = [node for node in kernel.nodes if isinstance(node, FloorDiv | Mod) and axis in node.axes]
+    return max((hint(node.right) for node in divisions if node.right in _SHORT), default=0)
+
+
+def _points(axes: Sequence[Axis]) -> list[dict[Any, int]]:
+    return [dict(zip(axes, point, strict=True)) for point in itertools.product(*(range(hint(a.extent)) for a in axes))]
+
+
+def _written_out(node: Any) -> Any:
+    if not isinstance(node, Reduce):
+        return node
+    values = (substitute(node.body, point) for point in _points(node.over))
+    start: Expr = const(node.op.identity(node.dtype), node.dtype)
+    return functools.reduce(functools.partial(apply, node.op), values, start)
+
+
+def _at_each(stores: Sequence[Store], axes: Sequence[Axis]) -> tuple[Store, ...]:
+    each = (store for point in _points(axes) for store in rewrite_stores(stores, point))
+    return tuple(store for store in dict.fromkeys(each) if store.mask is not FALSE)
+
+
+def _at(stores: Sequence[Store], axis: Axis, position: Index) -> tuple[Store, ...]:
+    """The stores at a position that may be past the end."""
+    exists = nonnegative(axis.extent - 1 - position)
+    moved = rewrite_stores(stores, {axis: position})
+    if exists is TRUE:
+        return moved
+    masks = (exists if s.mask is None else exists & masked(s.mask, exists) for s in moved)
+    return tuple(replace(s, value=masked(s.value, exists), mask=mask) for s, mask in zip(moved, masks, strict=True))
+
+
+def interleaved(stores: Iterable[Store], axis: Axis) -> list[list[Store]]:
+    """Groups of stores that together fill memory along `axis`, each in the order of its addresses."""
+    plain = {(s.target, s.address): s for s in stores if s.mask is None and not s.combine and not s.scatters}
+    groups = []
+    for target, address in plain:
+        if (stride := stride_along(address, axis)) in _SHORT:
+            group = [store for offset in range(hint(stride)) if (store := plain.get((target, address + offset)))]
+            groups += [group] * (len(group) == stride)
+    return groups

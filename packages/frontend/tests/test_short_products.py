@@ -1,0 +1,47 @@
+"""Products that are too short for tiles, and rows that lie in short runs."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from against_eager import trainable
+
+LAYOUTS = [torch.contiguous_format, torch.channels_last]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("taps", "settings"),
+    [((3, 3), {"padding": 1}), ((3, 3), {"stride": 2}), ((1, 5), {"padding": (1, 3), "dilation": 2, "stride": (1, 3)})],
+)
+def test_depthwise_convolution(check, layout, taps, settings):
+    def block(x, weight, bias):
+        return F.conv2d(x.tanh(), weight, bias, groups=20, **settings).relu()
+
+    x = torch.randn(2, 20, 9, 21).contiguous(memory_format=layout)
+    check(block, (x, torch.randn(20, 1, *taps), torch.randn(20)))
+
+
+def test_depthwise_convolution_between_others_in_training(check):
+    def block(x, widen, weight, narrow):
+        return F.conv2d(F.conv2d(F.conv2d(x, widen), weight, padding=1, groups=24).tanh(), narrow)
+
+    weights = (trainable(*shape, scale=0.3) for shape in [(24, 8, 1, 1), (24, 1, 3, 3), (8, 24, 1, 1)])
+    check(block, (trainable(2, 8, 7, 6), *weights), native=False)
+
+
+def test_patches_of_an_image(check):
+    check(
+        lambda x, w: F.conv2d(x, w, stride=14).flatten(2).mT,
+        (torch.randn(2, 3, 42, 56), torch.randn(20, 3, 14, 14) / 24),
+    )
+
+
+@pytest.mark.parametrize("shapes", [((5000, 3), (3, 3)), ((70, 7, 9), (70, 9, 11)), ((2, 32, 1), (2, 1, 50))])
+def test_short_matrix_products(check, shapes):
+    check(lambda a, b: (a @ b).sin(), tuple(torch.randn(shape) for shape in shapes))
+
+
+def test_group_norm_with_channels_last(check):
+    x = torch.randn(2, 40, 17, 19).contiguous(memory_format=torch.channels_last) + 100
+    check(lambda x, gain: F.group_norm(x - 90, 4, gain), (x, torch.randn(40)))
