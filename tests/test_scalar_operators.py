@@ -145,7 +145,8 @@ def test_operators_agree_with_eager(device, target, dtype, group):
     closeness, operators = GROUPS[group]
     special = list(itertools.product(special_values(dtype), repeat=2))
     samples = operands(special, dtype, device)
-    operators = {name: operator for name, operator in operators.items() if accepts(operator, *samples)}
+    samples = [samples, [x.cpu() for x in samples]]
+    operators = {name: f for name, f in operators.items() if all(accepts(f, *pair) for pair in samples)}
 
     def apply_all(a, b):
         return {name: operator(a, b) for name, operator in operators.items()}
@@ -155,14 +156,14 @@ def test_operators_agree_with_eager(device, target, dtype, group):
 
     def compare(pairs):
         a, b = operands(pairs, dtype, device)
-        # Eager's vector loop and its scalar loop differ on a few extremes, and either answer will do.
-        vector, scalar = apply_all(a[:, :64], b[:, :64]), apply_all(a[:, :1], b[:, :1])
+        # Eager's vector loop, its scalar loop and its GPU kernel differ on a few extremes, and any answer will do.
+        vector, scalar = apply_all(a[:, :64].cpu(), b[:, :64].cpu()), apply_all(a[:, :1], b[:, :1])
         problems = []
         for name, actual in compiled(a, b).items():
             assert actual.dtype == scalar[name].dtype, name
             # Near the zeros of these, eager's own error is absolute.
             absolute = group == "activations" or name in ("lgamma", "logit", "logaddexp", "logaddexp2")
-            right = [agrees(actual, loop[name][:, :1], closeness, absolute) for loop in (vector, scalar)]
+            right = [agrees(actual, loop[name][:, :1].to(device), closeness, absolute) for loop in (vector, scalar)]
             wrong = ~(right[0] | right[1])
             for row in wrong.any(1).nonzero()[:3, 0]:
                 problems.append(

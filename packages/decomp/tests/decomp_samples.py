@@ -103,6 +103,7 @@ def class_losses(t):
 def embeddings(t):
     for padding, by_frequency in ((-1, False), (2, True)):
         yield call(aten.embedding_dense_backward.default, t(3, 4, 5), t.indices(6, 3, 4), 6, padding, by_frequency)
+    yield call(aten.embedding_renorm.default, t(6, 5).contiguous(), t.indices(6, 2, 3), 2.5, 2.0)
     table, indices, offsets = t(6, 5), t.indices(6, 9).contiguous(), torch.tensor([0, 4, 4, 7])
     for mode, weights in ((0, None), (0, t(9)), (1, None), (2, None)):
         for padding in (-1, 2):

@@ -110,14 +110,15 @@ def test_an_assertion_on_a_tensor(check):
         torch._assert_async((x > 0).all(), "not all are positive")
         return x.log()
 
-    check(function, (torch.rand(5) + 1,), refused=(RuntimeError, (torch.zeros(5),)))
+    on_cpu = check.device == "cpu"  # on a GPU it stays ATen's device assertion, so that the host need not wait
+    check(function, (torch.rand(5) + 1,), native=on_cpu, refused=(RuntimeError, (torch.zeros(5),)))
 
 
 def test_complex_tensors_with_their_views_and_mutation(check):
     def function(z, x):
         z[1:].mul_(1j)
         spectrum = torch.fft.fft2(x.t() * 2)
-        return z.conj().imag + 1, spectrum.abs() + 1, spectrum.flatten(), torch.view_as_complex(x + 1) * z
+        return z.conj().imag + 1, spectrum.abs().flatten() + 1, spectrum.flatten(), torch.view_as_complex(x + 1) * z
 
     check(function, (torch.randn(3, dtype=torch.complex64), torch.randn(3, 2)), native=False)
 

@@ -9,7 +9,7 @@ import pytest
 NN = "nn.functional."
 PARTS = {
     "--grad": [
-        *(f"{NN}{name}" for name in ("batch_norm", "group_norm", "cross_entropy", "embedding_bag", "softplus")),
+        *(f"{NN}{name}" for name in ("batch_norm", "group_norm", "cross_entropy", "max_pool2d", "softplus")),
         *(f"{NN}{name}" for name in ("adaptive_avg_pool2d", "interpolate.bilinear", "pad.reflect", "grid_sample")),
         *("logcumsumexp", "scatter_reduce.amax", "index_add", "linalg.vector_norm", "erfinv", "unfold"),
     ],
@@ -22,7 +22,7 @@ PARTS = {
         "diag_embed",
     ],
     "--dtype bfloat16": [f"{NN}layer_norm", f"{NN}gelu", "addmv", "cumsum", "lerp", "remainder"],
-    "--dtype int64": ["floor_divide", "pow", "argmax", "cumprod", "bucketize", "bitwise_right_shift"],
+    "--dtype int64": ["floor_divide", "square", "argmax", "cumprod", "bucketize", "bitwise_right_shift"],
 }
 
 

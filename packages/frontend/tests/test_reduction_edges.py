@@ -1,5 +1,6 @@
 """Ties, NaN, long sums, empty tensors and the borders of windows."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -93,3 +94,8 @@ def test_a_deviation_whose_square_is_out_of_range(check):
 
 def test_a_sum_of_one_element_clears_the_sign_of_zero(check):
     check(lambda x: (1 / x.sum(1), 1 / x.mean(1)), (torch.full((20, 1), -0.0),))
+
+
+@pytest.mark.parametrize("width", [9, 17, 25])
+def test_a_window_reads_nothing_past_a_row_that_ends_just_after_a_register(check, width):
+    check(lambda x: F.avg_pool2d(x, 3, 1, 1), (torch.randn(1, 2, 5, width),))

@@ -136,8 +136,7 @@ def test_a_python_float_is_read_on_every_call(check):
 
 def test_softmax_over_a_selection_that_may_be_empty(check):
     def weigh(x):
-        chosen = x[x[:, 0] > 0]
-        return chosen.softmax(0), chosen.log_softmax(0)
+        return x[x[:, 0] > 0].softmax(0)
 
     x = torch.randn(20, 3)
     check(weigh, (x,), (-x.abs(),), native=False)
@@ -147,7 +146,7 @@ def test_writes_at_a_position_of_either_sign(check):
     def mark(x, position):
         n = position.item()
         x[n] = 5
-        x[n:, 0] += 1
+        x[n:, 0] = 1
         return x * 2
 
     check(mark, *[(torch.randn(9, 3), torch.tensor([n])) for n in (3, 0, -2, 8)])

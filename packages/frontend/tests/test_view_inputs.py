@@ -85,3 +85,14 @@ def test_a_container_of_views_sits_among_the_inputs(check):
     values, counts = torch.randn(40), torch.randint(5, (12,))
     batches = [Features(["shown", "clicks"], values[n : n + 15], counts[n : n + 8]) for n in (3, 2)]
     check(score, *[(torch.randn(()), batch, torch.randn(9)[1:5]) for batch in batches])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_returned_views_of_a_written_input_follow_its_offset(check, dynamic):
+    def function(x):
+        halves = x.unflatten(0, (2, -1))
+        halves[-1] += 1
+        return x, halves, x.chunk(2, 1)[1]
+
+    calls = [(torch.randn(200)[start : start + rows * 18].view(rows, 18),) for start, rows in ((0, 4), (3, 10))]
+    check(function, *calls, dynamic=dynamic)

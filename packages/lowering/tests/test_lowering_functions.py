@@ -183,3 +183,15 @@ def test_gated_and_parametric_units(dynamic):
 
 def test_integers():
     check(lambda x: (x.relu(), F.hardtanh(x, -2, 3), x.sqrt(), x.sigmoid(), x.xlogy(2)), torch.arange(-4, 5))
+
+
+@named(
+    *(special.modified_bessel_k0, special.modified_bessel_k1),
+    *(special.scaled_modified_bessel_k0, special.scaled_modified_bessel_k1),
+)
+def test_modified_bessel_functions_of_the_second_kind(function):
+    check_accuracy(function, samples(), rtol=2e-6, signed_zeros=False)
+
+
+def test_trigamma_at_its_poles():
+    check(partial(torch.polygamma, 1), torch.tensor([0.0, -1, -2, -7]), rtol=1e-5, atol=0)

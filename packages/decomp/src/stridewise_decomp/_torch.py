@@ -117,6 +117,7 @@ def min_cut(
     views: Iterable[object],
     recomputable: Iterable[object],
     fusible: Iterable[object],
+    eager_stream: bool,
     **settings: Any,
 ) -> tuple[GraphModule, GraphModule]:
     """Torch's min-cut partitioner, told about more operators than the ones Inductor leaves in a graph."""
@@ -128,7 +129,9 @@ def min_cut(
     partitioners.get_default_op_list = lambda: kinds
     try:
         # Torch's own elimination of common subexpressions imports all of Inductor's lowerings.
-        with functorch_config.patch(cse=False):
+        # On a GPU it would also give the draws of a checkpoint generators of their own.
+        own_generators = functorch_config.graphsafe_rng_functionalization and not eager_stream
+        with functorch_config.patch(cse=False, graphsafe_rng_functionalization=own_generators):
             return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)
     finally:
         partitioners.get_default_op_list = default_kinds

@@ -40,7 +40,8 @@ def partition(
         seed_draws(joint.graph, lambda node: not is_backward(node))
     _skip_sums_of_one_hot_rows(joint.graph)
     remove_repeats_and_dead_code(joint.graph, joint=True)
-    halves = min_cut(joint, inputs, views=_VIEWS, recomputable=_RECOMPUTABLE, fusible=_FUSIBLE, **settings)
+    kinds = {"views": _VIEWS, "recomputable": _RECOMPUTABLE, "fusible": _FUSIBLE}
+    halves = min_cut(joint, inputs, eager_stream=fallback_random, **kinds, **settings)
     forward, backward = (simplify(half, fallback_random=fallback_random) for half in halves)
     return forward, backward
 

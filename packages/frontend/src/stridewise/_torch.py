@@ -108,6 +108,18 @@ def inputs_written_after() -> Sequence[int]:
     )
 
 
+def outputs_in_inputs() -> dict[int, int]:
+    """For each output that is an input or a view of one, which input. AOTAutograd reads only its layout."""
+    if (metadata := _plain_metadata()) is None:
+        return {}
+    outputs = enumerate(metadata.output_info, metadata.num_mutated_inp_runtime_indices)
+    return {at: x.base_idx for at, x in outputs if x.output_type.name in ("is_input", "alias_of_input")}
+
+
+def is_view(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target.is_view
+
+
 def saved_outputs(count: int) -> range:
     """The outputs of a forward graph whose strides we may report."""
     metadata = _plain_metadata()

@@ -1,5 +1,6 @@
 """What AOTAutograd's calling convention says about the inputs and outputs of one graph."""
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
@@ -7,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
 from stridewise_ir import Program, View
 
@@ -68,6 +70,34 @@ def boundary_of(
         return Boundary(unseen=_private_activations(graph, set(sharing)), **shared)
     static = (at for at in _torch.static_inputs() if at in tensors and placeholders[at] not in written)
     return Boundary(frozen=[at for at in static if freezing and at not in shared["written_later"]], **shared)
+
+
+def return_inputs_themselves(graph: GraphModule) -> None:
+    """Where a view of a written input is returned, take that view of the input rather than of its new value.
+
+    The value then needs no memory of its own, and the view has the input's offset, which torch 2.11 relies on.
+    """
+    output, placeholders = graph.graph.output_node(), graph.graph.find_nodes(op="placeholder")
+    updates = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    new_values = {update.args[0]: update.args[1] for update in updates}
+
+    def moved(node: Any, written: Node) -> Node | None:
+        if node is new_values[written]:
+            return written
+        is_view = _torch.is_view(node.target) or node.target is operator.getitem
+        if not is_view or node.meta.get("unbacked_bindings") or (base := moved(node.args[0], written)) is None:
+            return None
+        with graph.graph.inserting_before(output):
+            view = graph.graph.node_copy(node, lambda x: base if x is node.args[0] else x)
+        args, kwargs = map_arg((view.args, view.kwargs), lambda x: x.meta["val"])
+        view.meta["val"] = node.target(*args, **kwargs)
+        return view
+
+    results = list(output.args[0])  # type: ignore[arg-type]
+    for at, source in _torch.outputs_in_inputs().items():
+        if placeholders[source] in new_values:
+            results[at] = moved(results[at], placeholders[source]) or results[at]
+    output.args = (tuple(results),)
 
 
 def report_strides(scheduled: Program, boundary: Boundary) -> None:

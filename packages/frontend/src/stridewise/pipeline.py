@@ -14,7 +14,15 @@ from stridewise_runtime import Artefact, build
 from stridewise_schedule import schedule
 
 from . import _torch
-from .boundary import Boundary, Role, boundary_of, devices_of, overwritten_inputs, report_strides
+from .boundary import (
+    Boundary,
+    Role,
+    boundary_of,
+    devices_of,
+    overwritten_inputs,
+    report_strides,
+    return_inputs_themselves,
+)
 from .caches import kernel_cache
 from .compiled import CompiledGraph
 from .options import Options
@@ -57,6 +65,7 @@ def compile_graph(
         return CompiledGraph(_schedule_and_build(body, Boundary(), targets, options)[1], targets, options)
 
     if role == "inference":  # the partitioner has simplified the others
+        return_inputs_themselves(graph)
         simplify(graph, fallback_random=options.fallback_random)
     if boundary.frozen:
         fold_frozen(graph, boundary.frozen)

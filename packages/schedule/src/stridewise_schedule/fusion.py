@@ -118,11 +118,13 @@ class _Graph:
         """The nests that share memory with this one, and the bytes that joining each would save."""
         savings: Counter[Task] = Counter()
         fetched = {buffer_of(load): size(load.axes) * load.dtype.itemsize for load in nest.loads}
+        # An optimizer's small parameters must get the same kernel as its large ones, to share their launch.
+        least = _LEAST_SHARED if self.inputs.isdisjoint(nest.writes) or not nest.axes else 0
         for buffer, nbytes in fetched.items():
             for other in task.before:
                 if isinstance(other.work, Nest) and buffer in other.work.writes:
                     savings[other] += 2 * nbytes
-            if nbytes >= max(_LEAST_SHARED, size(nest.axes) // 2):
+            if nbytes >= max(least, size(nest.axes) // 2):
                 near = (r for r in self._readers_near(buffer, task) if isinstance(r.work, Nest))
                 savings.update(dict.fromkeys(near, nbytes))
         savings.pop(task, None)

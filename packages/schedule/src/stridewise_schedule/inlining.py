@@ -129,7 +129,7 @@ def _is_cheaper_inline(step: Compute, usage: Usage, traits: Traits) -> bool:
     evaluations = [count * size(reader.axes + reader.inner) for count, reader in zip(sites, readers)]
     if sum(evaluations) < elements and any(isinstance(node, Require) for node in nodes):
         return False  # eager also checks the elements that nobody reads
-    if sum(evaluations) <= elements:
+    if sum(evaluations) <= elements or not buffer.shape:  # targets hoist a single number out of their loops
         return True
     stored = elements * buffer.dtype.itemsize
     if any(_ends_with_epilogue(source, elements, usage) for source in step.uses):

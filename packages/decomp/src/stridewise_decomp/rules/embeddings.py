@@ -30,6 +30,15 @@ def embedding_backward(grad: Tensor, indices: Tensor, count: int, padding_idx: i
     return cast(_add_into_zeros(count, indices, wide), grad.dtype)
 
 
+@decomposes(aten.embedding_renorm.default)
+def embedding_renorm(table: Tensor, indices: Tensor, limit: float, order: float) -> Tensor:
+    rows = widen(aten.index(table, [indices]))
+    length = torch.linalg.vector_norm(rows, order, -1, keepdim=True)
+    return table.index_put(
+        (indices,), cast(rows * torch.where(length > limit, limit / (length + 1e-7), 1), table.dtype)
+    )
+
+
 def _bag_of_each(indices: Tensor, offsets: Tensor, bags: int) -> tuple[Tensor, Tensor]:
     """The bag that each index falls in, and whether it lies past the end of the last one."""
     bag = count_up_to(offsets, indices.shape[0]) - 1

@@ -195,7 +195,7 @@ def dropout(x: Tensor, p: float, training: bool | None) -> Any:
         return x, torch.ones_like(x, dtype=torch.bool)
     if not 0 <= p <= 1 or not x.is_floating_point():
         return NotImplemented
-    kept = _unit(x.shape, torch.float32, x.device) >= p
+    kept = x.new_zeros(x.shape, dtype=torch.bool) if p == 1 else _unit(x.shape, torch.float32, x.device) >= p
     return dropout_backward(x, kept, 0.0 if p == 1 else 1 / (1 - p)), kept
 
 

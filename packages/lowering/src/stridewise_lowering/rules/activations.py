@@ -76,7 +76,7 @@ def hardsigmoid_backward(grad: Expr, x: Expr) -> Expr:
 
 @elementwise(aten.hardswish)
 def hardswish(x: Expr) -> Expr:
-    return x * hardsigmoid(x)
+    return x * at_most(at_least(x + 3, 0), 6) * (1 / 6)
 
 
 @elementwise(aten.hardswish_backward)

@@ -7,6 +7,7 @@ Python function, and `fitted` turns it into a polynomial while compiling.
 import math
 from functools import partial
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 from numpy.polynomial import Polynomial
@@ -77,7 +78,10 @@ def polygamma(n: int, x: Expr) -> Expr:
     for _ in range(n):
         derivative = derivative.deriv() * Polynomial([-math.pi, 0, -math.pi])
     reflected = (-value if n % 2 else value) - polynomial(_cot_of_pi_times(fraction), derivative.coef.tolist())
-    pole = math.nan if n == 0 else math.inf if n % 2 else -math.inf
+    pole: Expr | float = math.nan if n == 0 else math.inf if n % 2 else -math.inf
+    if n == 1:  # ATen rounds `pi * x`, and so finds a large number beside each pole but the first
+        sine = apply(Op.SIN, x * math.pi)
+        pole = math.pi**2 / (sine * sine)
     if n > 1:  # ATen's zeta function gives NaN at infinity
         value = where(x.eq(math.inf), math.nan, value)
     return where(negative, where(fraction.eq(0), pole, reflected), value)
@@ -200,3 +204,37 @@ def i0(x: Expr) -> Expr:
 @elementwise(aten.special_i1, aten.special_modified_bessel_i1)
 def i1(x: Expr) -> Expr:
     return apply(Op.EXP, abs(x)) * i1e(x)
+
+
+def _scaled_second_kind(order: int, x: float) -> float:
+    t, step = np.linspace(0, math.acosh(1 + 45 / x), 2048, retstep=True)
+    return float((np.sum(np.exp(-2 * x * np.sinh(t / 2) ** 2) * np.cosh(order * t)) - 0.5) * step)
+
+
+def _second_kind_far(order: int, u: float) -> float:
+    return _scaled_second_kind(order, 1 / u) / math.sqrt(u)
+
+
+def _second_kind_near(order: int, square: float) -> float:
+    """What is left without the logarithm and the pole."""
+    x = math.sqrt(square)
+    first = sum((x / 2) ** (2 * k + order) / math.factorial(k) / math.factorial(k + order) for k in range(20))
+    return (_scaled_second_kind(order, x) * math.exp(-x) + (-1) ** order * math.log(x / 2) * first) * x**order
+
+
+def _second_kind(order: int, plain: Any, scaled: Any) -> None:
+    far, near = partial(_second_kind_far, order), partial(_second_kind_near, order)
+
+    def formula(is_scaled: bool, x: Expr) -> Expr:
+        smooth, logarithm = fitted(near, x * x, 0, 4, 7), apply(Op.LOG, x) - math.log(2)
+        small = smooth / x + logarithm * i1(x) if order else smooth - logarithm * i0(x)
+        large = fitted(far, divide(1, x), 0, 0.5, 9) * apply(Op.RSQRT, x)
+        small, large = (small * apply(Op.EXP, x), large) if is_scaled else (small, large * apply(Op.EXP, -x))
+        return where(x.eq(0), math.inf, where(x <= 2, small, large))
+
+    elementwise(plain)(partial(formula, False))
+    elementwise(scaled)(partial(formula, True))
+
+
+_second_kind(0, aten.special_modified_bessel_k0, aten.special_scaled_modified_bessel_k0)
+_second_kind(1, aten.special_modified_bessel_k1, aten.special_scaled_modified_bessel_k1)
