@@ -62,7 +62,8 @@ class Arena(dict[torch.dtype, torch.Tensor]):
         if views is None:
             if len(self._views) >= _MOST_KEPT_LAYOUTS:
                 self._views.clear()
-            views = self._views[wanted] = [reinterpret(self[dtype], *rest) for dtype, *rest in wanted.layouts]
+            with torch.inference_mode(False):  # inference tensors could not be written in a later call
+                views = self._views[wanted] = [reinterpret(self[dtype], *rest) for dtype, *rest in wanted.layouts]
         return views
 
 
