@@ -228,7 +228,7 @@ def test_attention(queries, keys, size, causal, masked):
 
 @pytest.mark.parametrize("machine", [AVX512, NEON], ids=["avx512", "neon"])
 def test_other_processors_compile(machine):
-    x, w, out = random(1, 8, 6, 6), random(8, 8, 3, 3), blank(1, 8, 4, 4)
+    x, w, out = laid_out(random(1, 32, 18, 18), CHANNELS_LAST), random(32, 32, 3, 3), blank(1, 32, 16, 16)
     kernels = [
         kernel_of(Convolution((1, 1), (0, 0), (1, 1), 1), [tile(0, x), tile(1, w)], out),
         kernel_of(Attention(None, True), [tile(n, out) for n in range(3)], out),

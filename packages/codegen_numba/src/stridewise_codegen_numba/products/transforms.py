@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from stridewise_codegen_numba.products.primitives import floats
 from stridewise_codegen_numba.vectors.arithmetic import fma
 from stridewise_codegen_numba.vectors.extension import primitive
+from stridewise_codegen_numba.vectors.lanes import any_lane
 from stridewise_codegen_numba.vectors.memory import load, store
 from stridewise_codegen_numba.vectors.values import Pointer, Value
 
@@ -77,8 +78,8 @@ def transform_taps(target: Value, point_step: Value, source: Value, tap_step: Va
 
 @primitive
 def transform_sums(target: Value, line_step: Value, pixel_step: Value, source: Value, point_step: Value) -> Value:
-    """Returns zero in the lanes where all 16 pixels are finite."""
+    """Returns whether any pixel is not finite."""
     pixels = _both_ways(
         _sums, 6, lambda n: floats(source + n * point_step), lambda y, x: target + y * line_step + x * pixel_step
     )
-    return sum(pixels[1:], pixels[0]) * 0.0
+    return any_lane(sum(pixels[1:], pixels[0]) * 0.0 != 0.0)
