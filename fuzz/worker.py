@@ -21,6 +21,10 @@ def try_seed(seed: int, device: str, targets: list[str], shrinks: bool) -> tuple
     warnings.simplefilter("ignore")
     torch.set_num_threads(2 + seed % 2)
     torch.backends.cudnn.allow_tf32 = False
+    if "triton" in targets:
+        from stridewise_codegen_triton import variants
+
+        variants._FEWEST_FOR_VECTORS = 0 if seed % 3 else 1 << 16  # the fast variants, which small tensors would miss
     source = random.Random(seed)
     while not (reference := reference_for(random_program(source), device)):
         pass

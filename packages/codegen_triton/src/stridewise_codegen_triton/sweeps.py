@@ -66,7 +66,8 @@ class RowWriter:
     def chunk(self, start: str | None) -> Piece:
         """The columns of one program, or of one turn of a loop."""
         width = self.tiling.width
-        whole = isinstance(self._body, int) and self._body > 0 and self._body % width == 0
+        reach = self._body if self.tiling.loops else self.nest.columns.extent  # programs cover the edges too
+        whole = isinstance(reach, int) and reach == self._body and reach > 0 and reach % width == 0
         return self._piece(start, width, whole)
 
     def _lanes(self, width: int) -> str:

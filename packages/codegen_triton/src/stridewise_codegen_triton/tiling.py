@@ -3,7 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from stridewise_ir import Index, Load, Reduce, Scan, ceil_div, product, stride_along, value_range, volume
+from stridewise_ir import (
+    Apply,
+    Index,
+    Load,
+    Op,
+    Reduce,
+    Scan,
+    ceil_div,
+    hint,
+    product,
+    size_bound,
+    stride_along,
+    value_range,
+    volume,
+)
 
 from .nest import LONG_PAIRING, Form, Nest, roomy, typical
 
@@ -77,12 +91,14 @@ def choose_tiling(nest: Nest, multiprocessors: int, may_hold: bool, ragged: bool
 
 
 def _looped_rows(nest: Nest, enough: int, peels: bool) -> Tiling:
-    width = _clamp(power_above(typical(nest.columns.extent)), 256, 4096 if _held(nest) < 3 else 2048)
-    # With many warps to a row, few rows are under way at once, and a second pass finds them in the cache.
-    reads_again = any(nest.columns in store.axes for store in nest.stores)
+    width = _clamp(power_above(typical(nest.columns.extent)), 256, 4096 if _held(nest) < 4 else 2048)
     is_busy = roomy(nest.rows.extent) * typical(volume(nest.grid)) >= 4 * enough
-    per_thread = 8 if reads_again else 32 if is_busy and _held(nest) == 1 else 16
-    return Tiling(1, (width,), _clamp(width // (WARP * per_thread), 1, 8), loops=True, peels=peels)
+    per_thread = 16
+    if any(nest.columns in store.axes for store in nest.stores):
+        per_thread = 8  # few rows are then under way at once, and a second pass finds them in the cache
+    elif is_busy and any(isinstance(node, Apply) and node.op is Op.EXP for node in nest.nodes):
+        per_thread = 32  # the warps of an online softmax wait for each other on every turn
+    return Tiling(1, (width,), _clamp(width // (WARP * per_thread), 1, 16), loops=True, peels=peels)
 
 
 def _pipelined(nest: Nest, tiling: Tiling) -> Tiling:
@@ -121,14 +137,24 @@ def _snug(extent: int, most: int) -> int:
     return width
 
 
+def _is_scattered(nest: Nest) -> bool:
+    """Whether much of the traffic is gathers, strided loads, or windows on odd rows. None of those make vectors."""
+    if nest.rows.extent == 1 and len(nest.streams) > len({access.pointer for access in nest.streams}) + 3:
+        return True
+    reaches = (size_bound(a.address, True) for a in nest.streams if stride_along(a.address, nest.columns) != 1)
+    return any(reach is None or 8 * hint(reach) >= _elements(nest) for reach in reaches)
+
+
 def _pointwise(nest: Nest, enough: int, ragged: bool) -> Tiling:
-    pointers = len({access.pointer for access in nest.streams})
-    if nest.rows.extent == 1 and len(nest.streams) > pointers + 3:
-        return Tiling(1, (_block(nest, enough, 512),), 8)  # a window on odd rows has no vectors to load
-    contiguous = not ragged and all(stride_along(access.address, nest.columns) == 1 for access in nest.streams)
-    vectors = 2 if (pointers if contiguous else len(nest.streams)) <= 3 else 1
-    block = _block(nest, enough, 4 * WARP * min(nest.vector, 8) * vectors)
     rows, length = power_above(roomy(nest.rows.extent)), nest.columns.extent
+    if _is_scattered(nest):  # neighbouring threads take neighbouring elements
+        block = _block(nest, enough, 512)
+        width = min(power_above(roomy(length)), block) if rows == 1 else _snug(typical(length), block)
+        rows = min(rows, block // width)
+        return Tiling(rows, (width,), _clamp(rows * width // 64, 1, 8))
+    arrays = len(nest.streams if ragged else {access.pointer for access in nest.streams})
+    vectors = 2 if arrays <= 3 else 1
+    block = _block(nest, enough, 4 * WARP * min(nest.vector, 8) * vectors)
     if rows == 1:
         width = min(power_above(roomy(length)), block)
     else:
@@ -140,11 +166,13 @@ def _pointwise(nest: Nest, enough: int, ragged: bool) -> Tiling:
 
 
 def _transposed(nest: Nest, enough: int) -> Tiling:
-    block = max(_block(nest, enough, 4096), 1024)
+    has_vectors = all(typical(axis.extent) % nest.vector == 0 for axis in (nest.rows, nest.columns))
+    per_thread = 16 if has_vectors else 8
+    block = max(_block(nest, enough, 8 * WARP * per_thread), 1024)
     rows, width = (power_above(roomy(axis.extent)) for axis in (nest.rows, nest.columns))
-    rows = min(rows, max(block // width, 64 if block > 1024 else 32))
+    rows = min(rows, max(block // width, 64 if block > 2048 else 32))
     width = min(width, block // rows)
-    return Tiling(rows, (width,), _clamp(rows * width // 512, 1, 8))
+    return Tiling(rows, (width,), _clamp(rows * width // (WARP * per_thread), 1, 8))
 
 
 def _columns(nest: Nest, enough: int, length: int | None) -> Tiling:
@@ -155,10 +183,22 @@ def _columns(nest: Nest, enough: int, length: int | None) -> Tiling:
         rows //= 2
     if depth >= 64:
         rows = min(rows, 16 * nest.vector)
-    width = min(depth, max(256 * min(nest.vector, 8) // rows, 1))
+    tile = 256 * min(nest.vector, 8)
+    if depth <= 32 and any(stride_along(access.address, nest.columns) == 1 for access in nest.streams):
+        rows = min(rows, 2 * tile // depth)  # some memory is contiguous along the row, so the tile spans it
+        tile = rows * depth
+    width = min(depth, max(tile // rows, 1))
     loops = length is None or length > width
-    most = 2 if any(isinstance(node, Scan) for node in nest.nodes) else 8 if loops and width >= 16 else 4
-    return Tiling(rows, (width,), _clamp(rows * width // 128, 1, most), loops=loops)
+    if any(isinstance(node, Scan) for node in nest.nodes):
+        warps = 2
+    elif width < 16:
+        warps = 4
+    elif typical(nest.rows.extent) % nest.vector:
+        rows, warps = min(rows, 32) if loops else rows, 16
+    else:
+        is_read_only = not any(nest.columns in store.axes for store in nest.stores)
+        warps = 4 if loops and is_read_only and len(nest.streams) > 1 else 8
+    return Tiling(rows, (width,), _clamp(rows * width // (64 if warps == 16 else 128), 1, warps), loops=loops)
 
 
 def _all_pairs(nest: Nest, enough: int) -> Tiling:
@@ -169,18 +209,19 @@ def _all_pairs(nest: Nest, enough: int) -> Tiling:
 
 def _held_rows(nest: Nest, enough: int, length: int, peels: bool) -> Tiling:
     count = roomy(nest.rows.extent)
-    per_thread = 32 if _held(nest) == 1 else 16
+    per_thread = 32 if _held(nest) <= 2 else 16
     if _held(nest) == 1 and length >= 4096 and sum(isinstance(node, Reduce) for node in nest.nodes) > 1:
         per_thread = 64  # each reduction makes all warps wait
     if nest.form is Form.ROWS and count * typical(volume(nest.grid)) < 2 * enough:
         per_thread = 8  # few rows: what counts is how soon one is done
     if length <= 256:
         width = power_above(length)
-        rows = min(power_above(count), max(_block(nest, enough, 2048) // width, 1))
-        return Tiling(rows, (width,), _clamp(rows * width // 256, 1, 4))
+        block, warps = (1024, 2) if nest.form is Form.ROWS else (2048, 4)
+        rows = min(power_above(count), max(_block(nest, enough, block) // width, 1))
+        return Tiling(rows, (width,), _clamp(rows * width // 256, 1, warps))
     warps = _clamp(power_above(length // (WARP * per_thread)), 1, 32)
     aligned = length - length % nest.vector if peels else length
-    rows = 2 if nest.form is Form.ROWS and length * _bytes(nest) < _FEWEST_BYTES and count >= 16 * enough else 1
+    rows = 2 if nest.form is Form.ROWS and length * _bytes(nest) <= _FEWEST_BYTES and count >= 16 * enough else 1
     return Tiling(rows, pieces(aligned, 2 * WARP * warps), warps, peels=peels)
 
 

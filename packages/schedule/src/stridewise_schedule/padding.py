@@ -145,6 +145,8 @@ class _Widener:
             if zeroed:
                 self._zero_room(step, view.buffer)
             return extended
+        if len(shape) == 3 and view.strides[1] == 1 != view.strides[2]:  # it shares the copy of its transpose
+            return _transposed(self._operand(step, _transposed(view), (shape[0], shape[2], shape[1]), zeroed))
         if (view, shape) not in self._copies:
             copy, axes = self._buffer_like(step, view, shape).whole, axes_for(shape)
             at = positions(axes)
@@ -163,6 +165,10 @@ class _Widener:
         self.steps.append(Compute(axes, Store(buffer.whole, at, const(0, buffer.dtype)), origins=step.origins))
 
     def _buffer_like(self, step: Product, view: View, shape: tuple[Index, ...]) -> Buffer:
-        order = (0, 2, 1) if len(shape) == 3 and view.strides[1] == 1 else range(len(shape))
         name = f"{step.result.buffer.name}_wide{len(self.steps)}"
-        return Buffer(name, view.dtype, shape, dense_strides(shape, order), view.buffer.device)
+        return Buffer(name, view.dtype, shape, dense_strides(shape), view.buffer.device)
+
+
+def _transposed(view: View) -> View:
+    (batch, rows, columns), (apart, down, across) = view.shape, view.strides
+    return View(view.buffer, (batch, columns, rows), (apart, across, down), view.offset, view.dtype)
