@@ -45,7 +45,7 @@ def compile_stages(source: Source, capability: int) -> dict[str, Any]:
         if not isinstance(function, JITFunction):
             raise RuntimeError("Triton compiles nothing for a GPU while TRITON_INTERPRET is set")
         types = [(source.types,) * source.runs] if source.runs else source.types
-        runs = [(0, run) for run in range(source.runs)] or [()]
+        runs: list[tuple[int, ...]] = [(0, run) for run in range(source.runs)] or [()]
         hints = {(*run, number): [["tt.divisibility", 16]] for run in runs for number in source.aligned}
         tree = ASTSource(function, dict(zip(function.arg_names, types)), attrs=hints)
         functions = backend.get_codegen_implementation(options)

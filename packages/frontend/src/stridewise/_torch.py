@@ -92,7 +92,7 @@ def keeps_graph() -> bool:
 def _plain_metadata() -> Any:
     """AOTAutograd's facts about the forward graph, unless effect tokens shift the positions in them."""
     context = TracingContext.try_get()
-    metadata = context and context.fw_metadata
+    metadata = context.fw_metadata if context else None
     return None if metadata is None or metadata.tokens else metadata
 
 
@@ -322,7 +322,7 @@ def fresh_dynamo() -> Iterator[list[tuple[str, Sequence[traceback.FrameSummary]]
 
 def unchanged_version(tensor: torch.Tensor) -> AbstractContextManager[None]:
     """Hide writes from autograd, which is sound only if they are undone."""
-    return torch.autograd._unsafe_preserve_version_counter(tensor)
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
 
 
 def hold_stream(device: str, cycles: int) -> None:

@@ -117,7 +117,7 @@ def overwritten_inputs(scheduled: Program, boundary: Boundary) -> list[int]:
 
 def devices_of(graph: GraphModule) -> set[str]:
     """Every device that a graph of Dynamo's or of AOTAutograd's touches."""
-    found = set()
+    found: set[torch.device] = set()
     for module in graph.modules():
         for node in module.graph.nodes if isinstance(module, GraphModule) else ():
             value = node.meta.get("val", node.meta.get("example_value"))
@@ -127,7 +127,8 @@ def devices_of(graph: GraphModule) -> set[str]:
 
 
 def _private_activations(graph: GraphModule, input_storages: set[int]) -> list[int]:
-    values = [x.meta.get("val") if isinstance(x, Node) else x for x in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
+    outputs: Any = graph.graph.output_node().args[0]
+    values: list[Any] = [x.meta.get("val") if isinstance(x, Node) else x for x in outputs]
     storages = {at: _torch.storage_key(value) for at, value in enumerate(values) if _is_strided(value)}
     saved = _torch.saved_outputs(len(values))
     seen = input_storages | {storage for at, storage in storages.items() if at not in saved}

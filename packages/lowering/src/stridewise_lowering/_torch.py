@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import sympy
 import torch
@@ -110,7 +110,7 @@ def operand_flags(target: Any) -> list[bool]:
 
 def layout_need(target: Any) -> Any:
     """The tag that says which strides an operator needs."""
-    return get_layout_constraint_tag(target)  # type: ignore[no-untyped-call]
+    return get_layout_constraint_tag(target)
 
 
 # Tracing
@@ -130,7 +130,7 @@ def trace(function: Callable[..., Any], examples: Sequence[Any], dynamic: bool) 
             inputs[n].copy_(value)
         return list(leaves(results))
 
-    mode = "symbolic" if dynamic else "fake"
+    mode: Literal["symbolic", "fake"] = "symbolic" if dynamic else "fake"
     with enable_python_dispatcher(), torch.no_grad():
         graph: GraphModule = make_fx(with_updates, tracing_mode=mode, _allow_non_fake_inputs=True)(*examples)
     graph.graph.eliminate_dead_code()
@@ -211,7 +211,7 @@ class ShapeFacts:
                 elif isinstance(key, SequenceKey):
                     template += f"[{key.idx}]"
                 elif isinstance(key, symbolic_shapes.DivideByKey):
-                    divisor = key.divisor
+                    divisor = key.divisor  # type: ignore[assignment]
                 elif isinstance(key, symbolic_shapes.ConvertIntKey):
                     template = f"int({template})"
                 else:

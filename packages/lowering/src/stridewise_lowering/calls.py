@@ -111,7 +111,7 @@ def _results(draft: Draft, node: GraphNode, traced: Any, aliases: Sequence[Buffe
         handle = Handle(draft.name(node.name), tuple(aliases))
         return handle, handle
     wanted = traced
-    if isinstance(traced, list | tuple) and traced is node.meta.get("val"):
+    if isinstance(traced, list | tuple) and "val" in node.meta and traced is node.meta["val"]:
         wanted = [x if is_result_used(node, n) else None for n, x in enumerate(traced)]
     results = map_leaves(variable, wanted)
     originals = leaves(wanted)

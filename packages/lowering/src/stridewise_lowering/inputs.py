@@ -18,7 +18,7 @@ def declare_inputs(
 
     With `any_strides`, a tensor that comes with other strides than it was traced with is copied.
     """
-    traced = {node: node.meta.get("val") for node in placeholders}
+    traced: dict[GraphNode, Any] = {node: node.meta.get("val") for node in placeholders}
     tensors = [node for node in placeholders if node.users and draft.can_address(traced[node])]
     measured = [node for node in placeholders if node.users and _has_plain_sizes(traced[node])]
     inputs: dict[GraphNode, Variable] = {}

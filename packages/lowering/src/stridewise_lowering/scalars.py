@@ -39,7 +39,7 @@ _TEMPLATES: dict[Any, str] = {
     torch.sym_max: "max({0}, {1})",
     torch.sym_min: "min({0}, {1})",
     torch.sym_ite: "{1} if {0} else {2}",
-    torch.sym_sqrt: "math.sqrt({0})",  # type: ignore[attr-defined]
+    torch.sym_sqrt: "math.sqrt({0})",
     math.sqrt: "math.sqrt({0})",
 }
 

@@ -40,7 +40,7 @@ class Pool:
         self._handle = torch.cuda.graph_pool_handle()
         # Nothing else runs on this stream, so cuBLAS makes its workspace for it during a capture, inside the pool,
         # where it stays valid whoever clears the workspaces.
-        self._side = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+        self._side = torch.cuda.Stream(device, priority=-1)
         self._first: torch.cuda.CUDAGraph | None = None
         """Torch ends a pool with its last graph, so we keep one."""
 

@@ -76,7 +76,7 @@ class Workload:
 
     def sized(self, args: Iterable[Any]) -> tuple[int, ...]:
         """Traffic, operations and scratch for these inputs."""
-        known = {}
+        known: dict[Any, Any] = {}
         for declared, value in zip(self.inputs, args):
             if isinstance(declared, Buffer):
                 known.update(zip(declared.shape + declared.strides, (*value.shape, *value.stride())))

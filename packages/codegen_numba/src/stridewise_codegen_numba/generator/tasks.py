@@ -63,7 +63,7 @@ class Task:
     def emit(self, spans: Spans) -> None:
         code, plan = self.code, self.plan
         stores, write_back = self._stage_transposes(spans)
-        if plan.axis in spans and plan.across is None:
+        if plan.axis is not None and plan.axis in spans and plan.across is None:
             self._prefetches = next_runs(self.kernel, plan.axis)
         code.streamed = {store.target for store in plan.streamed}
         with loops(code, spans, skip=plan.axis):

@@ -73,5 +73,5 @@ def render(report: Report) -> str:
         report=report,
         rows=rows,
         listings={text: number for number, text in enumerate(dict.fromkeys(texts))},
-        code_style=Markup("\n".join(formatter.get_token_style_defs("pre"))),
+        code_style=Markup("\n".join(formatter.get_token_style_defs("pre"))),  # type: ignore[no-untyped-call]
     )

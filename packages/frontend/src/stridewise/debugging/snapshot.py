@@ -50,7 +50,7 @@ class Snapshot:
 
 @contextmanager
 def restoring() -> Iterator[Snapshot]:
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with ExitStack() as undo, torch.random.fork_rng(gpus):
         undo.callback(random.setstate, random.getstate())
         yield Snapshot(undo)

@@ -32,7 +32,7 @@ class Clock:
         if self._device == "cpu":
             self._marks.append(time.perf_counter())
         else:
-            event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+            event = torch.cuda.Event(enable_timing=True)
             self._marks.append(torch.cuda.current_stream(self._device).record_event(event))
 
     def intervals(self) -> list[float]:

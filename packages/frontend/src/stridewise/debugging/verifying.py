@@ -100,7 +100,11 @@ class Verifier:
             if isinstance(node, Node) and node not in self._call.known and has_storage(value):
                 needed = unknown_ancestors([node], self._call.known)
                 is_ours = any(isinstance(step, Launch) for n in needed for step in self._makers[n.name])
-                if is_ours and not any(map(_is_update, needed)) and node.meta["val"].dtype == value.dtype:
+                if (
+                    is_ours
+                    and not any(map(_is_update, needed))
+                    and getattr(node.meta["val"], "dtype", None) == value.dtype
+                ):
                     yield node, value
 
     def _check(self, results: dict[Node, torch.Tensor]) -> None:

@@ -77,7 +77,7 @@ def polygamma(n: int, x: Expr) -> Expr:
     derivative = Polynomial([0, math.pi])
     for _ in range(n):
         derivative = derivative.deriv() * Polynomial([-math.pi, 0, -math.pi])
-    reflected = (-value if n % 2 else value) - polynomial(_cot_of_pi_times(fraction), derivative.coef.tolist())
+    reflected = (-value if n % 2 else value) - polynomial(_cot_of_pi_times(fraction), [*map(float, derivative.coef)])
     pole: Expr | float = math.nan if n == 0 else math.inf if n % 2 else -math.inf
     if n == 1:  # ATen rounds `pi * x`, and so finds a large number beside each pole but the first
         sine = apply(Op.SIN, x * math.pi)
@@ -219,7 +219,7 @@ def _second_kind_near(order: int, square: float) -> float:
     """What is left without the logarithm and the pole."""
     x = math.sqrt(square)
     first = sum((x / 2) ** (2 * k + order) / math.factorial(k) / math.factorial(k + order) for k in range(20))
-    return (_scaled_second_kind(order, x) * math.exp(-x) + (-1) ** order * math.log(x / 2) * first) * x**order
+    return float(_scaled_second_kind(order, x) * math.exp(-x) + (-1) ** order * math.log(x / 2) * first) * x**order
 
 
 def _second_kind(order: int, plain: Any, scaled: Any) -> None:
