@@ -97,3 +97,12 @@ def test_a_last_bit_that_a_step_magnifies_is_no_fault(device):
 
     signs, eights = verified(function)(torch.randn(64, 100, device=device))
     assert signs.abs().max() <= 1 and set(eights.tolist()) <= {7, 8}
+
+
+def test_long_sums_are_no_fault(device):
+    def function(x, a, b):
+        return x.mean(), a @ b
+
+    x, a, b = torch.full((1_000_000,), 0.7), torch.randn(4, 50_000), torch.randn(50_000, 12)
+    mean, _ = verified(function)(x.to(device), a.to(device), b.to(device))
+    assert mean.item() == pytest.approx(0.7, rel=1e-5)
