@@ -94,17 +94,13 @@ class Verifier:
 
     def _left_to_check(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Iterator[tuple[Node, Any]]:
         """Outputs and updated inputs, where a kernel wrote them over something else."""
-        placeholders = dict(zip(self._graph.find_nodes(op="placeholder"), inputs))
-        updates = [(n.args[1], placeholders.get(n.args[0])) for n in self._graph.nodes if _is_update(n)]
+        placeholders: dict[Any, Any] = dict(zip(self._graph.find_nodes(op="placeholder"), inputs))
+        updates: list[Any] = [(n.args[1], placeholders.get(n.args[0])) for n in self._graph.nodes if _is_update(n)]
         for node, value in [*zip(leaves(self._graph.output_node().args[0]), outputs), *updates]:
             if isinstance(node, Node) and node not in self._call.known and has_storage(value):
                 needed = unknown_ancestors([node], self._call.known)
                 is_ours = any(isinstance(step, Launch) for n in needed for step in self._makers[n.name])
-                if (
-                    is_ours
-                    and not any(map(_is_update, needed))
-                    and getattr(node.meta["val"], "dtype", None) == value.dtype
-                ):
+                if is_ours and not any(map(_is_update, needed)) and node.meta["val"].dtype == value.dtype:
                     yield node, value
 
     def _check(self, results: dict[Node, torch.Tensor]) -> None:
