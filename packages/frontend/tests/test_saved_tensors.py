@@ -2,18 +2,19 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
-from stridewise_ir import InterpreterTarget, Placement, Traits
+from stridewise_ir import Convolution, InterpreterTarget, Placement, Traits
 
 
 class Thrifty(InterpreterTarget):
-    """Pads every odd row, and overwrites every dead buffer."""
+    """Pads every odd row, convolves channels-last, and overwrites every dead buffer."""
 
-    traits = Traits(row_alignment=64, largest_planned=0)
+    traits = Traits(row_alignment=64, largest_planned=0, turns_gradients=True)
 
     def place(self, product, frozen):
-        return Placement()
+        return Placement(channels_last=isinstance(product.form, Convolution))
 
 
 def function(x, up, down):
@@ -43,3 +44,23 @@ def test_hooks_may_hand_saved_tensors_back_with_other_strides(both):
         out = compiled(*inputs)
     actual, expected = (torch.autograd.grad(y.square().sum(), inputs) for y in (out, function(*inputs)))
     assert_close(actual, expected, rtol=1e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("device", "target"), [("cpu", Thrifty), pytest.param("cuda", None, marks=pytest.mark.gpu)])
+def test_convolutions_train_channels_last_and_give_eagers_strides(device, target, dynamic):
+    def network(x, first, second, bias):
+        hidden = F.conv2d(x, first, padding=1).tanh()
+        mixed = F.conv2d(hidden, second, bias, padding=1).sin() + hidden
+        return F.conv2d(F.avg_pool2d(mixed, 2), second, stride=2)
+
+    def observe(function):
+        result = function(*inputs)
+        return result, *torch.autograd.grad(result.square().sum(), inputs)
+
+    torch._dynamo.reset()
+    shapes = (2, 3, 12, 14), (4, 3, 3, 3), (4, 4, 3, 3), (4,)
+    inputs = [(torch.randn(shape, device=device) / 4).requires_grad_() for shape in shapes]
+    compiled = torch.compile(network, backend="stridewise", dynamic=dynamic, options={"target": target})
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert_close(observe(compiled), observe(network), rtol=1e-4, atol=1e-4, check_stride=True)

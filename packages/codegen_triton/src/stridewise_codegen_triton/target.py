@@ -11,7 +11,7 @@ from functools import cached_property
 from importlib import metadata, util
 from typing import Any
 
-from stridewise_ir import Fault, Index, Kernel, Launcher, Matmul, Placement, Product, Traits, hint
+from stridewise_ir import Convolution, DType, Fault, Index, Kernel, Launcher, Matmul, Placement, Product, Traits, hint
 
 from . import autotune, driver
 from .dispatch import batched_launcher, launcher, write_dispatch
@@ -68,6 +68,7 @@ class TritonTarget:
             work_per_byte=8.0,
             launch_bytes=1 << 22,
             row_alignment=16,
+            turns_gradients=True,
         )
 
     @cached_property
@@ -80,7 +81,8 @@ class TritonTarget:
         """The library runs whatever tensor cores can speed up. Those want channels last, and rows of whole vectors."""
         dtype = product.result.dtype
         if not isinstance(product.form, Matmul):
-            return Placement(channels_last=dtype.is_half and self._index is not None)
+            uses_tf32 = dtype is DType.FLOAT32 and isinstance(product.form, Convolution) and product.form.groups == 1
+            return Placement(channels_last=(dtype.is_half or uses_tf32) and self._index is not None)
         batch, *sizes = *product.operands[0].shape, product.result.shape[2]
         if 1 in sizes:
             return Placement(as_sum=True)

@@ -101,6 +101,8 @@ class Call(Step):
     """Run it even if nothing uses the results: it checks, draws, communicates or prints."""
     retains: bool = False
     """It may keep its arguments after it returns, so their memory must be their own."""
+    follows_layout: bool = False
+    """It takes any strides, and gives channels-last results for such operands, as a convolution's gradient does."""
     reason: str = ""
     """Why no generated kernel does this."""
 

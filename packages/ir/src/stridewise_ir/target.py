@@ -41,6 +41,8 @@ class Traits:
     """How many bytes could be moved in the time that one more kernel costs."""
     row_alignment: int = 0
     """Odd rows of a matmul's private operands and results are padded to this many bytes, unless it is 0."""
+    turns_gradients: bool = False
+    """The library's gradients of convolutions are faster channels-last, so activations are saved that way."""
     largest_planned: int = 1 << 24
     """Buffers of more bytes stay out of the arena, so that they can be freed early."""
 

@@ -62,6 +62,7 @@ def call_operator(
         writes=writes,
         effect=effect or bool(writes) or communicates or draws or checks or _torch.is_higher_order(target),
         retains=opaque or "as_strided" in name or name.startswith("aten::set"),
+        follows_layout=name == "aten::convolution_backward.default",
         reason=reason,
     )
 

@@ -1,23 +1,25 @@
 """Strides for private buffers: channels-last around convolutions, and those that inputs arrive with."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from stridewise_ir import (
     Buffer,
+    Call,
     Compute,
     Load,
     Placement,
     Product,
     Program,
     Step,
+    Target,
     View,
     dense_strides,
     hint,
 )
 
-from .moving import copy_step, is_movable, move_step, moved_program
+from .moving import copy_step, is_movable, is_unseen, move_step, moved_program
 from .usage import Usage
 
 _CHANNELS_LAST = (0, 2, 3, 1)
@@ -25,15 +27,18 @@ _CHANNELS_LAST = (0, 2, 3, 1)
 
 def choose_layouts(
     program: Program,
+    targets: Mapping[str, Target],
     placements: Mapping[str, Placement],
     unseen: Collection[int],
     input_strides: Mapping[int, Sequence[int]],
 ) -> Program:
     program = _accept_input_strides(program, input_strides)
-    # A library's backward gets eager's strides, so in training channels-last would only add copies.
-    wanted = {name for name, p in placements.items() if p.channels_last and (p.generated or not unseen)}
-    if wanted:
-        program = _carry_channels_last(program, wanted)
+    turns = any(target.traits.turns_gradients for target in targets.values())
+    # Where the library's backward keeps eager's strides, channels-last in its forward would only add copies.
+    wanted = {name for name, p in placements.items() if p.channels_last and (p.generated or turns or not unseen)}
+    gradients = turns and any(isinstance(step, Call) and step.follows_layout for step in program.steps)
+    if wanted or gradients:
+        program = _carry_channels_last(program, wanted, unseen if turns else ())
         program = _copy_to_channels_last(program, wanted, placements)
     return program
 
@@ -58,27 +63,45 @@ def _is_channels_last(view: View) -> bool:
     return all(n == 1 or a == b for n, a, b in zip(view.shape, view.steps, wanted))
 
 
-def _carry_channels_last(program: Program, convolutions: Collection[str]) -> Program:
+def _has_turned_image(call: Call, is_turned: Callable[[View], bool]) -> bool:
+    """The second argument of a convolution's gradient is its input, in the layout that the forward pass chose."""
+    images = call.args[:3]
+    return all(isinstance(x, View) and len(x.shape) == 4 for x in images) and is_turned(images[1])
+
+
+def _is_only_channels_last(view: View) -> bool:
+    return len(view.shape) == 4 and view.shape[1] != 1 and view.shape[2:] != (1, 1) and _is_channels_last(view)
+
+
+def _carry_channels_last(program: Program, convolutions: Collection[str], unseen: Collection[int]) -> Program:
     """Lay out the convolutions' private operands channels-last, and whatever is computed from those."""
     usage = Usage(program)
     moves: dict[Buffer, Buffer] = {}
 
-    def turn(buffer: Buffer) -> None:
-        if len(buffer.shape) == 4 and buffer not in moves and usage.is_private(buffer):
+    def turn(view: View) -> None:
+        buffer = view.buffer
+        if len(view.shape) == 4 and view.shape == buffer.shape and buffer not in moves and buffer not in usage.given:
             new = replace(buffer, strides=dense_strides(buffer.shape, _CHANNELS_LAST))
-            products = [step for step in usage.writers[buffer] if isinstance(step, Product)]
-            if all(p.result.buffer.name in convolutions for p in products) and is_movable(buffer, new, usage):
+            products = (step for step in usage.writers[buffer] if isinstance(step, Product))
+            is_wanted = all(product.result.buffer.name in convolutions for product in products)
+            is_free = buffer not in usage.returned or is_unseen(buffer, new, program, unseen)
+            if is_wanted and is_free and is_movable(buffer, new, usage):
                 moves[buffer] = new
+
+    def is_turned(view: Any) -> bool:
+        came_so = view.buffer in usage.given and _is_only_channels_last(view)
+        return came_so or (view.buffer in moves and view.shape == view.buffer.shape)
 
     for step in program.steps:
         if isinstance(step, Product) and step.result.buffer.name in convolutions:
-            for view in (step.operands[0], step.result):
-                if view.shape == view.buffer.shape:
-                    turn(view.buffer)
-        elif isinstance(step, Compute):
-            sources: list[Any] = [node.source for node in step.nodes if isinstance(node, Load)]
-            if any(view.buffer in moves and view.shape == view.buffer.shape for view in sources):
-                turn(step.buffer)
+            turn(step.operands[0])
+            turn(step.result)
+        elif isinstance(step, Call) and step.follows_layout and _has_turned_image(step, is_turned):
+            turn(step.args[0])
+            if isinstance(step.results[0], Buffer):
+                turn(step.results[0].whole)
+        elif isinstance(step, Compute) and any(is_turned(n.source) for n in step.nodes if isinstance(n, Load)):
+            turn(step.buffer.whole)
     return moved_program(program, moves)
 
 
@@ -92,31 +115,32 @@ def _copy_to_channels_last(
     def turned(view: View, name: str) -> Buffer:
         return Buffer(name, view.dtype, view.shape, dense_strides(view.shape, _CHANNELS_LAST), view.buffer.device)
 
-    for step in program.steps:
-        if not isinstance(step, Product) or (name := step.result.buffer.name) not in convolutions:
-            steps.append(step)
-            copies = {view: copy for view, copy in copies.items() if view.buffer not in step.defines}
-            continue
-        # Patches of an image with a few colours are read faster line by line, unless the weight is packed.
-        _, channels, _, across = map(hint, step.operands[1].shape)
-        is_patchwise = 3 * channels < across and not placements[name].panel
-        operands = step.operands[: 2 if not placements[name].generated else 0 if is_patchwise else 1]
+    def swapped(values: Sequence[Any], operands: Sequence[View], step: Step) -> tuple[Any, ...]:
         for number, view in enumerate(operands):
             if view not in copies and not _is_channels_last(view):
-                copies[view] = turned(view, f"{name}_operand{number}").whole
+                copies[view] = turned(view, f"{step.defines[0].name}_operand{number}").whole
                 steps.append(copy_step(copies[view].buffer, view, step.origins))
-        swap = {view: copies[view] for view in operands if view in copies}
-        args = tuple(swap.get(x, x) if isinstance(x, View) else x for x in step.library.args)
-        swapped = tuple(swap.get(view, view) for view in step.operands)
-        step = replace(step, operands=swapped, library=replace(step.library, args=args))
-        if _is_channels_last(step.result) or placements[name].generated:
-            steps.append(step)  # a kernel's epilogue stores in any layout
+        return tuple(copies.get(x, x) if isinstance(x, View) and x in operands else x for x in values)
+
+    def through_temporaries(call: Call, step: Step) -> tuple[Call, list[Step]]:
+        results = [x for x in call.defines if isinstance(x, Buffer) and len(x.shape) == 4]
+        moves = {x: turned(x.whole, f"{x.name}_turned") for x in results if not _is_channels_last(x.whole)}
+        return move_step(call, moves), [copy_step(old, new.whole, step.origins) for old, new in moves.items()]
+
+    for step in program.steps:
+        after: list[Step] = []
+        if isinstance(step, Product) and (name := step.result.buffer.name) in convolutions:
+            # Patches of an image with a few colours are read faster line by line, unless the weight is packed.
+            _, channels, _, across = map(hint, step.operands[1].shape)
+            is_patchwise = 3 * channels < across and not placements[name].panel
+            operands = step.operands[: 2 if not placements[name].generated else 0 if is_patchwise else 1]
+            library = replace(step.library, args=swapped(step.library.args, operands, step))
+            if not placements[name].generated:  # a kernel's epilogue stores in any layout
+                library, after = through_temporaries(library, step)
+            step = replace(step, operands=swapped(step.operands, operands, step), library=library)
+        elif isinstance(step, Call) and step.follows_layout and _has_turned_image(step, _is_only_channels_last):
+            step, after = through_temporaries(replace(step, args=swapped(step.args, step.args[:3], step)), step)
         else:
-            steps += _through_temporary(step, turned(step.result, f"{name}_turned"))
+            copies = {view: copy for view, copy in copies.items() if view.buffer not in step.defines}
+        steps += [step, *after]
     return replace(program, steps=tuple(steps))
-
-
-def _through_temporary(step: Product, temporary: Buffer) -> list[Step]:
-    result = step.result.buffer
-    library = move_step(step.library, {result: temporary})
-    return [replace(step, library=library), copy_step(result, temporary.whole, step.origins)]

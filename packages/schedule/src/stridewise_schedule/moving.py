@@ -1,6 +1,6 @@
 """Rewrites steps when a buffer is replaced by another of the same shape, or of a larger one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -64,6 +64,8 @@ def views_of(step: Step, buffer: Buffer) -> Iterator[View]:
     found: list[Any]
     if isinstance(step, Compute):
         found = [step.store.target, *(node.source for node in step.nodes if isinstance(node, Load))]
+    elif isinstance(step, Call):
+        found = [step.args]
     else:
         assert isinstance(step, Product)
         found = [
@@ -83,7 +85,8 @@ def can_move(step: Step, old: Buffer, new: Buffer) -> bool:
         return True
     if isinstance(step, Compute):
         return all(view.dtype is old.dtype for view in views_of(step, old))
-    return isinstance(step, Product) and all(moved_view(view, new) is not None for view in views_of(step, old))
+    adapts = isinstance(step, Product) or (isinstance(step, Call) and step.follows_layout)
+    return adapts and all(moved_view(view, new) is not None for view in views_of(step, old))
 
 
 def move_tree(tree: Any, moves: Moves) -> Any:
@@ -145,3 +148,9 @@ def moved_program(program: Program, moves: Mapping[Buffer, Buffer]) -> Program:
 def is_movable(old: Buffer, new: Buffer, usage: Usage) -> bool:
     steps = usage.writers[old] + usage.readers[old]
     return old not in usage.shared and is_dense(old.whole) and all(can_move(step, old, new) for step in steps)
+
+
+def is_unseen(old: Buffer, new: Buffer, program: Program, unseen: Collection[int]) -> bool:
+    """Whether the outputs in `old` are all at `unseen` positions, and can be views of `new` instead."""
+    outputs = ((n, x) for n, output in enumerate(program.outputs) for x in leaves(output) if isinstance(x, View))
+    return all(n in unseen and moved_view(view, new) is not None for n, view in outputs if view.buffer is old)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from stridewise_ir import (
     TRUE,
     Buffer,
+    Call,
     Compute,
     Expr,
     Index,
@@ -21,16 +22,14 @@ from stridewise_ir import (
     ceil_div,
     const,
     dense_strides,
-    leaves,
     load,
     nonnegative,
     positions,
     stride_order,
-    variables,
     where,
 )
 
-from .moving import copy_step, is_movable, moved_program, moved_view
+from .moving import copy_step, is_movable, is_unseen, moved_program
 from .usage import Usage
 
 _SHORTEST_PADDED_ROW = 256  # padding then costs little memory
@@ -53,8 +52,6 @@ def pad_products(
 def _roomy_buffers(program: Program, targets: Mapping[str, Target], unseen: Collection[int]) -> dict[Buffer, Buffer]:
     """For each private buffer with odd rows that a matmul touches, one with longer rows to take its place."""
     usage = Usage(program)
-    seen = set(variables([output for n, output in enumerate(program.outputs) if n not in unseen]))
-    saved = [view for n in unseen for view in leaves(program.outputs[n]) if isinstance(view, View)]
     moves: dict[Buffer, Buffer] = {}
     for step in program.steps:
         if not isinstance(step, Product) or not isinstance(step.form, Matmul):
@@ -62,11 +59,11 @@ def _roomy_buffers(program: Program, targets: Mapping[str, Target], unseen: Coll
         for buffer in (view.buffer for view in (*step.operands, step.result)):
             target = targets.get(buffer.device_type)
             new = _with_room(buffer, target.traits.row_alignment) if target else None
-            if new is None or buffer in moves or buffer in usage.given or buffer in seen:
+            if new is None or buffer in moves or buffer in usage.given:
                 continue
-            allocated = all(not isinstance(w, Product) or buffer in w.library.writes for w in usage.writers[buffer])
-            reachable = all(moved_view(view, new) is not None for view in saved if view.buffer is buffer)
-            if allocated and reachable and is_movable(buffer, new, usage):
+            calls = [w.library if isinstance(w, Product) else w for w in usage.writers[buffer]]
+            allocated = all(buffer in call.writes for call in calls if isinstance(call, Call))
+            if allocated and is_unseen(buffer, new, program, unseen) and is_movable(buffer, new, usage):
                 moves[buffer] = new
     return moves
 

@@ -38,7 +38,7 @@ def schedule(
     program = update_in_place(prune(program))
     steady = _buffers_at(program, frozen)
     placements = place_products(program, targets, frozen_steps(program, steady)[1])
-    program = choose_layouts(expand_sums(program, placements), placements, unseen, input_strides or {})
+    program = choose_layouts(expand_sums(program, placements), targets, placements, unseen, input_strides or {})
     if pad_strides:
         program = pad_products(program, targets, placements, unseen)
     program = unroll_short_reductions(resolve_products(program, placements))
