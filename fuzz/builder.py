@@ -15,7 +15,7 @@ MOST_ELEMENTS = 600_000
 LARGEST_ROUNDED = 1e4
 FLOATS = [torch.float32] * 6 + [torch.float64, torch.bfloat16, torch.float16]
 INTEGERS = [torch.int64, torch.int64, torch.int32, torch.int32, torch.int16, torch.int8, torch.uint8]
-SIZES = [1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 16, 17, 23, 32, 33, 65]
+SIZES = [1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 16, 17, 23, 25, 32, 33, 65]
 LARGE_SHAPES = [
     (70001,),
     (3, 40000),
@@ -25,6 +25,10 @@ LARGE_SHAPES = [
     (2, 130, 300),
     (40, 35, 64),
     (5, 17000),
+    (70, 61, 2),
+    (4099, 4),
+    (2, 3, 33, 41),
+    (1, 24, 14, 25),
 ]
 
 Shapes = Sequence[Sequence[int]]
@@ -129,13 +133,18 @@ class Builder:
         return [first] + [first + self.one_of(0, 1, 2, 4, 6, 16) * grows for _ in range(CALLS - 1)]
 
     def first_shapes(self) -> Shapes:
-        if self.chance(0.08):
+        if self.chance(0.12):
             dimensions = [self.any_sizes([n]) for n in self.one_of(*LARGE_SHAPES)]
+        elif self.chance(0.2):  # one long dimension, near the edge of a tile
+            dimensions = [self.any_sizes() for _ in range(self.one_of(0, 1, 1, 1, 2))]
+            length = 2 ** self.random.randint(7, 13) + self.random.randint(-8, 8)
+            dimensions.insert(self.one_of(0, 1, 2, 2), self.any_sizes([length]))
         else:
             rank = self.one_of(2, 2, 2, 3, 3, 3, 1, 4, 4)
             choices = [0] * self.chance(0.05) + (SIZES[:12] if rank == 4 else SIZES)
             dimensions = [self.any_sizes(choices) for _ in range(rank)]
-        return list(zip(*dimensions))
+        shapes = list(zip(*dimensions))
+        return shapes if max(map(math.prod, shapes)) <= MOST_ELEMENTS else self.first_shapes()
 
     def pick(self, suits: Callable[[Value], bool] = lambda x: True, rank: int = 0) -> Value:
         """A value of at least this rank. Recent ones are likelier, so that lines form chains."""

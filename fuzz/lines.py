@@ -230,6 +230,32 @@ def pool(b):
     b.define(f"F.{form}({x}, {window})", kind)
 
 
+@weight(3)
+def resample(b):
+    x = floating(b, rank=3)
+    size, nearest = [b.one_of(*FEW) for _ in range(2)], b.one_of("nearest", "nearest-exact")
+    form, kind = b.one_of(
+        (f"F.interpolate({x}, scale_factor={b.one_of(2, 3, 4)}, mode='{nearest}')", Kind.EXACT),
+        (f"F.interpolate({x}, {size}, mode='bilinear', align_corners={b.chance(0.5)})", Kind.ROUNDED),
+        (f"F.adaptive_avg_pool2d({x}, {size})", Kind.ROUNDED),
+        (f"F.adaptive_max_pool2d({x}, {size})", Kind.KINK),
+        (f"F.unfold({x}, {b.one_of(2, 3)}, padding={b.one_of(0, 1)}, stride={b.one_of(1, 2)})", Kind.EXACT),
+        (f"F.pixel_{b.one_of('shuffle', 'unshuffle')}({x}, 2)", Kind.EXACT),
+    )
+    b.define(form, kind)
+
+
+@weight(3)
+def stencil(b):
+    x = b.pick(rank=1)
+    dim = b.dim(x)
+    if b.chance(0.4):
+        b.define(f"torch.stack([-{x}{at(dim, '1::2')}, {x}{at(dim, ':-1:2')}], -1).flatten(-2)")
+    else:
+        padded = b.define(f"F.pad({x}, {[0, 0] * (x.rank - 1 - dim) + [1, 1]})")
+        b.define(f"{padded}{at(dim, '2:')} - {padded}{at(dim, ':-2')} + {x}.roll(1, {b.dim(x)})")
+
+
 # Index tensors
 
 
@@ -349,12 +375,15 @@ def multiply(b):
         b.define(f"F.linear({x}, {weights}, {bias})", Kind.SUM)
 
 
-@weight(1)
+@weight(2)
 def convolve(b):
     x = floating(b, rank=3)
     filters, window = b.one_of(1, 3, 8, 17), b.one_of(1, 3)
-    weights = b.new_input([[filters, n, window, window] for n in x.sizes(-3)], x.dtype)
-    b.define(f"F.conv2d({x}, {weights}, None, {b.one_of(1, 2)}, {b.one_of(0, 1)})", Kind.ROUNDED)
+    depthwise = b.chance(0.4)
+    shapes = [[*((n, 1) if depthwise else (filters, n)), window, window] for n in x.sizes(-3)]
+    weights, bias = b.new_input(shapes, x.dtype), b.new_input([shape[:1] for shape in shapes], x.dtype)
+    settings = f"{b.one_of(1, 2)}, {b.one_of(0, 1)}, {b.one_of(1, 1, 2)}, {f'{x}.shape[-3]' if depthwise else 1}"
+    b.define(f"F.conv2d({x}, {weights}, {b.one_of(bias, None)}, {settings})", Kind.ROUNDED)
 
 
 # Mutation

@@ -176,14 +176,17 @@ class Builder:
 
     def check_fits(self, value: View | Number) -> None:
         """Eager refuses to fill a tensor with a number that its dtype cannot hold."""
-        if isinstance(value, int | float) and self.dtype is not DType.BOOL:
-            limits = (torch.finfo if self.dtype.is_float else torch.iinfo)(TORCH_DTYPES[self.dtype])
-            if not limits.min <= value <= limits.max and (math.isfinite(value) or not self.dtype.is_float):
+        dtype = self.dtype
+        if dtype is DType.BOOL:
+            return
+        most = torch.finfo(TORCH_DTYPES[dtype]).max if dtype.is_float else dtype.highest
+        least = dtype.lowest if dtype.is_integer and dtype.is_signed else -most  # unsigned types wrap
+        if isinstance(value, int | float):
+            if not least <= value <= most and (math.isfinite(value) or not dtype.is_float):
                 raise Unsupported("its value may overflow")
-        elif isinstance(value, Symbolic) and self.dtype.is_integer and self.dtype.bits < 64:
-            least = self.dtype.lowest if self.dtype.is_signed else -self.dtype.highest
-            message = f"value cannot be converted to type {self.dtype.value} without overflow"
-            self.check("{0} <= {1} <= {2}", (least, value, self.dtype.highest), message)
+        elif isinstance(value, Symbolic) and dtype.is_integer and dtype.bits < 64:
+            message = f"value cannot be converted to type {dtype.value} without overflow"
+            self.check("{0} <= {1} <= {2}", (least, value, most), message)
 
     def check_not_empty(self, size: Index, message: str, unless_empty: Index = 1) -> None:
         """For operators that eager refuses on a dimension of size 0."""
