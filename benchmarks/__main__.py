@@ -9,6 +9,7 @@ from pathlib import Path
 
 import cpuinfo
 import torch
+from llvmlite.binding import get_host_cpu_name
 from tqdm import tqdm
 
 from . import report
@@ -44,7 +45,9 @@ def describe(device: str) -> dict[str, str]:
             "machine": f"{torch.cuda.get_device_name()}, bfloat16",
             "software": f"torch {torch.__version__}, Triton {version('triton')}",
         }
-    processor = f"{cpuinfo.get_cpu_info()['brand_raw']} ({torch.backends.cpu.get_cpu_capability()})"
+    processor = (
+        f"{cpuinfo.get_cpu_info()['brand_raw']} ({get_host_cpu_name()}, {torch.backends.cpu.get_cpu_capability()})"
+    )
     return {
         "machine": f"{processor}, {torch.get_num_threads()} threads, float32",
         "software": f"torch {torch.__version__}, Numba {version('numba')}",

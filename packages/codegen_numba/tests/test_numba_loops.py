@@ -289,6 +289,16 @@ def test_a_divided_axis_is_cut_into_phases(step, dynamic):
     assert "interleave" in source and "gather" not in source
 
 
+@pytest.mark.parametrize("step", [2, 3])
+def test_phases_and_strided_loads_at_every_length(step):
+    for length in [*range(1, 36), *range(95, 100), 191, 192, 193]:
+        case, i, j = sized(True, 3, length, hints=(50, 200))
+        x = case.read(3 * length, i * j.extent + j // step)
+        y = case.read(3 * length * step, (i * j.extent + j) * step + step - 1)
+        case.check([i, j], [], case.write(3 * length, i * j.extent + j, x))
+        case.check([i, j], [], case.write(3 * length, i * j.extent + j, y))
+
+
 @pytest.mark.parametrize("columns", [1, 70])
 def test_split_reductions_stop_at_the_limit(columns):
     case, block, j, i = sized(False, 5, columns, 3000)

@@ -42,6 +42,14 @@ def test_short_matrix_products(check, shapes):
     check(lambda a, b: (a @ b).sin(), tuple(torch.randn(shape) for shape in shapes))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_pairwise_distances(check, dynamic):
+    def distances(a, b):
+        return (a[:, None] - b).square().sum(-1), (a[:, None, :2] - a[:, 1:3]).abs().amax(-1)
+
+    check(distances, (torch.randn(131, 5), torch.randn(140, 5)), dynamic=dynamic)
+
+
 def test_group_norm_with_channels_last(check):
     x = torch.randn(2, 40, 17, 19).contiguous(memory_format=torch.channels_last) + 100
     check(lambda x, gain: F.group_norm(x - 90, 4, gain), (x, torch.randn(40)))

@@ -34,7 +34,7 @@ class Traits:
     even_blocks: bool = False
     """Blocks are about equally long, rather than as long as a power of two."""
     shortest_run: int = 0
-    """A long row whose elements lie in shorter runs than this, between those of other rows, is reduced by columns."""
+    """Shorter runs of neighbouring elements leave lanes empty, which is worth another kernel to avoid. 0 if none do."""
     work_per_byte: float = 3.0
     """How much `Op.cost` takes as long as moving one byte."""
     launch_bytes: int = 1 << 15

@@ -15,6 +15,7 @@ from .ordering import order
 from .overwriting import overwrite_dead_buffers
 from .padding import pad_products
 from .products import expand_sums, place_products, resolve_products
+from .rereading import transpose_reread
 from .unrolling import unroll_short_reductions
 from .usage import prune
 
@@ -42,7 +43,7 @@ def schedule(
     if pad_strides:
         program = pad_products(program, targets, placements, unseen)
     program = unroll_short_reductions(resolve_products(program, placements))
-    program = prune(inline(program, targets, frozen_steps(program, steady)[1]))
+    program = transpose_reread(prune(inline(program, targets, frozen_steps(program, steady)[1])), targets)
 
     once = frozen_steps(program, steady)[0]
     setup = [step for step in program.steps if step in once]
