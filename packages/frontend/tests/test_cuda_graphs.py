@@ -208,7 +208,8 @@ def test_several_threads(replays, own_stream):
             torch.cuda.current_stream().synchronize()
         return outputs
 
-    compiled, w = always(layers), randn(16, 16) / 4
+    # Not with fullgraph: in torch 2.11, threads race on a global switch of that, and leave Dynamo skipping frames.
+    compiled, w = torch.compile(layers, backend="stridewise", mode="reduce-overhead"), randn(16, 16) / 4
     batches = [[randn(4, 16) for _ in range(5 * CALLS)] for _ in range(4)]
     compiled(batches[0][0], w)
     torch.cuda.synchronize()

@@ -184,16 +184,18 @@ def _columns(nest: Nest, enough: int, length: int | None) -> Tiling:
     if depth >= 64:
         rows = min(rows, 16 * nest.vector)
     tile = 256 * min(nest.vector, 8)
-    if depth <= 32 and any(stride_along(access.address, nest.columns) == 1 for access in nest.streams):
-        rows = min(rows, 2 * tile // depth)  # some memory is contiguous along the row, so the tile spans it
+    if depth <= 32 and all(stride_along(access.address, nest.columns) == 1 for access in nest.streams):
+        rows = min(rows, 2 * tile // depth)  # what is read is contiguous along the row, so the tile spans it
         tile = rows * depth
+    elif depth >= 128 and typical(volume(nest.grid)) * count < enough * rows // 4:
+        rows, tile = min(rows, 8), 2048  # so few programs must not loop for long
     width = min(depth, max(tile // rows, 1))
     loops = length is None or length > width
     if any(isinstance(node, Scan) for node in nest.nodes):
         warps = 2
     elif width < 16:
         warps = 4
-    elif typical(nest.rows.extent) % nest.vector:
+    elif typical(nest.rows.extent) % nest.vector and rows > 8:
         rows, warps = min(rows, 32) if loops else rows, 16
     else:
         is_read_only = not any(nest.columns in store.axes for store in nest.stores)

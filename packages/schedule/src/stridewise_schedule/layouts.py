@@ -64,9 +64,9 @@ def _is_channels_last(view: View) -> bool:
 
 
 def _has_turned_image(call: Call, is_turned: Callable[[View], bool]) -> bool:
-    """The second argument of a convolution's gradient is its input, in the layout that the forward pass chose."""
+    """A convolution's gradient takes the gradient of its result, its input and its weight."""
     images = call.args[:3]
-    return all(isinstance(x, View) and len(x.shape) == 4 for x in images) and is_turned(images[1])
+    return all(isinstance(x, View) and len(x.shape) == 4 for x in images) and any(map(is_turned, images[:2]))
 
 
 def _is_only_channels_last(view: View) -> bool:
