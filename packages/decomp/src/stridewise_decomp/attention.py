@@ -132,7 +132,9 @@ def lift_query_masks(module: GraphModule) -> None:
         mask = arguments.get("attn_mask")
         if not isinstance(mask, Node) or arguments.get("dropout_p") or arguments.get("is_causal"):
             continue
-        traced, result = mask.meta["example_value"], node.meta["example_value"]
+        traced, result = mask.meta.get("example_value"), node.meta.get("example_value")
+        if traced is None or result is None:
+            continue
         by_query = traced.dtype is torch.bool and traced.ndim > 0 and str(traced.stride(-1)) == "0"
         if by_query and traced.is_cuda and str(traced.shape[-1]) != "0" and result.is_contiguous():
             with module.graph.inserting_before(node):
