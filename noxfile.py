@@ -23,6 +23,7 @@ BUNDLE = nox.project.load_toml(ROOT / "pyproject.toml")
 FOLDERS = ["frontend", "codegen_numba", "codegen_triton", "lowering", "decomp", "runtime", "schedule", "ir"]
 PROJECTS = {name: nox.project.load_toml(ROOT / "packages" / name / "pyproject.toml")["project"] for name in FOLDERS}
 FOLDER_OF = {project["name"]: name for name, project in PROJECTS.items()}
+WORKERS = ["--numprocesses=auto", "--maxprocesses=8"]  # each holds torch and a compiler in memory
 
 
 def requirements(project: dict, extras: bool = False) -> list[Requirement]:
@@ -91,7 +92,7 @@ def add_package_session(name: str) -> None:
         end_to_end = name == "frontend"
         tools = groups("test", "opinfo") if needs_torch(name) else groups("test")
         install_editable(session, paths, *tools, torch=needs_torch(name))
-        pytest(session, f"packages/{name}", *["--numprocesses=auto"] * end_to_end)
+        pytest(session, f"packages/{name}", *WORKERS * end_to_end)
 
     test.__doc__ = f"Test packages/{name}, with only the dependencies that it declares."
     nox.session(test, name=name, requires=["torch"] if needs_torch(name) else [])
@@ -105,7 +106,7 @@ for folder in FOLDERS:
 def bundle(session: nox.Session) -> None:
     """Test the manual, the examples and the benchmarks, and run a few random programs."""
     install_bundle(session, "bench")
-    pytest(session, "tests", "docs", "README.md", "--numprocesses=auto")
+    pytest(session, "tests", "docs", "README.md", *WORKERS)
 
 
 @nox.session(requires=["torch"])
@@ -188,7 +189,7 @@ def oldest_torch(session: nox.Session) -> None:
     # That Triton's interpreter does not work with later NumPy.
     pins = ["torch==2.11.*", "numpy<2.4"]
     install_editable(session, [".[gpu]"], *pins, *groups("test", "opinfo", "bench"), torch=False)
-    pytest(session, "--numprocesses=auto")
+    pytest(session, *WORKERS)
 
 
 @nox.session(default=False, requires=["torch"])
@@ -205,7 +206,7 @@ def fuzz(session: nox.Session) -> None:
     install_bundle(session)
     if not session.posargs:
         properties = "packages/ir", "tests/test_scalar_operators.py"
-        pytest(session, *properties, "-m", "slow or not slow", "--hypothesis-profile=long", "--numprocesses=auto")
+        pytest(session, *properties, "-m", "slow or not slow", "--hypothesis-profile=long", *WORKERS)
     session.run("python", "-m", "fuzz", *session.posargs)
 
 
