@@ -118,21 +118,22 @@ class _Graph:
         """The nests that share memory with this one, and the bytes that joining each would save."""
         savings: Counter[Task] = Counter()
         fetched = {buffer_of(load): size(load.axes) * load.dtype.itemsize for load in nest.loads}
-        # An optimizer's small parameters must get the same kernel as its large ones, to share their launch.
-        least = _LEAST_SHARED if self.inputs.isdisjoint(nest.writes) or not nest.axes else 0
+        # Updating an input early keeps nothing alive, and an optimizer needs one kernel for parameters of all sizes.
+        updates = bool(nest.axes) and not self.inputs.isdisjoint(nest.writes)
+        least, farthest = (0, len(self.tasks)) if updates else (_LEAST_SHARED, _FARTHEST_SIBLING)
         for buffer, nbytes in fetched.items():
             for other in task.before:
                 if isinstance(other.work, Nest) and buffer in other.work.writes:
                     savings[other] += 2 * nbytes
             if nbytes >= max(least, size(nest.axes) // 2):
-                near = (r for r in self._readers_near(buffer, task) if isinstance(r.work, Nest))
+                near = (r for r in self._readers_near(buffer, task, farthest) if isinstance(r.work, Nest))
                 savings.update(dict.fromkeys(near, nbytes))
         savings.pop(task, None)
         return savings
 
-    def _readers_near(self, buffer: Buffer, task: Task) -> Iterator[Task]:
+    def _readers_near(self, buffer: Buffer, task: Task, farthest: int) -> Iterator[Task]:
         for reader in self.readers.get(buffer, [])[-_FARTHEST_SIBLING:]:
-            if abs(reader.position - task.members.bit_length()) <= _FARTHEST_SIBLING:
+            if abs(reader.position - task.members.bit_length()) <= farthest:
                 yield reader.current
 
     def _merge(self, first: Task, second: Task, crosswise: bool) -> Nest | Refusal:
