@@ -299,6 +299,14 @@ def test_phases_and_strided_loads_at_every_length(step):
         case.check([i, j], [], case.write(3 * length, i * j.extent + j, y))
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (7, 64), (64, 65), (129, 70), (200, 127)])
+def test_large_transpositions_at_the_edges_of_tiles(rows, columns):
+    case, i, j = sized(True, rows, columns, hints=(3000, 3000))
+    x = case.read(rows * columns, j * i.extent + i) + case.read(rows * columns, i * j.extent + j)
+    source = case.check([i, j], [], case.write(rows * columns, i * j.extent + j, x))
+    assert "copy_transposed" in source and "prefetch" in source
+
+
 @pytest.mark.parametrize("columns", [1, 70])
 def test_split_reductions_stop_at_the_limit(columns):
     case, block, j, i = sized(False, 5, columns, 3000)

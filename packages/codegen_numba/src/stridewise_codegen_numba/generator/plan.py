@@ -86,7 +86,8 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     least = {axis: width}
     if across is not None:
         width = min(width, _TILE)
-        least = {axis: _TILE, across: _TILE if axis in kernel.outer else native * 2}
+        side = 2 * _TILE if typical_bytes(transposed[0]) >= UNCACHED_BYTES // 2 else _TILE
+        least = {axis: side, across: side if axis in kernel.outer else native * 2}
     streamed = () if across is not None else _too_large_to_cache(kernel, axis)
     chunks = _task_chunks(kernel, work / (32 if streamed else 1), least)
     if across is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from stridewise_ir import (
@@ -76,6 +76,20 @@ def next_row(kernel: Kernel, axis: Axis) -> list[Stream]:
         for stream in _streams(kernel.nodes, axis, _CACHED_BYTES)
         if isinstance(stream.address, Node) and rows[0] in stream.address.axes
         if hint(volume(kernel.inner)) * stream.pointer.dtype.itemsize <= _LONGEST_ROW
+    ]
+
+
+def next_tile(kernel: Kernel, axis: Axis, across: Axis, starts: Mapping[Axis, Index], side: int) -> list[Stream]:
+    """What to fetch in a square tile of a large transposition: the next one, whose short runs are all far apart."""
+    accesses: list[Node | Store] = [*kernel.nodes, *kernel.stores]
+    mirrored = {axis: starts[axis] + across - starts[across], across: starts[across] + axis - starts[axis]}
+    last = next(other for other in reversed(kernel.outer) if other in (axis, across))
+    return [
+        Stream(stream.pointer, substitute(stream.address + side * step, turn))
+        for along, turn in ((axis, {}), (across, mirrored))
+        for stream in _streams(accesses, along, UNCACHED_BYTES // 2)
+        if (step := stride_along(stream.address, last)) is not None
+        if not any(isinstance(node, Indirect) for node in walk([stream.address]))
     ]
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from stridewise_codegen_numba.generator.emitter import Emitter, Term, call, combined
 from stridewise_codegen_numba.generator.loops import Spans, Tiling, loop, loops, vector_loop
 from stridewise_codegen_numba.generator.plan import Plan, cut, looped_axes
-from stridewise_codegen_numba.generator.prefetching import Stream, next_row, next_runs
+from stridewise_codegen_numba.generator.prefetching import Stream, next_row, next_runs, next_tile
 from stridewise_codegen_numba.generator.reuse import sweep_roots, worth_keeping
 from stridewise_codegen_numba.generator.spelling import COMBINERS, element, literal
 from stridewise_ir import (
@@ -65,6 +65,9 @@ class Task:
         stores, write_back = self._stage_transposes(spans)
         if plan.axis is not None and plan.axis in spans and plan.across is None:
             self._prefetches = next_runs(self.kernel, plan.axis)
+        elif plan.axis is not None and plan.axis in spans and plan.across is not None:
+            starts = {axis: span[0] for axis, span in spans.items()}
+            self._prefetches = next_tile(self.kernel, plan.axis, plan.across, starts, plan.chunks[plan.axis])
         code.streamed = {store.target for store in plan.streamed}
         with loops(code, spans, skip=plan.axis):
             if plan.axis is None or plan.axis not in spans:
