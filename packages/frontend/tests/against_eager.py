@@ -18,9 +18,10 @@ TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 2e-2, torch.float32: 1e-4, to
 NO_WORK = re.compile(
     r"(new_)?empty.*|as_strided|(_unsafe_)?view|_?reshape.*|alias|detach|t|transpose|permute|expand|slice|select"
     r"|(un)?squeeze|narrow|set_|item|_local_scalar_dense|lift_fresh|resolve_.*|_nested_(view|get).*|unbind|split.*"
-    r"|unfold|diagonal|contiguous"  # the last is torch 2.11's, for the gradients that it hands to a backward graph
+    r"|unfold|diagonal"
 )
-LIBRARY = re.compile(r".*(mm|convolution|attention.*)")
+# torch 2.11 calls `contiguous` on the gradients that it hands to a backward graph.
+LIBRARY = re.compile(r".*(mm|convolution|attention.*)|contiguous")
 
 
 def repeated(values, dtype=None):

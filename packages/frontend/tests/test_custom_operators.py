@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import stridewise
 from against_eager import trainable
 
 seen = []
@@ -134,3 +135,15 @@ def test_float8_is_converted_by_aten_between_kernels(check):
         return narrow.t().float() + 1, narrow.view(torch.uint8) + 1
 
     check(function, (torch.randn(3, 4),), exact=True, native=False)
+
+
+@torch.library.custom_op("stridewise_tests::swish", mutates_args=[])
+def swish(x: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.silu(x)
+
+
+def test_an_operator_with_a_decomposition_fuses(check, monkeypatch):
+    monkeypatch.setattr("stridewise_decomp.table._USERS", {})
+    swish.register_fake(torch.empty_like)
+    stridewise.register_decomposition(swish)(lambda x: x * x.sigmoid())
+    check(lambda x: swish(x + 1) * 2, (torch.randn(5, 7).t(),))

@@ -52,3 +52,11 @@ def test_a_long_chain_of_reshapes_keeps_its_addresses_small(check):
         return x
 
     check(shuffle, (torch.randn(210),), exact=True)
+
+
+def test_composites_of_views_whose_sizes_are_dynamic(check):
+    def function(x):
+        pairs = torch.stack([-x[:, 1::2], x[:, :-1:2]], -1).flatten(-2)
+        return pairs, x[None].expand(3, -1, -1).log_softmax(1), x.t().softmax(0)
+
+    check(function, (torch.randn(5, 50)[:, 3:20],), (torch.randn(6, 50)[:, 1:24],), dynamic=True)

@@ -56,7 +56,7 @@ def with_layout_of(operator: OpOverload, body: Decomposition, cpu_layout: Layout
         elif cpu_layout and inputs[0].device.type == "cpu":
             orders = [cpu_layout(x, args) if isinstance(x, Tensor) else None for x in results]
         else:
-            orders = [_order_of(x) for x in _as_list(untraced(operator, *args, **kwargs))]
+            orders = untraced(lambda: [_order_of(x) for x in _as_list(operator(*args, **kwargs))])
         results = [_in_order(x, order, inputs) for x, order in zip(results, orders, strict=True)]
         if isinstance(found, list | tuple):
             return results if isinstance(found, list) else tuple(results)
@@ -86,7 +86,7 @@ def _in_order(result: Any, order: Order | None, inputs: list[Tensor]) -> Any:
     if order == contiguous(result, ()):
         fits = is_known_contiguous(result)
         return result if is_new and fits else result.clone(memory_format=torch.contiguous_format)
-    if is_new and is_known_contiguous(untraced(result.permute, order)):
+    if is_new and untraced(lambda: is_known_contiguous(result.permute(order))):
         return result
     strides = contiguous_strides([result.shape[d] for d in order])
     return restride(result, [strides[order.index(d)] for d in range(result.ndim)])
