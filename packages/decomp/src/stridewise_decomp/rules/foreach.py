@@ -26,21 +26,7 @@ def _power_sum(x: Tensor, order: float = 2, dtype: torch.dtype | None = None) ->
 
 _SAME_NAME = (
     *("abs", "acos", "add", "asin", "atan", "ceil", "clamp_max", "clamp_min", "clone", "cos", "cosh", "div"),
-    *(
-        "erf",
-        "erfc",
-        "exp",
-        "expm1",
-        "floor",
-        "frac",
-        "lerp",
-        "lgamma",
-        "log",
-        "log10",
-        "log1p",
-        "log2",
-        "mm",
-    ),
+    *("erf", "erfc", "exp", "expm1", "floor", "frac", "lerp", "lgamma", "log", "log10", "log1p", "log2", "mm"),
     *("mul", "neg", "pow", "reciprocal", "round", "rsqrt", "sigmoid", "sign", "sin", "sinh", "sqrt", "sub"),
     *("tan", "tanh", "trunc"),
 )
