@@ -126,7 +126,8 @@ def _elements(nest: Nest) -> int:
 
 def _block(nest: Nest, enough: int, most: int) -> int:
     """Elements to a program: fewer than `most` where that is needed to occupy the chip."""
-    return _clamp(power_above(_elements(nest) // enough + 1) // 2, 128, most)
+    is_static = isinstance(volume((*nest.grid, nest.rows, nest.columns)), int)  # else later calls may be far larger
+    return _clamp(power_above(_elements(nest) // enough + 1) // 2, 128 if is_static else min(most, 1024), most)
 
 
 def _snug(extent: int, most: int) -> int:
@@ -147,6 +148,8 @@ def _is_scattered(nest: Nest) -> bool:
 
 def _pointwise(nest: Nest, enough: int, ragged: bool) -> Tiling:
     rows, length = power_above(roomy(nest.rows.extent)), nest.columns.extent
+    if nest.kernel.batched and length != 1:
+        return Tiling(1, (4096,), 8)  # each program first searches the table of runs
     if _is_scattered(nest):  # neighbouring threads take neighbouring elements
         block = _block(nest, enough, 512)
         width = min(power_above(roomy(length)), block) if rows == 1 else _snug(typical(length), block)
