@@ -205,7 +205,8 @@ def concatenate(b):
 def pad(b):
     x = b.pick(rank=1)
     widths = [b.one_of(0, 1, 1, 2, 3, -1) for _ in range(2 * b.one_of(1, min(2, x.rank)))]
-    modes = "value=0", "value=1", "value=1", "mode='reflect'", "mode='replicate'", "mode='circular'"
+    modes = ["value=0", "value=1", "value=1", "mode='reflect'", "mode='replicate'"]
+    modes.append("mode='circular'" if min(widths) >= 0 else "value=0")  # else eager may copy unwritten memory
     b.define(f"F.pad({x}, {widths}, {b.one_of(*modes)})")
 
 

@@ -91,7 +91,7 @@ def test_draws_share_one_tensor_of_seeds_and_follow_the_generator():
     first, other, again = ((torch.manual_seed(seed), graph(x))[1] for seed in (1, 2, 1))
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
-    assert first.std() == pytest.approx(6**-0.5, abs=0.03)
+    assert first.std().item() == pytest.approx(6**-0.5, abs=0.03)
 
 
 def test_fallback_random_keeps_eagers_stream():

@@ -20,7 +20,7 @@ NO_WORK = re.compile(
     r"|(un)?squeeze|narrow|set_|item|_local_scalar_dense|lift_fresh|resolve_.*|_nested_(view|get).*|unbind|split.*"
     r"|unfold|diagonal"
 )
-# torch 2.11 calls `contiguous` on the gradients that it hands to a backward graph.
+# torch calls `contiguous` on the gradients of outputs that are expanded or of dynamic size.
 LIBRARY = re.compile(r".*(mm|convolution|attention.*)|contiguous")
 
 

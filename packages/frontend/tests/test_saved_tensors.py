@@ -1,5 +1,8 @@
 """The backward graph may restride and overwrite what the forward one saved, and nobody can tell."""
 
+import logging
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,7 +17,7 @@ class Thrifty(InterpreterTarget):
     traits = Traits(row_alignment=64, largest_planned=0, turns_gradients=True)
 
     def place(self, product, frozen):
-        return Placement(channels_last=isinstance(product.form, Convolution))
+        return Placement(channels_last=True) if isinstance(product.form, Convolution) else Placement(multiple=16)
 
 
 def function(x, up, down):
@@ -64,3 +67,25 @@ def test_convolutions_train_channels_last_and_give_eagers_strides(device, target
     compiled = torch.compile(network, backend="stridewise", dynamic=dynamic, options={"target": target})
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert_close(observe(compiled), observe(network), rtol=1e-4, atol=1e-4, check_stride=True)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_padded_logits_are_overwritten_by_their_widened_gradient(hooked, caplog):
+    def loss(x, table):
+        return F.cross_entropy(F.linear(x, table), torch.arange(20) * 50)
+
+    def tight_copy(x):
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(x) if 0 not in x.stride() else x
+
+    torch._dynamo.reset()
+    inputs = [torch.randn(rows, 16, requires_grad=True) for rows in (20, 1001)]
+    hooks = torch.autograd.graph.saved_tensors_hooks(tight_copy, lambda x: x) if hooked else nullcontext()
+    with caplog.at_level(logging.DEBUG, "stridewise.scheduled"):
+        with hooks:
+            result = torch.compile(loss, backend="stridewise", options={"target": Thrifty})(*inputs)
+        for retain in True, False:
+            assert_close(
+                torch.autograd.grad(result, inputs, retain_graph=retain), torch.autograd.grad(loss(*inputs), inputs)
+            )
+    backward = [record.args[1] for record in caplog.records if record.name == "stridewise.scheduled"][-1]
+    assert any(x.shape == (20, 1001) for step in backward.steps for x in step.defines if x in backward.inputs)

@@ -27,6 +27,7 @@ from stridewise_ir import (
     require,
 )
 from stridewise_runtime import KernelCache, Store, build, load
+from stridewise_runtime.support import with_last_gap
 
 x, y, z, t = (vector(name) for name in "xyzt")
 TWO_KERNELS = Program(
@@ -184,3 +185,10 @@ def test_setup_runs_again_only_for_changed_or_other_weights_and_lets_dead_ones_g
     assert_close(run(data, first.add_(1)), [data + first * 2])
     del second
     assert [result() is not None for result in runs] == [False, False, True, True]
+
+
+def test_a_padded_tensor_gets_room_after_its_last_row():
+    roomy, tight = torch.rand(3, 8)[:, :5], torch.empty_strided((3, 5), (8, 1)).uniform_()
+    assert with_last_gap(roomy) is roomy
+    assert_close(with_last_gap(tight), tight, check_stride=True)
+    assert with_last_gap(tight).untyped_storage().nbytes() == roomy.untyped_storage().nbytes()

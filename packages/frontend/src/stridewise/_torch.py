@@ -60,15 +60,24 @@ def aot_autograd(
         return untraced(untraced(compiler)(graph, inputs, role="backward", donated=donated))
 
     counters["aot_autograd"]["total"] += 1  # by this, DDP knows to make the first call, which returns fake tensors
-    return aot_module_simplified(
-        graph,
-        example_inputs,
-        fw_compiler=compile_forward,  # type: ignore[arg-type]
-        bw_compiler=compile_backward,  # type: ignore[arg-type]
-        inference_compiler=partial(compiler, role="inference"),
-        partition_fn=partition,
-        decompositions=dict(decompositions),
-        keep_inference_input_mutations=True,
+    with _config.patch(guess_tangent_strides_as_outputs=_tangents_may_follow_outputs(graph)):
+        return aot_module_simplified(
+            graph,
+            example_inputs,
+            fw_compiler=compile_forward,  # type: ignore[arg-type]
+            bw_compiler=compile_backward,  # type: ignore[arg-type]
+            inference_compiler=partial(compiler, role="inference"),
+            partition_fn=partition,
+            decompositions=dict(decompositions),
+            keep_inference_input_mutations=True,
+        )
+
+
+def _tangents_may_follow_outputs(graph: GraphModule) -> bool:
+    """Torch 2.11 copies each tangent to contiguous memory by default, since it mishandles expanded outputs."""
+    values = (node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes)
+    return _config.guess_tangent_strides_as_outputs or all(
+        type(x) is FakeTensor and x.layout is torch.strided and "0" not in map(str, x.stride()) for x in values
     )
 
 

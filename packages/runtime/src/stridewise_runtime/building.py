@@ -60,7 +60,7 @@ def build(
         frozen = tuple(at for at, x in enumerate(setup.inputs) if x is not None)
         body = FunctionWriter(setup, names, codes, gpu).write(list(_groups(setup, targets)))
         lines += [*_function("setup", gpu, body), "", ""]
-    body = FunctionWriter(program, names, codes, gpu).write(list(_groups(program, targets)), unguarded)
+    body = FunctionWriter(program, names, codes, gpu).write(list(_groups(program, targets)), unguarded, donated)
     if check:
         body.insert(0, f"{names.bind('check_overlap', check)}(args)")
     lines += _function("run", gpu, body)

@@ -19,6 +19,7 @@ from stridewise_ir import (
     Step,
     Variable,
     View,
+    is_dense,
     leaves,
     variables,
 )
@@ -51,13 +52,19 @@ class FunctionWriter:
         self._used = self._returned | {x for step in program.steps for x in step.uses}
         self._addressed = _addressed_buffers(program)
 
-    def write(self, groups: Sequence[Sequence[Step]], unguarded: Collection[int] = ()) -> list[str]:
+    def write(
+        self, groups: Sequence[Sequence[Step]], unguarded: Collection[int] = (), donated: Collection[int] = ()
+    ) -> list[str]:
         """A group is one step, or launches to chain and the frees among them."""
         inputs = ["_" if x is None else self._names.of(x) for x in self._program.inputs]
         self._lines += [f"{as_tuple(inputs)} = args", "args.clear()"] if inputs else []
         doubtful = (self._program.inputs[at] for at in unguarded)
         self._unchecked += [x for x in doubtful if isinstance(x, Buffer) and x.shape and x in self._used]
         self._conform_results()
+        written = {x for step in self._program.steps for x in step.defines}
+        for x in (self._program.inputs[at] for at in donated):
+            if isinstance(x, Buffer) and x in written and not is_dense(x.whole):
+                self._lines.append(f"{self._names.of(x)} = with_last_gap({self._names.of(x)})")
         last_use = {
             x.device: number
             for number, group in enumerate(groups)

@@ -79,6 +79,15 @@ def conform(result: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype
     return copy
 
 
+def with_last_gap(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor with padded rows, whose storage has room for the padding after the last one too."""
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    count = max((size * stride for size, stride in zip(shape, strides) if size != 1), default=1)
+    if (int(tensor.storage_offset()) + count) * tensor.itemsize <= tensor.untyped_storage().nbytes():
+        return tensor
+    return _torch.reinterpret(tensor.new_empty(count), shape, strides, 0).copy_(tensor)
+
+
 def fault_error(faults: int, places: Sequence[str]) -> Exception:
     where = "".join(f"\n  near {place}" for place in places)
     if faults & Fault.INDEX:
@@ -106,6 +115,7 @@ SUPPORT: Mapping[str, Any] = {
     "reinterpret": _torch.reinterpret,
     "retype": retype,
     "conform": conform,
+    "with_last_gap": with_last_gap,
     "Arena": memory.Arena,
     "take_arena": memory.take_arena,
     "give_back": memory.give_back,

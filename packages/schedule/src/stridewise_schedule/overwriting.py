@@ -21,12 +21,12 @@ def overwrite_dead_buffers(program: Program, targets: Mapping[str, Target], dona
         if new in usage.returned:  # the caller gets the tensor itself
             alike = (home.shape, home.strides) == (new.shape, new.strides)
             return alike and home.dtype is new.dtype and home not in usage.given
-        return (home.dtype, home.nbytes) == (new.dtype, new.nbytes)
+        return home.dtype is new.dtype and (new.nbytes == home.nbytes or (home in donated and _fills_rows(new, home)))
 
     def overwriting(launch: Launch) -> Launch:
         dead = {b for b in launch.reads if b in spare and usage.readers[b][-1] is launch and b not in launch.writes}
-        for new in launch.writes:
-            if hint(new.nbytes) <= targets[new.device_type].traits.largest_planned or not _is_movable(new, usage):
+        for new in [b for b in launch.writes if _is_movable(b, launch, usage)]:
+            if hint(new.nbytes) <= targets[new.device_type].traits.largest_planned:
                 continue
             if found := _share_pointer(launch, new, [old for old in dead if can_house(old, new)]):
                 launch, old = found
@@ -41,9 +41,17 @@ def overwrite_dead_buffers(program: Program, targets: Mapping[str, Target], dona
     return replace(program, steps=tuple(steps), outputs=_rehouse(program.outputs, homes))
 
 
-def _is_movable(buffer: Buffer, usage: Usage) -> bool:
+def _fills_rows(new: Buffer, home: Buffer) -> bool:
+    """Whether `new` is as large as `home` with all its padding. A donated buffer owns that of its last row too."""
+    spans = [size * stride for size, stride in zip(home.shape, home.strides) if size != 1]
+    return any(new.nbytes == span * home.dtype.itemsize for span in spans) and hint(new.nbytes) > hint(home.nbytes)
+
+
+def _is_movable(buffer: Buffer, launch: Launch, usage: Usage) -> bool:
+    first, *later = usage.writers[buffer]
     readers = all(isinstance(step, Launch | Call) for step in usage.readers[buffer])
-    return buffer not in usage.given and buffer not in usage.shared and len(usage.writers[buffer]) == 1 and readers
+    writers = first is launch and all(isinstance(step, Launch) for step in later)
+    return buffer not in usage.given and buffer not in usage.shared and writers and readers
 
 
 def _share_pointer(launch: Launch, new: Buffer, dead: Collection[Buffer]) -> tuple[Launch, Buffer] | None:

@@ -33,7 +33,8 @@ def schedule(
     """Turn a program of `Compute` and `Product` steps into one of kernel launches.
 
     `targets` has a target for each type of device, such as "cpu". The rest are positions: `frozen` inputs seldom
-    change, so what depends on them alone goes into the program's `setup`. `donated` inputs may be overwritten.
+    change, so what depends on them alone goes into the program's `setup`. `donated` inputs may be overwritten,
+    with the gap after each of their rows, the last included.
     `unseen` outputs may get padded strides, and `input_strides` says which inputs arrive with such.
     """
     program = update_in_place(prune(program))
