@@ -165,6 +165,8 @@ def test_operators_agree_with_eager(device, target, dtype, group):
             absolute = group == "activations" or name in ("lgamma", "logit", "logaddexp", "logaddexp2")
             right = [agrees(actual, loop[name][:, :1].to(device), closeness, absolute) for loop in (vector, scalar)]
             wrong = ~(right[0] | right[1])
+            if name == "erf":  # eager's loop for 16-bit floats gives 0 near 0, and the true value will do
+                wrong &= ~agrees(actual, a.double().erf().to(actual.dtype), closeness, absolute)
             for row in wrong.any(1).nonzero()[:3, 0]:
                 problems.append(
                     f"{name}({a[row, 0].item()}, {b[row, 0].item()}) is {actual[row][wrong[row]][0].item()},"
