@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
-from .node import Node
+from .node import Node, walk
 
 _memoise = lru_cache(maxsize=1 << 15)
 _UNKNOWN_HINT = 1024
@@ -401,6 +401,8 @@ _BUILDERS: dict[type, Callable[[Any, Any], Any]] = {
 
 # Ranges
 
+_MOST_CASE_SPLITS = 8  # each doubles the work of a proof
+
 
 @_memoise
 def is_nonnegative(index: Index) -> bool:
@@ -409,6 +411,8 @@ def is_nonnegative(index: Index) -> bool:
         return index >= 0
     if value_range(index)[0] >= 0:
         return True
+    if sum(isinstance(node, Min | Max) for node in walk([index])) > _MOST_CASE_SPLITS:
+        return False
     for atoms, factor in terms(index):
         if len(atoms) == 1 and isinstance(atom := atoms[0], Min | Max):
             cases = (is_nonnegative(index + factor * (side - atom)) for side in (atom.left, atom.right))
