@@ -80,14 +80,14 @@ def next_row(kernel: Kernel, axis: Axis) -> list[Stream]:
 
 
 def next_tile(kernel: Kernel, axis: Axis, across: Axis, starts: Mapping[Axis, Index], side: int) -> list[Stream]:
-    """What to fetch in a square tile of a large transposition: the next one, whose short runs are all far apart."""
+    """What to fetch in a square tile of a transposition: the next one, whose short runs are all far apart."""
     accesses: list[Node | Store] = [*kernel.nodes, *kernel.stores]
     mirrored = {axis: starts[axis] + across - starts[across], across: starts[across] + axis - starts[axis]}
     last = next(other for other in reversed(kernel.outer) if other in (axis, across))
     return [
         Stream(stream.pointer, substitute(stream.address + side * step, turn))
-        for along, turn in ((axis, {}), (across, mirrored))
-        for stream in _streams(accesses, along, UNCACHED_BYTES // 2)
+        for along, turn, least_bytes in ((axis, {}, 2 * _CACHED_BYTES), (across, mirrored, UNCACHED_BYTES // 2))
+        for stream in _streams(accesses, along, least_bytes)
         if (step := stride_along(stream.address, last)) is not None
         if not any(isinstance(node, Indirect) for node in walk([stream.address]))
     ]

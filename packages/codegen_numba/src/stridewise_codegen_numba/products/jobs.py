@@ -43,6 +43,7 @@ from stridewise_ir import (
     positions,
     product,
     stride_along,
+    substitute,
     unflatten,
     walk,
 )
@@ -117,6 +118,7 @@ class _Writer:
 
     def job(self, axes: Sequence[Axis], at: Sequence[Index]) -> Job:
         self.epilogue = make_epilogue(self.kernel, axes, at)
+        self.result = self.rows_written(axes, at)
         return Job(
             share=self.link("threads", "share"),
             multiply=self.link("tiles", "multiply"),
@@ -134,6 +136,15 @@ class _Writer:
 
     def operand(self, tile: Tile, strides: Sequence[Index]) -> Operand:
         return Operand(self.spelled[tile.pointer], *(n * tile.pointer.dtype.itemsize for n in strides))
+
+    def rows_written(self, axes: Sequence[Axis], at: Sequence[Index]) -> Operand:
+        store = self.kernel.stores[0]
+        address = substitute(store.address, dict(zip(self.kernel.outer, at, strict=True)))
+        steps = [step for axis in axes if (step := stride_along(address, axis)) is not None]
+        is_plain = len(steps) == len(axes) and substitute(address, dict.fromkeys(axes, 0)) == 0
+        if not is_plain or steps[-1] != 1 or store.target.dtype is not DType.FLOAT32:
+            return Operand()
+        return Operand(self.spelled[store.target], *(4 * step for step in steps))
 
     def panels(self, tile: Tile, batches: Index, depth: Index, columns: Index) -> Operand:
         assert tile.panel == self.geometry.panel
@@ -160,8 +171,9 @@ class _Writer:
             right = self.panels(b, b.shape[0], depth, n)
         elif swapped:
             left, right, m, n = _transposed(right), _transposed(left), n, m
-        size = self.dtype.itemsize
-        return MatmulJob(job, left, right, batches, m, n, depth, size, int(swapped != along_m), b.panel)
+        size, turned = self.dtype.itemsize, swapped != along_m
+        result = Operand() if turned else self.result
+        return MatmulJob(job, left, right, batches, m, n, depth, size, int(turned), b.panel, result=result)
 
     def convolution(self, form: Convolution) -> ConvolutionJob:
         x, weight = self.head.operands
@@ -189,6 +201,7 @@ class _Writer:
             element_size=size,
             turned=0,
             prepacked=weight.panel,
+            result=self.result,
         )
         pixel_stride = _one_stride((x.shape[0], *x.shape[2:]), (x_image, x_line, x_pixel))
         if taps == 1 and form.stride == (1, 1) and form.padding == (0, 0) and pixel_stride is not None:

@@ -176,6 +176,10 @@ def tiles(block: Pointer, row: Value, begin: Value, end: Value, panel: Value, he
     with _loop(begin, end, vectors * lanes) as column:
         sums, line = _zeros(code, lanes, height, vectors), _Variable(next_panel.get())
         next_panel.set(next_panel.get() + _read(block, "panel_step")[0])
+        results, results_step = _read(block, "results", "results_step")
+        with code.builder.if_then((results_step != 0).llvm):
+            for r in range(height):
+                prefetch(floats(results + (row + r) * results_step) + column, 2, vectors * lanes)
         whole = depth & -UNROLL
         with _loop(zero, whole, UNROLL) as k:
             for offset in range(UNROLL):

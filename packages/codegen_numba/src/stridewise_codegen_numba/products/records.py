@@ -83,9 +83,12 @@ class MatmulJob:
     """Blocks of the depth are multiples of this."""
     multiply_part: Word = 0
     """The direct sum, for a driver that has another way."""
+    result: Operand = Operand()
+    """Where the epilogue will write, if it writes rows of float32: only ever prefetched."""
+    downwards: Word = 0
     unit_length: Word = 0
     part_breadth: Word = 0
-    """The size of a unit along the way that units run, and of a part across it. The driver sets them."""
+    """Which way units run, their size along it, and that of a part across it. The driver sets them."""
 
 
 @dataclass(frozen=True)
@@ -195,6 +198,9 @@ class Block:
     block_columns: Word
     block_depth: Word
     accumulate: Word
+    results: Word
+    results_step: Word
+    """Unless the step is 0, each tile prefetches its own place in this matrix."""
     ahead: Word
     """While tiles compute, they prefetch runs of memory: this far, and `ahead_pace` more at each turn."""
     ahead_end: Word

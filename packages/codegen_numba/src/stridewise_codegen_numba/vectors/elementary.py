@@ -22,8 +22,8 @@ from stridewise_codegen_numba.vectors.arithmetic import (
 )
 from stridewise_codegen_numba.vectors.calls import libm
 from stridewise_codegen_numba.vectors.extension import primitive
-from stridewise_codegen_numba.vectors.lanes import any_lane
-from stridewise_codegen_numba.vectors.values import Element, Value, float32, float64, int32, int64, unify
+from stridewise_codegen_numba.vectors.lanes import any_lane, join, part
+from stridewise_codegen_numba.vectors.values import Element, Value, float32, float64, int32, int64, uint16, unify
 
 _LN2, _LOG2E = math.log(2), 1 / math.log(2)
 
@@ -53,6 +53,7 @@ _FORMATS = {
     float64: _format(int64, 52, 1023, (0.6931471803691238, 1.9082149292705877e-10), (12, 10)),
 }
 _EXP = (1.0, 1.0, 0.499992316, 0.166671146, 0.0418901466, 0.00831252135)
+_EXP_IS_ZERO = -104.0  # below this, which spares masked scores the slow path of an underflow
 _EXP2 = (1.0, 0.693147203, 0.240226479, 0.0555033247, 0.00961843736, 0.00133988744, 0.000153533619)
 _ERF_ABOVE = (1.12837915, 0.190406896, 0.052748786, 0.00376563698, 0.000284883452, 2.0500876e-06)
 _ERF_BELOW = (1.0, 0.502076459, 0.114109295, 0.0149692565, 0.00116254088, 3.80917563e-05)
@@ -99,9 +100,22 @@ def _reduce_by_ln2(x: Value, offset: float) -> tuple[Value, Value]:
     return rounded, fma(n, -form.ln2[1], fma(n, -form.ln2[0], x))
 
 
+def _scale_in_one(x: Value, n: Value, wanted: Value) -> Value:
+    """`x * 2**n` where `wanted`, and elsewhere zero, by AVX-512's instruction for float32."""
+    if x.lanes > 16:
+        starts = range(0, x.lanes, 16)
+        return join(*(_scale_in_one(*(part(y, start, 16) for y in (x, n, wanted))) for start in starts))
+    zero, as_rounding_mode_says = x.code.constant(0, float32, 16), x.code.constant(4, int32)
+    args = x.llvm, n.llvm, zero.llvm, wanted.view(uint16).llvm, as_rounding_mode_says.llvm
+    return x.like(x.code.call("llvm.x86.avx512.mask.scalef.ps.512", zero.llvm.type, *args))
+
+
 @primitive
 def exp(x: Value) -> Value:
     form = _FORMATS[x.element]
+    if x.element == float32 and x.lanes >= 16 and x.code.machine.vector_bytes == 64:
+        rounded, r = _reduce_by_ln2(minimum((form.bias + 2) * _LN2, x), 0)
+        return _scale_in_one(_polynomial(r, _EXP), rounded - form.rounder, ~(x < _EXP_IS_ZERO))
     # At the lower clamp both factors are zero, which spares masked scores the slow path of an underflow.
     rounded, r = _reduce_by_ln2(_clamp(x, -2 * form.bias * _LN2, (form.bias + 2) * _LN2), 2 * form.bias)
     return _scale(_polynomial(r, _EXP if x.element == float32 else [1.0, 1.0, *form.expm1]), rounded)
