@@ -91,6 +91,32 @@ def test_softmax_along_rows(shape, dynamic):
     case.check([i], [j], case.write(m * n, at, softmax(case.read(m * n, at), j)))
 
 
+@pytest.mark.parametrize(("m", "n"), [(1003, 10), (70, 9), (67, 17)])
+def test_short_rows_take_a_lane_each(m, n):
+    case, i, j = sized(False, m, n)
+    x = case.read(m * n, n * i + j) * case.read(n, j) + case.read(m, i)
+    stores = case.write(m * n, n * i + j, softmax(x, j)), case.write(m, i, Reduce(Op.MAXIMUM, (j,), x))
+    assert "copy_transposed" in case.check([i], [j], *stores)
+
+
+def test_short_rows_in_place_and_with_gaps():
+    case, b, i, j = sized(False, 3, 50, 11)
+    rows, at = case.array(3 * 700), 700 * b + 13 * i + j
+    assert "copy_transposed" in case.check([b, i], [j], Store(rows, (at,), softmax(load(rows, [at]), j)))
+
+
+def test_a_short_column_computes_a_costly_value_once():
+    case, j, i = sized(False, 256, 21)
+    at = 256 * i + j
+    assert case.check([j], [i], case.write(21 * 256, at, softmax(case.read(21 * 256, at), i))).count("exp(") == 1
+
+
+@pytest.mark.parametrize(("m", "n"), [(67, 300), (300, 67), (35, 35)])
+def test_a_transposition_with_a_short_side(m, n):
+    case, i, j = sized(False, m, n)
+    case.check([i, j], [], case.write(m * n, n * i + j, case.read(m * n, m * j + i) + case.read(m * n, n * i + j)))
+
+
 @pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.BFLOAT16])
 def test_a_row_computes_a_costly_value_once(dtype):
     case, i, j = sized(False, 8, 256)

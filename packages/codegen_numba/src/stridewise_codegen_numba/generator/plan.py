@@ -23,6 +23,7 @@ from stridewise_ir import (
     hint,
     stride_along,
     volume,
+    walk,
 )
 
 # Work is counted in vector instructions, roughly.
@@ -30,6 +31,8 @@ THREAD_WORK = 24_000
 """Less than this is done sooner than another thread can be woken."""
 _TASK_WORK = 3_000
 _TILE = 32
+_SHORT_ROWS = range(8, 32)
+_LONGEST_WHOLE_SIDE = 96
 _SHORTEST_STREAM = 1024
 _LONGEST_TRANSPOSED_ROW = 1024
 _LONGEST_UNBANDED = 32
@@ -48,7 +51,7 @@ class Plan:
     chunks: Mapping[Axis, int]
     """How much of each outer axis one task covers."""
     across: Axis | None
-    """The outer axis along which the `transposed` accesses are contiguous."""
+    """The axis along which the `transposed` accesses are contiguous."""
     transposed: tuple[Load | Store, ...]
     """Accesses that go through a tile on the stack."""
     banded: bool
@@ -92,6 +95,9 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     chunks = _task_chunks(kernel, work / (32 if streamed else 1), least)
     if across is not None:
         chunks = {a: min(least.get(a, 1), chunks[a]) for a in kernel.outer}
+        sides = (a for a in (across, axis) if not kernel.inner and isinstance(a.extent, int))
+        if short := next((a for a in sides if chunks[a] < hint(a.extent) <= _LONGEST_WHOLE_SIDE), None):
+            chunks[short] = hint(short.extent)  # the tile is then one run of memory, and has no thin remainder
     banded = across is None and _wants_bands(kernel, accesses, axis, width)
     return Plan(axis, native, width, work, chunks, across, transposed, banded, streamed)
 
@@ -109,27 +115,38 @@ def _can_vectorise(kernel: Kernel, axis: Axis) -> bool:
 def _transposable(
     kernel: Kernel, accesses: Sequence[Load | Store], axis: Axis, native: int
 ) -> tuple[Axis | None, tuple[Load | Store, ...]]:
-    """The accesses that stride along `axis` but are contiguous along one outer axis, and that axis."""
-    is_short_row = kernel.inner == (axis,) and isinstance(axis.extent, int)
-    if kernel.inner and not (is_short_row and hint(axis.extent) <= _LONGEST_TRANSPOSED_ROW):
+    """The accesses that stride along `axis` but are contiguous along one other axis, and that axis."""
+    if kernel.inner and not _row_fits_tile(kernel, axis):
         return None, ()
     if kernel.serial is not None or kernel.limit is not None or hint(axis.extent) < native:
         return None, ()
-    for across in kernel.outer:
+    for across in kernel.inner if kernel.inner and axis in kernel.outer else kernel.outer:
         found = tuple(
             access
             for access in accesses
             if across is not axis
-            and hint(across.extent) >= native
+            and (hint(across.extent) >= native or across in kernel.inner)
             and access.mask is None
             and (isinstance(access, Load) or not (access.combine or access.scatters))
             and stride_along(access.address, across) == 1
             and (stride := stride_along(access.address, axis)) is not None
             and hint(stride) > 4
+            and not any(isinstance(node, Reduce | Scan) for node in walk([access.address]))
         )
         if found:
             return across, found[:4]
     return None, ()
+
+
+def _row_fits_tile(kernel: Kernel, axis: Axis) -> bool:
+    length = kernel.inner[0].extent
+    if len(kernel.inner) > 1 or not isinstance(length, int):
+        return False
+    if axis in kernel.inner:
+        return length <= _LONGEST_TRANSPOSED_ROW
+    # Each lane takes a row. Sparing short rows two folds across the lanes repays the transposing.
+    folds = [node for node in kernel.nodes if isinstance(node, Reduce | Scan)]
+    return length in _SHORT_ROWS and len(folds) > 1 and all(isinstance(fold, Reduce) for fold in folds)
 
 
 def _cost(kernel: Kernel, axis: Axis | None, lanes: int, transposed: Sequence[Load | Store]) -> float:

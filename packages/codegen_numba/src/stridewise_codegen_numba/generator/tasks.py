@@ -65,7 +65,7 @@ class Task:
         stores, write_back = self._stage_transposes(spans)
         if plan.axis is not None and plan.axis in spans and plan.across is None:
             self._prefetches = next_runs(self.kernel, plan.axis)
-        elif plan.axis is not None and plan.axis in spans and plan.across is not None:
+        elif plan.axis is not None and plan.axis in spans and plan.across is not None and plan.across in spans:
             starts = {axis: span[0] for axis, span in spans.items()}
             self._prefetches = next_tile(self.kernel, plan.axis, plan.across, starts, plan.chunks[plan.axis])
         code.streamed = {store.target for store in plan.streamed}
@@ -85,7 +85,7 @@ class Task:
         code = self.code
         if code.lanes and not code.lanes.count:
             for pointer, address in self._prefetches:
-                code.line(call("prefetch", code.place(pointer, address), 2, code.lanes.width).text)
+                code.line(call("prefetch", code.place(pointer, address), 1, code.lanes.width).text)
 
     def _scratch(self, dtype: DType, count: int) -> Pointer:
         pointer = Pointer(next(self._pointer_numbers), dtype)
@@ -98,13 +98,14 @@ class Task:
         stores, write_back = list(self.kernel.stores), []
         if axis is None or across is None:
             return stores, []
-        (left, right), (top, bottom) = spans.get(axis, (0, axis.extent)), spans[across]
-        pitch = -(-self.plan.chunks.get(axis, hint(axis.extent)) // 16) * 16
-        corner = {axis: left, **{other: span[0] for other, span in spans.items()}}
+        (left, right), (top, bottom) = (spans.get(side, (0, side.extent)) for side in (axis, across))
+        length, breadth = (self.plan.chunks.get(side, hint(side.extent)) for side in (axis, across))
+        pitch = -(-length // 16) * 16
+        corner = {axis: left, across: top, **{other: span[0] for other, span in spans.items()}}
         within = ((across - top) * pitch + axis - left,)
         for access in self.plan.transposed:
             pointer = access.source if isinstance(access, Load) else access.target
-            tile = self._scratch(pointer.dtype, pitch * self.plan.chunks[across])
+            tile = self._scratch(pointer.dtype, pitch * breadth)
             near = code.place(tile, 0), pitch
             stride = stride_along(access.address, axis)
             assert stride is not None
@@ -152,8 +153,11 @@ class Task:
     def _keep(self, sweep: Sweep, later: Sequence[Sweep]) -> dict[Expr, Load]:
         """Where each costly value waits: in an output that is yet to be written, or else on the stack."""
         kernel, axis, stashed = self.kernel, self.plan.axis, self.code.stashed
-        if not later or axis not in kernel.inner:
+        if not later or axis is None:
             return {}
+        is_one_step = kernel.inner == (axis,) and isinstance(axis.extent, int) and axis.extent <= self.plan.width
+        if is_one_step and not any(isinstance(node, Scan) for node in kernel.nodes):
+            return {}  # LLVM finds the value in its registers
         taken = {node.source for node in (*kernel.nodes, *stashed.values()) if isinstance(node, Load)}
         outputs = [
             store
@@ -164,11 +168,13 @@ class Task:
         longest = value_range(volume(kernel.inner))[1]
         kept = {}
         for value in worth_keeping(sweep, later, axis, stashed):
+            if value.axes.isdisjoint(kernel.inner):
+                continue
             output = next((store for store in outputs if store.target.dtype is value.dtype), None)
             if output is not None:
                 outputs.remove(output)
                 kept[value] = Load(output.target, output.indices, None)
-            elif self._kept_bytes + longest * value.dtype.itemsize <= _KEPT_BYTES:
+            elif axis in kernel.inner and self._kept_bytes + longest * value.dtype.itemsize <= _KEPT_BYTES:
                 self._kept_bytes += int(longest) * value.dtype.itemsize
                 order = sorted(kernel.inner, key=lambda other: other is axis)
                 position = flatten(order, [other.extent for other in order])

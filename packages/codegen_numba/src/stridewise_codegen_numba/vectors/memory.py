@@ -119,6 +119,17 @@ def store(target: Pointer, x: Value, mask: Value | None = None) -> None:
     code, x = target.code, _to_store(target, x)
     if mask is not None and mask.element != boolean and mask.known is not None and mask.known > 0:
         x, mask = part(x, 0, min(int(mask.known), x.lanes)), None
+    register = code.machine.vector_bytes // x.element.size
+    if mask is not None or x.lanes <= register:
+        return _store(target, x, mask)
+    # LLVM would write the registers in any order. Where they straddle cache lines, that takes half as long again.
+    for start in range(0, x.lanes, register):
+        _store(target + start, part(x, start, min(register, x.lanes - start)), None)
+        code.builder.fence("release", "singlethread")
+
+
+def _store(target: Pointer, x: Value, mask: Value | None) -> None:
+    code = target.code
     typed = code.builder.bitcast(target.llvm, x.llvm.type.as_pointer())
     if mask is None:
         code.builder.store(x.llvm, typed, align=x.element.size)
