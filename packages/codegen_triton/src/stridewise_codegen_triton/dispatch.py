@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from stridewise_ir import FloorDiv, Index, Launcher, Max, Min, Mod, Sum, Symbol, is_nonnegative, walk
+from stridewise_ir import Index, Launcher, Symbol, python_arithmetic, walk
 
 from .nest import VECTOR_BYTES, Nest
 from .source import parameter_names
@@ -36,17 +36,7 @@ def _host(size: Index, names: dict[Any, str]) -> str:
         return str(part) if isinstance(part, int) else texts[part]
 
     for node in walk([size]):
-        match node:
-            case Symbol():
-                texts[node] = names[node]
-            case Sum():
-                products = ([str(n)] * (n != 1 or not atoms) + [text(a) for a in atoms] for atoms, n in node.terms)
-                texts[node] = f"({' + '.join(' * '.join(factors) for factors in products)})"
-            case FloorDiv() | Mod():
-                divisor = text(node.right) if is_nonnegative(node.right - 1) else f"({text(node.right)} or 1)"
-                texts[node] = f"({text(node.left)} {'%' if isinstance(node, Mod) else '//'} {divisor})"
-            case Min() | Max():
-                texts[node] = f"{type(node).__name__.lower()}({text(node.left)}, {text(node.right)})"
+        texts[node] = names[node] if isinstance(node, Symbol) else f"({python_arithmetic(node, text)})"
     return text(size)
 
 

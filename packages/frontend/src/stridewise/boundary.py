@@ -109,12 +109,6 @@ def report_strides(scheduled: Program, boundary: Boundary) -> None:
         )
 
 
-def overwritten_inputs(scheduled: Program, boundary: Boundary) -> list[int]:
-    """The donated inputs that the program does use as scratch memory."""
-    written = {variable for step in scheduled.steps for variable in step.defines}
-    return [at for at in boundary.donated if scheduled.inputs[at] in written]
-
-
 def devices_of(graph: GraphModule) -> set[str]:
     """Every device that a graph of Dynamo's or of AOTAutograd's touches."""
     found: set[torch.device] = set()

@@ -14,15 +14,7 @@ from stridewise_runtime import Artefact, build
 from stridewise_schedule import schedule
 
 from . import _torch
-from .boundary import (
-    Boundary,
-    Role,
-    boundary_of,
-    devices_of,
-    overwritten_inputs,
-    report_strides,
-    return_inputs_themselves,
-)
+from .boundary import Boundary, Role, boundary_of, devices_of, report_strides, return_inputs_themselves
 from .caches import kernel_cache
 from .compiled import CompiledGraph
 from .options import Options
@@ -75,7 +67,8 @@ def compile_graph(
     scheduled, artefact = _schedule_and_build(lowered, boundary, targets, options)
     _log("scheduled", role, scheduled)
     report_strides(scheduled, boundary)
-    compiled: Boxed = CompiledGraph(artefact, targets, options, overwritten_inputs(scheduled, boundary))
+    overwritten = [at for at in scheduled.written_inputs if at in boundary.donated]
+    compiled: Boxed = CompiledGraph(artefact, targets, options, overwritten)
     if observer:
         stages = Stages(role, graph, boundary, lowered, scheduled, artefact, targets)
         compiled = _torch.boxed(observer(stages, compiled))

@@ -66,6 +66,7 @@ from .kernel import (
 from .memory import Buffer, Handle, Pointer, View, is_dense
 from .node import Node, rewrite, substitute, walk
 from .ops import Fault, Op, convert
+from .printer import python_arithmetic
 from .program import (
     Arena,
     Assert,
@@ -173,6 +174,7 @@ __all__ = [
     "nonnegative",
     "positions",
     "product",
+    "python_arithmetic",
     "require",
     "rewrite",
     "rewrite_stores",

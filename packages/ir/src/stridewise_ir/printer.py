@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .expr import Apply, Const, HeadValue, IndexValue, Load, NonNegative, Reduce, Require, Scalar, Scan
-from .index import Axis, FloorDiv, Indirect, Max, Min, Mod, Sum, Symbol
+from .index import Axis, FloorDiv, Index, Indirect, Max, Min, Mod, Sum, Symbol, value_range
 from .kernel import Kernel, Store, Tile, roots_of
 from .memory import Buffer, Pointer, View
 from .node import Node, walk
@@ -26,6 +26,21 @@ def format_node(root: Node) -> str:
     lines: list[str] = []
     text = _name_shared([root], lines)
     return "; ".join([*lines, text(root)])
+
+
+def python_arithmetic(size: Node, operand: Callable[[Index], str]) -> str:
+    """The last operation of a compound size, as Python. `operand` gives names, numbers or text in brackets."""
+    match size:
+        case Sum():
+            products = ([str(n)] * (n != 1 or not atoms) + [*map(operand, atoms)] for atoms, n in size.terms)
+            return " + ".join(map(" * ".join, products)).replace("+ -", "- ")
+        case Min() | Max():
+            return f"{type(size).__name__.lower()}({operand(size.left)}, {operand(size.right)})"
+        case FloorDiv() | Mod():
+            # A divisor is zero only where there is nothing to address.
+            divisor = operand(size.right) if value_range(size.right)[0] > 0 else f"({operand(size.right)} or 1)"
+            return f"{operand(size.left)} {'%' if isinstance(size, Mod) else '//'} {divisor}"
+    raise TypeError(f"the host cannot compute {size}")
 
 
 def _name_shared(roots: list[Any], lines: list[str]) -> Callable[[Any], str]:

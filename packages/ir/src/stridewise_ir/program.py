@@ -236,6 +236,16 @@ class Program:
     sources: Mapping[str, Any] = field(default_factory=dict)
     """For tools, before scheduling: what each node of the lowered graph became, by the node's name."""
 
+    @cached_property
+    def defined(self) -> frozenset[Variable]:
+        """What `steps` bind or write."""
+        return frozenset(variable for step in self.steps for variable in step.defines)
+
+    @cached_property
+    def written_inputs(self) -> tuple[int, ...]:
+        """The positions of the inputs that `steps` write."""
+        return tuple(at for at, variable in enumerate(self.inputs) if variable in self.defined)
+
     def __str__(self) -> str:
         from .printer import format_program
 

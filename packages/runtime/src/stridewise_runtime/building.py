@@ -3,19 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from stridewise_ir import (
-    Buffer,
-    Chaining,
-    Free,
-    Handle,
-    Launch,
-    Program,
-    Step,
-    Target,
-    Variable,
-    hint,
-    variables,
-)
+from stridewise_ir import Buffer, Chaining, Free, Handle, Launch, Program, Step, Target, Variable, hint, variables
 
 from . import _torch
 from .artefact import Artefact
@@ -23,7 +11,7 @@ from .host import LOCALS, FunctionWriter
 from .kernels import KernelCache
 from .overlap import OverlapCheck
 from .spelling import Names
-from .support import SUPPORT
+from .support import SUPPORT, device_number
 from .workload import capturable_workload
 
 _HOISTING_ALLOWANCE = 1 << 21
@@ -73,7 +61,7 @@ def _function(name: str, gpu: str | None, body: list[str]) -> list[str]:
     arguments = "args, allocate" if gpu else "args"
     entry = [f"if {_torch.PROFILING} and profiled:", f"    return profiled({name!r})({arguments})"]
     if gpu:
-        number = int(gpu.partition(":")[2] or 0)
+        number = device_number(gpu)
         entry += [f"if current_device() != {number}:", f"    return on_device({number}, {name}, {arguments})"]
     return [f"def {name}({arguments}{'=empty_cuda' if gpu else ''}):", *(f"    {x}" for x in entry + body)]
 
@@ -101,7 +89,7 @@ def _groups(program: Program, targets: Mapping[str, Target]) -> Iterator[list[St
     """The steps one by one, except that launches which can be chained come together, with the frees among them."""
     planned = {buffer for arena in program.arenas.values() for buffer in arena.offsets}
     existing: set[Variable | None] = {*program.inputs, *planned}
-    chaining = {device: isinstance(targets[device], Chaining) for device in _launch_devices(program)}
+    chaining = {device for device, target in targets.items() if isinstance(target, Chaining)}
 
     def nbytes(values: Collection[Buffer | Handle]) -> int:
         return sum(hint(x.nbytes) for x in values if isinstance(x, Buffer) and x not in planned)
@@ -113,7 +101,7 @@ def _groups(program: Program, targets: Mapping[str, Target]) -> Iterator[list[St
         if run and isinstance(step, Free):
             run.append(step)
             freed += nbytes(step.values)
-        elif isinstance(step, Launch) and chaining[step.device] and not step.kernel.batched:
+        elif isinstance(step, Launch) and step.device in chaining and not step.kernel.batched:
             fresh = nbytes([buffer for buffer in step.writes if buffer not in existing])
             raised = allocated + fresh - max(peak, allocated + fresh - freed)
             if not run or step.device != device or raised > _HOISTING_ALLOWANCE:
@@ -127,7 +115,3 @@ def _groups(program: Program, targets: Mapping[str, Target]) -> Iterator[list[St
             run = []
         existing.update(step.defines)
     yield from [run] if run else []
-
-
-def _launch_devices(program: Program) -> set[str]:
-    return {step.device for step in program.steps if isinstance(step, Launch)}

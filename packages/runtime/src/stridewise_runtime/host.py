@@ -27,7 +27,7 @@ from stridewise_ir import (
 from .artefact import Chain, KernelCode
 from .memory import POOLED_BYTES, Layouts
 from .spelling import Names, Speller, as_keyword, as_tuple, places
-from .support import torch_dtype
+from .support import device_number, torch_dtype
 
 LOCALS = ("run", "setup", "args", "allocate", "faults", "returned", "_")
 
@@ -61,9 +61,8 @@ class FunctionWriter:
         doubtful = (self._program.inputs[at] for at in unguarded)
         self._unchecked += [x for x in doubtful if isinstance(x, Buffer) and x.shape and x in self._used]
         self._conform_results()
-        written = {x for step in self._program.steps for x in step.defines}
         for x in (self._program.inputs[at] for at in donated):
-            if isinstance(x, Buffer) and x in written and not is_dense(x.whole):
+            if isinstance(x, Buffer) and x in self._program.defined and not is_dense(x.whole):
                 self._lines.append(f"{self._names.of(x)} = with_last_gap({self._names.of(x)})")
         last_use = {
             x.device: number
@@ -197,8 +196,8 @@ class FunctionWriter:
 
     def _context(self, device: str) -> str:
         if device not in self._contexts:
-            kind, _, number = device.partition(":")
-            made = {"cpu": "cpu_context()", "cuda": f"(current_stream({int(number or 0)}),)"}.get(kind, "()")
+            kind = device.partition(":")[0]
+            made = {"cpu": "cpu_context()", "cuda": f"(current_stream({device_number(device)}),)"}.get(kind, "()")
             self._contexts[device] = self._names.fresh(kind)
             self._lines.append(f"{self._contexts[device]} = {made}")
         return self._contexts[device]

@@ -36,13 +36,12 @@ class OverlapCheck:
         program: Program, written_later: Collection[int], allowed: Collection[tuple[int, int]], donated: Collection[int]
     ) -> OverlapCheck | None:
         """The check for a program, if it needs one."""
-        defined = {x for step in program.steps for x in step.defines}
         lengths = {
             at: x.nbytes if isinstance(x, Buffer) and isinstance(x.nbytes, int) else None
             for at, x in enumerate(program.inputs)
             if (isinstance(x, Buffer | Handle) or at in written_later) and at not in donated
         }
-        written = [at for at in lengths if program.inputs[at] in defined or at in written_later]
+        written = [at for at in lengths if program.inputs[at] in program.defined or at in written_later]
         return OverlapCheck(lengths, written, allowed) if written and len(lengths) > 1 else None
 
     def __getstate__(self) -> dict[str, Any]:

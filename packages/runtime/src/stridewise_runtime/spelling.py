@@ -10,23 +10,7 @@ from typing import Any
 
 import torch
 
-from stridewise_ir import (
-    Buffer,
-    Const,
-    FloorDiv,
-    Handle,
-    Index,
-    Max,
-    Min,
-    Mod,
-    Origin,
-    Scalar,
-    Sum,
-    Symbol,
-    Symbolic,
-    value_range,
-    walk,
-)
+from stridewise_ir import Buffer, Const, Handle, Index, Origin, Scalar, Symbol, Symbolic, python_arithmetic, walk
 
 from . import _torch
 from .artefact import Import
@@ -86,27 +70,11 @@ class Speller:
                 self._sizes[node] = self._names.of(node)
             elif node not in self._sizes:
                 self._sizes[node] = self._names.fresh("size")
-                self._emit(f"{self._sizes[node]} = {self._arithmetic(node)}")
+                self._emit(f"{self._sizes[node]} = {python_arithmetic(node, self._known)}")
         return self._sizes[index]
 
-    def _arithmetic(self, node: object) -> str:
-        def known(index: Index) -> str:
-            return self._sizes.get(index) or str(index)
-
-        match node:
-            case Sum():
-                products = (
-                    " * ".join([str(factor)] * (factor != 1 or not atoms) + [known(atom) for atom in atoms])
-                    for atoms, factor in node.terms
-                )
-                return " + ".join(products).replace("+ -", "- ")
-            case Min() | Max():
-                return f"{type(node).__name__.lower()}({known(node.left)}, {known(node.right)})"
-            case FloorDiv() | Mod():
-                # A divisor is zero only where there is nothing to address.
-                divisor = known(node.right) if value_range(node.right)[0] > 0 else f"({known(node.right)} or 1)"
-                return f"{known(node.left)} {'%' if isinstance(node, Mod) else '//'} {divisor}"
-        raise TypeError(f"the host cannot compute {node}")
+    def _known(self, index: Index) -> str:
+        return self._sizes.get(index) or str(index)
 
     def sizes(self, sizes: Iterable[Index]) -> str:
         return as_tuple(map(self.index, sizes))

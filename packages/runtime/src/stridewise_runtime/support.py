@@ -37,6 +37,10 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.value)  # type: ignore[no-any-return]
 
 
+def device_number(device: str) -> int:
+    return int(device.partition(":")[2] or 0)
+
+
 def on_device(device: int | str, function: Callable[..., Any], *arguments: Any) -> Any:
     with torch.cuda.device(device):
         return function(*arguments)

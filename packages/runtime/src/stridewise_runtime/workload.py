@@ -26,21 +26,12 @@ from stridewise_ir import (
 )
 
 from .overlap import OverlapCheck
+from .support import device_number
 
 _PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "_addmm_activation", "_int_mm"})
 _CAPTURABLE = _PRODUCTS | {
-    *(
-        "convolution",
-        "convolution_backward",
-        "mv",
-        "addmv",
-        "dot",
-        "sort",
-        "argsort",
-        "topk",
-        "getitem",
-        "empty_strided",
-    ),
+    *("convolution", "convolution_backward", "mv", "addmv", "dot"),
+    *("sort", "argsort", "topk", "getitem", "empty_strided"),
     *("rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "bernoulli", "native_dropout"),
     *("uniform", "normal_functional", "native_dropout_backward", "clone", "copy", "copy_", "_to_copy"),
     *("cudnn_batch_norm", "cudnn_batch_norm_backward", "max_pool2d_with_indices_backward"),
@@ -99,12 +90,10 @@ def capturable_workload(
     seeds = {x for call in calls if "attention" in _name(call) for x in (*call.uses, *call.defines)}
     if any(isinstance(x, Handle) and x not in seeds for x in (*program.inputs, *variables(program.outputs))):
         return None
-    defined = {x for step in program.steps for x in step.defines}
-    written = frozenset(at for at, x in enumerate(program.inputs) if x in defined)
-    visible = [*variables(program.outputs), *(program.inputs[at] for at in written)]
+    visible = [*variables(program.outputs), *(program.inputs[at] for at in program.written_inputs)]
     if any(isinstance(x, Buffer) and x.device != gpu for x in visible):
         return None
-    buffers = [x for x in (*program.inputs, *defined) if isinstance(x, Buffer)]
+    buffers = [x for x in (*program.inputs, *program.defined) if isinstance(x, Buffer)]
     if any(x.device != gpu and (x.device != "cpu" or x.shape) for x in buffers):
         return None
     binds = [step for step in program.steps if isinstance(step, Bind)]
@@ -113,10 +102,10 @@ def capturable_workload(
     launches = [step for step in program.steps if isinstance(step, Launch) and step.device == gpu]
     touched = [x for call in calls for x in (*call.uses, *call.defines) if isinstance(x, Buffer)]
     return Workload(
-        device=int(gpu.partition(":")[2] or 0),
+        device=device_number(gpu),
         inputs=program.inputs,
         overlap=overlap,
-        written=written,
+        written=frozenset(program.written_inputs),
         varying=tuple(
             at
             for at, x in enumerate(program.inputs)

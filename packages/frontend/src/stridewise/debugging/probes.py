@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stridewise_ir import Call, Handle, Launch, Program, Step
+from stridewise_ir import Call, Handle, Launch, Step
 from stridewise_runtime import load
 
 from .. import _torch
@@ -34,11 +34,6 @@ class Probes:
         artefact = build_artefact(program, boundary, targets)
         with _torch.real_tensors():
             return load(artefact, targets, kernel_cache(), capture="never")
-
-
-def written_inputs(program: Program) -> list[int]:
-    written = {variable for step in program.steps for variable in step.defines}
-    return [at for at, variable in enumerate(program.inputs) if variable in written]
 
 
 def with_copies(args: Sequence[Any], positions: Sequence[int]) -> list[Any]:

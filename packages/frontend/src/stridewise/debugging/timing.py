@@ -12,7 +12,7 @@ from stridewise_ir import Call, Launch, Step
 
 from .. import _torch
 from ..pipeline import Stages
-from .probes import Probes, with_copies, written_inputs
+from .probes import Probes, with_copies
 
 _RUNS = 5
 _HEAD_START = 100_000_000  # cycles of a GPU
@@ -62,7 +62,7 @@ def time_steps(stages: Stages, args: Sequence[Any]) -> dict[Step, float]:
             steps.append(step)
     run = probes.load(steps)
     for _ in range(1 + _RUNS):
-        inputs = with_copies(args, written_inputs(stages.scheduled))
+        inputs = with_copies(args, stages.scheduled.written_inputs)
         clocks.append(Clock(device_of(stages)))
         run(inputs)
     return dict(zip(timed, map(statistics.median, zip(*(clock.intervals() for clock in clocks[1:])))))

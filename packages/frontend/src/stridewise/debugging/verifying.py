@@ -15,7 +15,7 @@ from stridewise_ir import Buffer, Call, Handle, Launch, Origin, Step, View, leav
 from .. import _torch
 from ..options import Options
 from ..pipeline import Boxed, Stages
-from .probes import Probes, has_storage, name_of, with_copies, written_inputs
+from .probes import Probes, has_storage, name_of, with_copies
 from .reference import Reference, unknown_ancestors
 from .reproducing import write_script
 
@@ -48,7 +48,7 @@ class Verifier:
         self._run = probes.load(steps)
 
     def __call__(self, args: list[Any]) -> Any:
-        written = written_inputs(self._stages.scheduled)
+        written = self._stages.scheduled.written_inputs
         inputs, before = list(args), with_copies(args, written)
         known = dict(zip(self._graph.find_nodes(op="placeholder"), before))
         for node, value in known.items():
