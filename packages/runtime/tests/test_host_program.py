@@ -26,8 +26,8 @@ from stridewise_ir import (
     View,
     require,
 )
-from stridewise_runtime import KernelCache, Store, build, load
-from stridewise_runtime.support import with_last_gap
+from stridewise_runtime import KernelCache, Store, build, load, padded_copy
+from stridewise_runtime.tensors import with_last_gap
 
 x, y, z, t = (vector(name) for name in "xyzt")
 TWO_KERNELS = Program(
@@ -192,3 +192,13 @@ def test_a_padded_tensor_gets_room_after_its_last_row():
     assert with_last_gap(roomy) is roomy
     assert_close(with_last_gap(tight), tight, check_stride=True)
     assert with_last_gap(tight).untyped_storage().nbytes() == roomy.untyped_storage().nbytes()
+    for part in torch.rand(6, 8)[:3, :5], torch.rand(6, 8)[3:, :5]:
+        assert with_last_gap(part) is not part
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:, :5], lambda x: x[1].expand(4, 8), lambda x: x[:0], lambda x: x[1, 1]])
+def test_a_padded_copy_keeps_any_strides_and_is_not_copied_again(view):
+    copy = padded_copy(original := view(torch.rand(3, 8)))
+    assert_close(copy, original, check_stride=True)
+    assert copy.untyped_storage() is not original.untyped_storage()
+    assert with_last_gap(copy) is copy

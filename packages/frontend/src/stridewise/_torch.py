@@ -74,11 +74,23 @@ def aot_autograd(
 
 
 def _tangents_may_follow_outputs(graph: GraphModule) -> bool:
-    """Torch 2.11 copies each tangent to contiguous memory by default, since it mishandles expanded outputs."""
+    """That spares copies. But torch would also squeeze a tangent into strides under which its elements overlap."""
     values = (node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes)
-    return _config.guess_tangent_strides_as_outputs or all(
-        type(x) is FakeTensor and x.layout is torch.strided and "0" not in map(str, x.stride()) for x in values
-    )
+    outputs = (x for x in values if isinstance(x, torch.Tensor) and x.requires_grad)
+    return all(type(x) is FakeTensor and x.layout is torch.strided and not _may_overlap_itself(x) for x in outputs)
+
+
+def _may_overlap_itself(tensor: torch.Tensor) -> bool:
+    """At the sizes that were traced. Reading their hints adds no guard."""
+    dims = [[n if isinstance(n, int) else n.node.hint for n in dim] for dim in zip(tensor.stride(), tensor.shape)]
+    if any(None in dim for dim in dims):
+        return True
+    reach = 0
+    for stride, size in sorted(dim for dim in dims if dim[1] > 1):
+        if stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

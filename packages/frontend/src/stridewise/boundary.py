@@ -31,6 +31,8 @@ class Boundary:
     """Saved tensors: hooks may hand them back with other strides."""
     donated: Sequence[int] = ()
     """Saved tensors that nothing else can see, so that the backward graph may overwrite them."""
+    gradients: Sequence[int] = ()
+    """The gradients of the forward graph's outputs, where the graph expects plain memory."""
     written_later: Sequence[int] = ()
     """Inputs that AOTAutograd writes after the graph has run."""
     overlapping: Sequence[tuple[int, int]] = ()
@@ -64,7 +66,9 @@ def boundary_of(
         actual = {at: example_inputs[at].stride() for at in saved if _is_static(tensors[at])}
         moved = {at: strides for at, strides in actual.items() if strides != tensors[at].stride()}
         alone = [at for at in donated if at in tensors and len(sharing[_torch.storage_key(tensors[at])]) == 1]
-        return Boundary(input_strides=moved, unguarded=saved, donated=alone, **shared)
+        used = (at for at in tensors if at not in saved and placeholders[at].users)
+        gradients = [at for at in used if not (tensors[at].is_neg() or tensors[at].is_conj())]
+        return Boundary(input_strides=moved, unguarded=saved, donated=alone, gradients=gradients, **shared)
     shared["written_later"] = [at for at in _torch.inputs_written_after() if at in tensors]
     if role == "forward":
         return Boundary(unseen=_private_activations(graph, set(sharing)), **shared)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from stridewise_ir import Target
-from stridewise_runtime import Artefact, load
+from stridewise_runtime import Artefact, load, padded_copy
 
 from . import _torch
 from .caches import kernel_cache
@@ -36,7 +36,7 @@ class CompiledGraph:
     def __call__(self, args: list[Any]) -> list[Any]:
         if self._overwritten and _torch.keeps_graph():
             for at in self._overwritten:
-                args[at] = args[at].clone()
+                args[at] = padded_copy(args[at])
         return self.run(args)
 
     def __getstate__(self) -> tuple[Any, ...]:

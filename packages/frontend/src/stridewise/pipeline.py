@@ -100,6 +100,7 @@ def build_artefact(scheduled: Program, boundary: Boundary, targets: Mapping[str,
             overlapping=boundary.overlapping,
             unguarded=boundary.unguarded,
             donated=boundary.donated,
+            gradients=boundary.gradients,
         )
 
 

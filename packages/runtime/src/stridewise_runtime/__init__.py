@@ -6,5 +6,6 @@ from .kernels import KernelCache
 from .loading import load
 from .memory import release_memory
 from .store import Store
+from .tensors import padded_copy
 
-__all__ = ["Artefact", "KernelCache", "Store", "build", "load", "release_memory"]
+__all__ = ["Artefact", "KernelCache", "Store", "build", "load", "padded_copy", "release_memory"]

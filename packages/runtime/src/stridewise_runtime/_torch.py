@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch._compile
 import torch.autograd.profiler
 
 _C: Any = torch._C
@@ -19,7 +20,10 @@ empty_cuda: Callable[..., torch.Tensor] = _guards._empty_strided_cuda
 reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor
 """`(tensor, shape, strides, offset)`: a view that autograd does not know of. The offset is added to the tensor's."""
 data_ptr: Callable[[torch.Tensor], int] = _C.TensorBase.data_ptr
+has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
 copy_each: Callable[..., Any] = torch._foreach_copy_
+untraced: Callable[[Any], Any] = torch._compile._disable_dynamo
+"""As `torch.compiler.disable`, but Dynamo is imported only at the first call."""
 
 profiler: Any = torch.autograd.profiler
 PROFILING = "profiler._is_profiler_enabled"
@@ -35,9 +39,15 @@ BACKWARD_WAIT = "_engine_run_backward"
 """The function in which a thread waits while autograd's own threads work for it."""
 
 
-def float32_precisions() -> tuple[str, str]:
-    """The switches that library calls on a GPU read as they run."""
-    return _C._get_fp32_precision_getter("cuda", "matmul"), _C._get_fp32_precision_getter("cuda", "conv")
+def library_switches() -> tuple[object, ...]:
+    """What library calls on a GPU read as they run, and Dynamo does not guard."""
+    precisions = _C._get_fp32_precision_getter("cuda", "matmul"), _C._get_fp32_precision_getter("cuda", "conv")
+    return precisions, _C._get_cudnn_enabled(), _C._get_cudnn_deterministic()
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether a flag says that the values are zero, negated or conjugated, whatever the memory holds."""
+    return tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj()
 
 
 def version_of(tensor: torch.Tensor) -> int:

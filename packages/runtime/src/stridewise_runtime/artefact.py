@@ -45,3 +45,5 @@ class Artefact:
     """The positions of the inputs that `setup` reads."""
     workload: Workload | None
     """None if the program cannot be captured in a CUDA graph."""
+    gradients: tuple[int, ...] = ()
+    """The positions of the inputs whose memory may not hold their values."""

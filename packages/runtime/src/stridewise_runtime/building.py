@@ -3,7 +3,20 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from stridewise_ir import Buffer, Chaining, Free, Handle, Launch, Program, Step, Target, Variable, hint, variables
+from stridewise_ir import (
+    Buffer,
+    Chaining,
+    Free,
+    Handle,
+    Launch,
+    Program,
+    Step,
+    Target,
+    Variable,
+    hint,
+    is_dense,
+    variables,
+)
 
 from . import _torch
 from .artefact import Artefact
@@ -27,6 +40,7 @@ def build(
     overlapping: Collection[tuple[int, int]] = (),
     unguarded: Collection[int] = (),
     donated: Collection[int] = (),
+    gradients: Collection[int] = (),
 ) -> Artefact:
     """Compile the kernels of a scheduled program and write its host program. `targets` is keyed by device.
 
@@ -35,6 +49,7 @@ def build(
     inputs are known to overlap nothing.
 
     Inputs must have their declared layouts, but those at `unguarded` positions are copied if their strides differ.
+    `gradients` come from autograd, which may mark a tensor as zero, negated or conjugated instead of writing it.
     """
     codes = (cache or KernelCache()).compile(program, targets)
     names = Names([*SUPPORT, *LOCALS])
@@ -48,13 +63,14 @@ def build(
         frozen = tuple(at for at, x in enumerate(setup.inputs) if x is not None)
         body = FunctionWriter(setup, names, codes, gpu).write(list(_groups(setup, targets)))
         lines += [*_function("setup", gpu, body), "", ""]
-    body = FunctionWriter(program, names, codes, gpu).write(list(_groups(program, targets)), unguarded, donated)
+    overwritten = ((at, program.inputs[at]) for at in program.written_inputs if at in donated)
+    padded = tuple(at for at, x in overwritten if isinstance(x, Buffer) and not is_dense(x.whole))
+    body = FunctionWriter(program, names, codes, gpu).write(list(_groups(program, targets)), unguarded, padded)
     if check:
         body.insert(0, f"{names.bind('check_overlap', check)}(args)")
     lines += _function("run", gpu, body)
-    return Artefact(
-        "\n".join(lines) + "\n", names.bound, gpu, frozen, capturable_workload(program, gpu, check, unguarded)
-    )
+    workload = capturable_workload(program, gpu, check, unguarded, padded)
+    return Artefact("\n".join(lines) + "\n", names.bound, gpu, frozen, workload, tuple(gradients))
 
 
 def _function(name: str, gpu: str | None, body: list[str]) -> list[str]:

@@ -19,7 +19,6 @@ from stridewise_ir import (
     Step,
     Variable,
     View,
-    is_dense,
     leaves,
     variables,
 )
@@ -53,17 +52,15 @@ class FunctionWriter:
         self._addressed = _addressed_buffers(program)
 
     def write(
-        self, groups: Sequence[Sequence[Step]], unguarded: Collection[int] = (), donated: Collection[int] = ()
+        self, groups: Sequence[Sequence[Step]], unguarded: Collection[int] = (), padded: Collection[int] = ()
     ) -> list[str]:
-        """A group is one step, or launches to chain and the frees among them."""
+        """A group is one step, or launches to chain and the frees among them. `padded` inputs own their gaps."""
         inputs = ["_" if x is None else self._names.of(x) for x in self._program.inputs]
         self._lines += [f"{as_tuple(inputs)} = args", "args.clear()"] if inputs else []
         doubtful = (self._program.inputs[at] for at in unguarded)
         self._unchecked += [x for x in doubtful if isinstance(x, Buffer) and x.shape and x in self._used]
         self._conform_results()
-        for x in (self._program.inputs[at] for at in donated):
-            if isinstance(x, Buffer) and x in self._program.defined and not is_dense(x.whole):
-                self._lines.append(f"{self._names.of(x)} = with_last_gap({self._names.of(x)})")
+        self._lines += [f"{inputs[at]} = with_last_gap({inputs[at]})" for at in padded]
         last_use = {
             x.device: number
             for number, group in enumerate(groups)

@@ -16,6 +16,7 @@ from .frozen import Frozen
 from .kernels import KernelCache
 from .replay import Capture, with_cuda_graphs
 from .support import SUPPORT, on_device
+from .tensors import resolved
 
 BoxedFunction: TypeAlias = Callable[[list[Any]], list[Any]]
 
@@ -36,7 +37,9 @@ def load(
     run: BoxedFunction = functions["run"]
     if artefact.workload and capture != "never":
         run = with_cuda_graphs(run, artefact.workload, always=capture == "always")
-    return Frozen(functions["setup"], run, artefact.frozen) if "setup" in functions else run
+    if "setup" in functions:
+        run = Frozen(functions["setup"], run, artefact.frozen)
+    return partial(_run_resolved, run, artefact.gradients) if artefact.gradients else run
 
 
 def define(artefact: Artefact, targets: Mapping[str, Target], cache: KernelCache) -> dict[str, Any]:
@@ -70,20 +73,27 @@ def define(artefact: Artefact, targets: Mapping[str, Target], cache: KernelCache
         return [(name, value) for name, value in artefact.names.items() if isinstance(value, kind)]
 
     scope = {**SUPPORT, **artefact.names, "profiled": lambda name: profiled()[name]}
-    scope.update((name, _resolve(value)) for name, value in named(Import))
+    scope.update((name, _imported(value)) for name, value in named(Import))
     scope.update((name, launcher(value)) for name, value in named(KernelCode))
     scope.update((name, chain(value)) for name, value in named(Chain))
     exec(code, scope)
     return scope
 
 
-def _resolve(wanted: Import) -> Any:
+def _imported(wanted: Import) -> Any:
     parts = wanted.path.split(".")
     found: Any = importlib.import_module(parts[0])
     for count, part in enumerate(parts[1:], 2):
         is_module = not hasattr(found, part) and hasattr(found, "__file__")
         found = importlib.import_module(".".join(parts[:count])) if is_module else getattr(found, part)
     return _torch.without_wrapper(found) if wanted.called else found
+
+
+def _run_resolved(run: BoxedFunction, positions: Sequence[int], args: list[Any]) -> list[Any]:
+    """This comes before a replay, which sees only addresses."""
+    for at in positions:
+        args[at] = resolved(args[at])
+    return run(args)
 
 
 def _announce(name: str, launcher: Launcher, *arguments: Any) -> int:

@@ -12,6 +12,7 @@ import torch
 from stridewise_ir import Buffer, Handle, Program
 
 from ._torch import data_ptr
+from .tensors import span_bytes
 
 _MOST_REMEMBERED = 16
 _EXACT_EFFORT = 1 << 20
@@ -79,13 +80,6 @@ class OverlapCheck:
                 open_spans.append((start + length, at))
                 reach = max(reach, start + length)
         return pairs
-
-
-def span_bytes(tensor: torch.Tensor) -> int:
-    """From the first element to the last, gaps included."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    return (1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
 
 
 def _span(value: Any) -> tuple[int, int]:

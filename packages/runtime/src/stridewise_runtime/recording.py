@@ -12,8 +12,7 @@ from weakref import WeakSet, WeakValueDictionary
 import torch
 
 from ._torch import copy_each, empty_cuda, reinterpret
-from .overlap import span_bytes
-from .support import retype
+from .tensors import retype, span_bytes
 
 _COPIED_SINGLY = (torch.uint32, torch.uint64)
 _capturing = threading.Lock()

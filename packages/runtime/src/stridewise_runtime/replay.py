@@ -20,9 +20,9 @@ from stridewise_ir import Buffer, Handle, Scalar, Symbol
 
 from . import _torch
 from ._torch import data_ptr, empty_cuda
-from .overlap import span_bytes
 from .recording import CaptureFailed, Pool, Recording
 from .support import on_device
+from .tensors import owns_last_gap, span_bytes
 from .workload import Workload
 
 Capture: TypeAlias = Literal["never", "auto", "always"]
@@ -75,7 +75,8 @@ class _Variant:
         self.staged: list[int] = []
         self.placed = placed
         """The layouts of the large outputs, by their turn among the program's allocations."""
-        self.declined = False
+        self.declined: bool | None = None
+        """None until the sizes recur."""
         self.recordings: dict[tuple[Any, ...], Recording] = {}
         self._addresses: dict[int, set[int]] = {at: set() for at in copiable}
         self._sightings: dict[tuple[Any, ...], int] = {}
@@ -118,10 +119,13 @@ class Replayer:
             return self._run(args)
         stream = _torch.current_stream(workload.device)
         sizes = [args[at] for at in self._sizes] + [(args[at].shape, args[at].stride()) for at in workload.varying]
-        signature = (stream, _torch.float32_precisions(), *sizes)
+        gaps = [owns_last_gap(args[at]) for at in workload.padded]
+        signature = (stream, _torch.library_switches(), *sizes, *gaps)
         variant = self._variants.get(signature)
         if variant is None:
             return self._run_first(signature, args)
+        if variant.declined is None:  # before anything else, as placing outputs early raises the peak of memory
+            variant.declined = not (self._always or _is_launch_bound(workload, args))
         if variant.declined:
             return self._run(args)
         placed = [empty_cuda(*layout) for layout in variant.placed.values()]
@@ -167,7 +171,7 @@ class Replayer:
         try:
             # The more graphs there have been, the surer we want to be that this one will be used.
             recurs = variant.sight(key, args) >= 2 + self._captures // 16
-            if recurs and self._is_worth_capturing(variant, args) and (self._always or _other_threads_wait()):
+            if recurs and self._has_room(variant, args) and (self._always or _other_threads_wait()):
                 outputs = run(list(args))
                 self._capture(variant, key, run, args, placed, stream)
                 args.clear()
@@ -176,7 +180,7 @@ class Replayer:
             self._learning.release()
         return run(args)
 
-    def _is_worth_capturing(self, variant: _Variant, args: list[Any]) -> bool:
+    def _has_room(self, variant: _Variant, args: list[Any]) -> bool:
         device = self._workload.device
         cap = torch.cuda.get_device_properties(device).total_memory * _MEMORY_SHARE[self._always]
         needed = self._workload.sized(args)[2] + sum(span_bytes(args[at]) for at in variant.staged)
@@ -184,8 +188,7 @@ class Replayer:
             _log.info("not captured: %d MB more would pass the cap of %d MB", needed >> 20, int(cap) >> 20)
             variant.declined = not variant.recordings
             return False
-        variant.declined = not (self._always or _is_launch_bound(self._workload, args))
-        return not variant.declined
+        return True
 
     def _capture(
         self, variant: _Variant, key: tuple[Any, ...], run: _Run, args: list[Any], placed: list[Any], stream: int

@@ -10,6 +10,7 @@ import torch
 from stridewise_ir import DType, Fault
 
 from . import _torch, memory
+from .tensors import conform, retype, with_last_gap
 
 
 class IndexFault(IndexError, RuntimeError):
@@ -48,48 +49,6 @@ def on_device(device: int | str, function: Callable[..., Any], *arguments: Any) 
 
 def empty_on(device: str, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-
-def retype(
-    tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype
-) -> torch.Tensor:
-    """A view of another dtype. `offset` counts its elements, from the tensor's first."""
-    start, misaligned = divmod(int(tensor.storage_offset()) * tensor.itemsize, dtype.itemsize)
-    if misaligned:
-        raise RuntimeError(f"a storage offset of {tensor.storage_offset()} cannot be viewed as {dtype}")
-    view = torch.empty(0, dtype=dtype, device=tensor.device)
-    return view.set_(tensor.untyped_storage(), start + offset, shape, strides)
-
-
-def conform(result: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype | None = None) -> Any:
-    """A call's result, with the strides that were traced.
-
-    With `dtype`, its memory will be read by address, so it must be all that was traced. Otherwise only operators
-    see it, and some of those hand each other placeholders that their tracing rules describe loosely.
-    """
-    if result is None or result.shape != shape or (dtype is not None and result.dtype is not dtype):
-        if dtype is None:
-            return result
-        got = result if result is None else f"{result.dtype} {list(result.shape)}"
-        raise RuntimeError(f"an operator returned {got}, but its fake implementation gives {dtype} {list(shape)}")
-    actual = result.stride()
-    if actual == strides:
-        return result
-    if 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, actual, strides)):
-        return _torch.reinterpret(result, shape, strides, 0)
-    copy = torch.empty_strided(shape, strides, dtype=result.dtype, device=result.device)
-    distinct = tuple(slice(None if stride else 1) for stride in strides)
-    copy[distinct].copy_(result[distinct])
-    return copy
-
-
-def with_last_gap(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor with padded rows, whose storage has room for the padding after the last one too."""
-    shape, strides = tuple(tensor.shape), tensor.stride()
-    count = max((size * stride for size, stride in zip(shape, strides) if size != 1), default=1)
-    if (int(tensor.storage_offset()) + count) * tensor.itemsize <= tensor.untyped_storage().nbytes():
-        return tensor
-    return _torch.reinterpret(tensor.new_empty(count), shape, strides, 0).copy_(tensor)
 
 
 def fault_error(faults: int, places: Sequence[str]) -> Exception:

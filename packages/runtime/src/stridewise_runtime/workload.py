@@ -55,6 +55,8 @@ class Workload:
     """The positions of the inputs that the program writes."""
     varying: tuple[int, ...]
     """The positions of the tensors whose shape or strides may change."""
+    padded: tuple[int, ...]
+    """The positions of the inputs that the program copies unless they own their last gap."""
     launches: int
     calls: int
     outputs: int
@@ -78,7 +80,7 @@ class Workload:
 
 
 def capturable_workload(
-    program: Program, gpu: str | None, overlap: OverlapCheck | None, unguarded: Collection[int]
+    program: Program, gpu: str | None, overlap: OverlapCheck | None, unguarded: Collection[int], padded: tuple[int, ...]
 ) -> Workload | None:
     """None unless a replay would do all that the program does.
 
@@ -111,6 +113,7 @@ def capturable_workload(
             for at, x in enumerate(program.inputs)
             if isinstance(x, Buffer) and (at in unguarded or len(variables(x.whole)) > 1)
         ),
+        padded=padded,
         launches=len(launches),
         calls=len(calls),
         outputs=len(program.outputs),
