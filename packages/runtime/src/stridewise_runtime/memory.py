@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -80,14 +81,15 @@ class _Block:
     def _references(self) -> tuple[int, int]:
         return storage_users(self._storage), sys.getrefcount(self._storage)
 
-    def _state(self) -> tuple[int, int, bool]:
-        return self._storage.data_ptr(), self._storage.nbytes(), self._storage.resizable()
+    def _state(self) -> tuple[int, int, bool, int]:
+        storage = self._storage
+        return storage.data_ptr(), storage.nbytes(), storage.resizable(), weakref.getweakrefcount(storage)
 
     def is_idle(self) -> bool:
         return self._references() == self._unused
 
     def is_intact(self) -> bool:
-        """False if a user has resized the storage, or shared it with NumPy or another process."""
+        """False if the storage was resized or shared with NumPy or another process, or if someone awaits its death."""
         return self._state() == self._original
 
 
