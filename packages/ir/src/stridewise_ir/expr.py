@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .dtypes import DType
-from .index import Axis, Index, Indirect, Symbolic, is_nonnegative, terms
+from .index import Axis, Index, Indirect, Symbol, Symbolic, is_nonnegative, terms
 from .memory import Pointer, View
 from .node import Node, rewrite, walk
 from .ops import Fault, Op, convert, evaluate, storage_type
@@ -372,8 +372,14 @@ def _index_arithmetic(op: Op, a: Expr, b: Expr) -> Index | None:
     if left is None or right is None:
         return None
     if op is Op.MUL:
-        return left * right if isinstance(left, int) or isinstance(right, int) else None
+        is_scaling = isinstance(left, int) or isinstance(right, int)
+        return left * right if is_scaling and not any(map(_may_be_huge, walk([left, right]))) else None
     return left + right if op is Op.ADD else left - right
+
+
+def _may_be_huge(node: Node) -> bool:
+    """Memory bounds a size, but a symbol may also be any integer of the user's, such as a seed."""
+    return isinstance(node, Symbol) and (node.low is None or abs(node.hint) >= 1 << 32)
 
 
 def _fold(op: Op, args: tuple[Expr, ...], dtype: DType) -> Expr:
