@@ -31,6 +31,8 @@ class Boundary:
     """Saved tensors: hooks may hand them back with other strides."""
     donated: Sequence[int] = ()
     """Saved tensors that nothing else can see, so that the backward graph may overwrite them."""
+    gradients: Sequence[int] = ()
+    """The gradients of the forward graph's outputs, where the graph expects plain memory."""
     written_later: Sequence[int] = ()
     """Inputs that AOTAutograd writes after the graph has run."""
     overlapping: Sequence[tuple[int, int]] = ()
@@ -64,7 +66,9 @@ def boundary_of(
         actual = {at: example_inputs[at].stride() for at in saved if _is_static(tensors[at])}
         moved = {at: strides for at, strides in actual.items() if strides != tensors[at].stride()}
         alone = [at for at in donated if at in tensors and len(sharing[_torch.storage_key(tensors[at])]) == 1]
-        return Boundary(input_strides=moved, unguarded=saved, donated=alone, **shared)
+        used = (at for at in tensors if at not in saved and placeholders[at].users)
+        gradients = [at for at in used if not (tensors[at].is_neg() or tensors[at].is_conj())]
+        return Boundary(input_strides=moved, unguarded=saved, donated=alone, gradients=gradients, **shared)
     shared["written_later"] = [at for at in _torch.inputs_written_after() if at in tensors]
     if role == "forward":
         return Boundary(unseen=_private_activations(graph, set(sharing)), **shared)
@@ -107,12 +111,6 @@ def report_strides(scheduled: Program, boundary: Boundary) -> None:
         _torch.report_output_strides(
             [x.strides if at in boundary.unseen and isinstance(x, View) else None for at, x in outputs]
         )
-
-
-def overwritten_inputs(scheduled: Program, boundary: Boundary) -> list[int]:
-    """The donated inputs that the program does use as scratch memory."""
-    written = {variable for step in scheduled.steps for variable in step.defines}
-    return [at for at in boundary.donated if scheduled.inputs[at] in written]
 
 
 def devices_of(graph: GraphModule) -> set[str]:

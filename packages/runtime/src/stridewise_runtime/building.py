@@ -14,6 +14,7 @@ from stridewise_ir import (
     Target,
     Variable,
     hint,
+    is_dense,
     variables,
 )
 
@@ -23,7 +24,7 @@ from .host import LOCALS, FunctionWriter
 from .kernels import KernelCache
 from .overlap import OverlapCheck
 from .spelling import Names
-from .support import SUPPORT
+from .support import SUPPORT, device_number
 from .workload import capturable_workload
 
 _HOISTING_ALLOWANCE = 1 << 21
@@ -39,6 +40,7 @@ def build(
     overlapping: Collection[tuple[int, int]] = (),
     unguarded: Collection[int] = (),
     donated: Collection[int] = (),
+    gradients: Collection[int] = (),
 ) -> Artefact:
     """Compile the kernels of a scheduled program and write its host program. `targets` is keyed by device.
 
@@ -47,6 +49,7 @@ def build(
     inputs are known to overlap nothing.
 
     Inputs must have their declared layouts, but those at `unguarded` positions are copied if their strides differ.
+    `gradients` come from autograd, which may mark a tensor as zero, negated or conjugated instead of writing it.
     """
     codes = (cache or KernelCache()).compile(program, targets)
     names = Names([*SUPPORT, *LOCALS])
@@ -60,20 +63,21 @@ def build(
         frozen = tuple(at for at, x in enumerate(setup.inputs) if x is not None)
         body = FunctionWriter(setup, names, codes, gpu).write(list(_groups(setup, targets)))
         lines += [*_function("setup", gpu, body), "", ""]
-    body = FunctionWriter(program, names, codes, gpu).write(list(_groups(program, targets)), unguarded, donated)
+    overwritten = ((at, program.inputs[at]) for at in program.written_inputs if at in donated)
+    padded = tuple(at for at, x in overwritten if isinstance(x, Buffer) and not is_dense(x.whole))
+    body = FunctionWriter(program, names, codes, gpu).write(list(_groups(program, targets)), unguarded, padded)
     if check:
         body.insert(0, f"{names.bind('check_overlap', check)}(args)")
     lines += _function("run", gpu, body)
-    return Artefact(
-        "\n".join(lines) + "\n", names.bound, gpu, frozen, capturable_workload(program, gpu, check, unguarded)
-    )
+    workload = capturable_workload(program, gpu, check, unguarded, padded)
+    return Artefact("\n".join(lines) + "\n", names.bound, gpu, frozen, workload, tuple(gradients))
 
 
 def _function(name: str, gpu: str | None, body: list[str]) -> list[str]:
     arguments = "args, allocate" if gpu else "args"
     entry = [f"if {_torch.PROFILING} and profiled:", f"    return profiled({name!r})({arguments})"]
     if gpu:
-        number = int(gpu.partition(":")[2] or 0)
+        number = device_number(gpu)
         entry += [f"if current_device() != {number}:", f"    return on_device({number}, {name}, {arguments})"]
     return [f"def {name}({arguments}{'=empty_cuda' if gpu else ''}):", *(f"    {x}" for x in entry + body)]
 
@@ -101,7 +105,7 @@ def _groups(program: Program, targets: Mapping[str, Target]) -> Iterator[list[St
     """The steps one by one, except that launches which can be chained come together, with the frees among them."""
     planned = {buffer for arena in program.arenas.values() for buffer in arena.offsets}
     existing: set[Variable | None] = {*program.inputs, *planned}
-    chaining = {device: isinstance(targets[device], Chaining) for device in _launch_devices(program)}
+    chaining = {device for device, target in targets.items() if isinstance(target, Chaining)}
 
     def nbytes(values: Collection[Buffer | Handle]) -> int:
         return sum(hint(x.nbytes) for x in values if isinstance(x, Buffer) and x not in planned)
@@ -113,7 +117,7 @@ def _groups(program: Program, targets: Mapping[str, Target]) -> Iterator[list[St
         if run and isinstance(step, Free):
             run.append(step)
             freed += nbytes(step.values)
-        elif isinstance(step, Launch) and chaining[step.device] and not step.kernel.batched:
+        elif isinstance(step, Launch) and step.device in chaining and not step.kernel.batched:
             fresh = nbytes([buffer for buffer in step.writes if buffer not in existing])
             raised = allocated + fresh - max(peak, allocated + fresh - freed)
             if not run or step.device != device or raised > _HOISTING_ALLOWANCE:
@@ -127,7 +131,3 @@ def _groups(program: Program, targets: Mapping[str, Target]) -> Iterator[list[St
             run = []
         existing.update(step.defines)
     yield from [run] if run else []
-
-
-def _launch_devices(program: Program) -> set[str]:
-    return {step.device for step in program.steps if isinstance(step, Launch)}

@@ -12,6 +12,7 @@ import torch
 from stridewise_ir import Buffer, Handle, Program
 
 from ._torch import data_ptr
+from .tensors import span_bytes
 
 _MOST_REMEMBERED = 16
 _EXACT_EFFORT = 1 << 20
@@ -36,13 +37,12 @@ class OverlapCheck:
         program: Program, written_later: Collection[int], allowed: Collection[tuple[int, int]], donated: Collection[int]
     ) -> OverlapCheck | None:
         """The check for a program, if it needs one."""
-        defined = {x for step in program.steps for x in step.defines}
         lengths = {
             at: x.nbytes if isinstance(x, Buffer) and isinstance(x.nbytes, int) else None
             for at, x in enumerate(program.inputs)
             if (isinstance(x, Buffer | Handle) or at in written_later) and at not in donated
         }
-        written = [at for at in lengths if program.inputs[at] in defined or at in written_later]
+        written = [at for at in lengths if program.inputs[at] in program.defined or at in written_later]
         return OverlapCheck(lengths, written, allowed) if written and len(lengths) > 1 else None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -80,13 +80,6 @@ class OverlapCheck:
                 open_spans.append((start + length, at))
                 reach = max(reach, start + length)
         return pairs
-
-
-def span_bytes(tensor: torch.Tensor) -> int:
-    """From the first element to the last, gaps included."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    return (1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
 
 
 def _span(value: Any) -> tuple[int, int]:
