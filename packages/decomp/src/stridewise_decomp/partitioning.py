@@ -1,9 +1,11 @@
 """Splits AOTAutograd's joint graph into a forward and a backward graph."""
 
+import operator
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule
+from torch.utils.checkpoint import CheckpointPolicy
 
 from stridewise_decomp._torch import aten, is_backward, min_cut, packet
 from stridewise_decomp.cleanup import remove_repeats_and_dead_code, simplify
@@ -26,6 +28,8 @@ _FUSIBLE = (
     *(aten.hardswish_backward, aten.hardsigmoid_backward, aten.mish_backward, aten.silu_backward),
     packet(uniform),
 )
+_SUMS = aten.sum, aten.mean, aten.var, aten.std, aten.var_mean
+_PRODUCTS = aten.mm, aten.addmm, aten.bmm, aten.convolution
 
 
 def partition(
@@ -40,10 +44,26 @@ def partition(
         seed_draws(joint.graph, lambda node: not is_backward(node))
     _skip_sums_of_one_hot_rows(joint.graph)
     remove_repeats_and_dead_code(joint.graph, joint=True)
+    _save_compared_sums(joint.graph)
     kinds = {"views": _VIEWS, "recomputable": _RECOMPUTABLE, "fusible": _FUSIBLE}
     halves = min_cut(joint, inputs, eager_stream=fallback_random, **kinds, **settings)
     forward, backward = (simplify(half, fallback_random=fallback_random) for half in halves)
     return forward, backward
+
+
+def _save_compared_sums(graph: Graph) -> None:
+    """The gradient of `amax` finds the maximum again by `==`, and a sum may round differently the second time."""
+    tests = (node for node in graph.find_nodes(op="call_function", target=aten.eq.Tensor) if is_backward(node))
+    pending = [operand for test in tests for operand in test.all_input_nodes]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+        if packet(maker.target) in _SUMS and not is_backward(node):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        elif packet(node.target) not in _PRODUCTS:
+            pending += [source for source in node.all_input_nodes if source not in seen]
+            seen.update(node.all_input_nodes)
 
 
 def _skip_sums_of_one_hot_rows(graph: Graph) -> None:
