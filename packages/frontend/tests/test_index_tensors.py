@@ -106,3 +106,10 @@ def test_embedding_does_not_wrap_a_negative_token(check):
 def test_a_bad_index_is_refused_though_its_element_is_dropped(check):
     x = torch.randn(5)
     check(lambda x, i: x[i][:2] * 2, (x, torch.tensor([0, 1, 2])), refused=(IndexError, (x, torch.tensor([0, 1, 7]))))
+
+
+@pytest.mark.parametrize("drop", [lambda y: y[:1].expand(9), lambda y: F.pad(y, (-1, 5))], ids=["expand", "pad"])
+def test_a_bad_index_is_refused_though_a_larger_result_drops_its_element(check, drop):
+    x = torch.randn(5)
+    for bad in tensor([0, 1, 7]), tensor([7, 1, 2]):
+        check(lambda x, i: drop(x[i]) * 2, (x, tensor([0, 1, 2])), refused=(IndexError, (x, bad)))

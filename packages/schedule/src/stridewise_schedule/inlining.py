@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from stridewise_ir import (
@@ -20,6 +21,7 @@ from stridewise_ir import (
     View,
     blaming,
     hint,
+    is_nonnegative,
     masked,
     product,
     rewrite_stores,
@@ -27,6 +29,7 @@ from stridewise_ir import (
 )
 
 from .cost import bytes_read, size, work
+from .nests import buffer_of
 from .products import Headed, Relayout
 from .usage import Usage, axes_of_result, storages
 
@@ -112,6 +115,16 @@ def _follows_reduction(source: Variable, elements: int, usage: Usage) -> bool:
     return False
 
 
+def _reached(access: Load) -> int:
+    """About how many elements a load reads. One that is masked counts only if it gets to both ends of each side."""
+    if access.mask is not None:
+        assert isinstance(access.source, View)
+        for at, extent in zip(access.source.coordinates(access.indices), access.source.buffer.shape, strict=True):
+            if is_nonnegative(at - 1) or is_nonnegative(extent - 2 - at):
+                return 0
+    return 1 if isinstance(access.address, int) else size(access.address.axes)
+
+
 def _is_cheaper_inline(step: Compute, usage: Usage, traits: Traits) -> bool:
     if isinstance(step, Relayout):
         return False
@@ -123,11 +136,12 @@ def _is_cheaper_inline(step: Compute, usage: Usage, traits: Traits) -> bool:
     if buffer in usage.returned or len(readers) < len(usage.readers[buffer]):
         return False  # it is stored anyway
     elements = size(step.axes)
-    sites = [sum(isinstance(n, Load) and n.source.buffer is buffer for n in r.nodes) for r in readers]  # type: ignore[union-attr]
+    loads = [[node for node in r.nodes if isinstance(node, Load) and buffer_of(node) is buffer] for r in readers]
+    sites = [len(found) for found in loads]
     if len(nodes) * max(sites, default=0) > _LARGEST_BODY * (2 if max(sites, default=0) > 1 else 1):
         return False
     evaluations = [count * size(reader.axes + reader.inner) for count, reader in zip(sites, readers)]
-    if sum(evaluations) < elements and any(isinstance(node, Require) for node in nodes):
+    if any(isinstance(node, Require) for node in nodes) and sum(map(_reached, chain(*loads))) < elements:
         return False  # eager also checks the elements that nobody reads
     if sum(evaluations) <= elements or not buffer.shape:  # targets hoist a single number out of their loops
         return True
