@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from against_eager import trainable
 
@@ -48,6 +49,48 @@ def test_pairwise_distances(check, dynamic):
         return (a[:, None] - b).square().sum(-1), (a[:, None, :2] - a[:, 1:3]).abs().amax(-1)
 
     check(distances, (torch.randn(131, 5), torch.randn(140, 5)), dynamic=dynamic)
+
+
+def test_one_compile_serves_a_short_dynamic_row_and_every_other_length(check):
+    def nearest(a, b):
+        return (a[:, None] - b).square().sum(-1).amin(1), a.flip(-1) * a.size(1), a.size(1) + 1
+
+    calls = [(trainable(m, n), trainable(7, n)) for m, n in [(400, 3), (400, 5), (30, 3), (600, 2), (9, 40)]]
+    with torch._dynamo.config.patch(recompile_limit=1):
+        check(nearest, *calls, dynamic=True)
+
+
+def test_a_short_dynamic_row_is_summed_in_place_of_being_stored(caplog):
+    def nearest(a, b):
+        return (a[:, None] - b).square().sum(-1).amin(1)
+
+    torch._dynamo.reset()
+    a, b = torch.randn(400, 3), torch.randn(90, 3)
+    with caplog.at_level("DEBUG", "stridewise.scheduled"):
+        compiled = torch.compile(nearest, backend="stridewise", dynamic=True, options={"verify": True})
+        torch.testing.assert_close(compiled(a, b), nearest(a, b))
+    special, general = (record.getMessage() for record in caplog.records if record.name == "stridewise.scheduled")
+    assert "reduce add" in general and "reduce add" not in special
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_the_gradient_of_a_minimum_sees_the_very_sums_that_were_compared(checkpointed, caplog):
+    def distances(a, b):
+        return (a[:, None] - b).square().sum(-1)
+
+    def nearest(a, b):
+        return (checkpoint(distances, a, b, use_reentrant=False) if checkpointed else distances(a, b)).amin(1)
+
+    torch._dynamo.reset()
+    a, b = trainable(40, 3), torch.randn(90, 3)
+    with caplog.at_level("DEBUG", "stridewise.graph"):
+        gradients = [
+            torch.autograd.grad(f(a, b).sum(), a) for f in (torch.compile(nearest, backend="stridewise"), nearest)
+        ]
+    torch.testing.assert_close(*gradients)
+    forward, backward = (record.getMessage() for record in caplog.records)
+    summing = '"f32[40, 90][90, 1]" = torch.ops.aten.sum'
+    assert summing in forward and summing not in backward
 
 
 def test_group_norm_with_channels_last(check):

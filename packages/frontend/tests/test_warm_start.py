@@ -159,6 +159,14 @@ def test_a_hit_serves_other_sizes_and_restores_the_guards(start):
     assert start(function, *reversed(calls), dynamic=True) == cold.replace("miss", "hit")
 
 
+def test_a_hit_has_both_versions_of_a_graph_with_short_rows(start):
+    def function(x):
+        return x.square().sum(1)
+
+    calls = [(torch.randn(500, 3),), (torch.randn(20, 7),)]
+    assert [start(function, *calls, dynamic=True) for _ in range(2)] == ["miss", "hit"]
+
+
 def test_a_float_that_changes_is_not_stale(start):
     def function(x, slope):
         return F.leaky_relu(x, slope) * slope

@@ -36,6 +36,7 @@ class NumbaTarget:
             carried_blocks=max(16, cores),
             even_blocks=True,
             shortest_run=self.machine.vector_bytes // 2,
+            carries_in_memory=True,
         )
 
     @functools.cached_property

@@ -170,6 +170,15 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def is_symbol(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and bool(size.node.expr.is_Symbol)
+
+
+def example_of(size: Any) -> int | None:
+    """The value that a size had when it was traced, unless it depends on data. Asking adds no guard."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size  # type: ignore[return-value]
+
+
 def written_nodes(graph: GraphModule) -> set[Any]:
     mutations = (n for n in graph.graph.nodes if isinstance(n.target, OpOverload) and n.target._schema.is_mutable)
     return {node.args[0] for node in mutations if node.args and isinstance(node.args[0], Node)}

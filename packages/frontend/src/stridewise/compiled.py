@@ -17,7 +17,25 @@ class StaleEntry(Exception):
     """Stored code was made for another machine or other libraries."""
 
 
-class CompiledGraph:
+class Storable:
+    """What AOTAutograd and its cache ask of a compiled function."""
+
+    def __new__(cls, *_: object) -> Self:
+        made = super().__new__(cls)
+        made._boxed_call = True  # type: ignore[attr-defined]  # in the instance, for `functools.wraps` to copy
+        return made
+
+    def __copy__(self) -> Self:
+        return self
+
+    def prepare_for_serialization(self) -> None:
+        """AOTAutograd's cache calls this, and pickling already does all that it could."""
+
+    def post_compile(self, *_: object) -> None:
+        """Likewise for unpickling."""
+
+
+class CompiledGraph(Storable):
     """A function from a list of inputs to a list of outputs. Unpickling it loads its code."""
 
     def __init__(
@@ -27,7 +45,6 @@ class CompiledGraph:
         fingerprints = {device: target.fingerprint for device, target in targets.items()}
         self._state = artefact, fingerprints, options, overwritten
         self._overwritten = overwritten
-        self._boxed_call = True
         capture: Any = {None: "auto", True: "always", False: "never"}[options.cudagraphs]
         with _torch.real_tensors():
             self.run = load(artefact, targets, kernel_cache(), capture=capture)
@@ -48,12 +65,3 @@ class CompiledGraph:
         if {device: target.fingerprint for device, target in targets.items()} != fingerprints:
             raise StaleEntry
         CompiledGraph.__init__(self, artefact, targets, options, overwritten)
-
-    def __copy__(self) -> Self:
-        return self
-
-    def prepare_for_serialization(self) -> None:
-        """AOTAutograd's cache calls this, and pickling already does all that it could."""
-
-    def post_compile(self, *_: object) -> None:
-        """Likewise for unpickling."""

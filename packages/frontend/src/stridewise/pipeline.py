@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+from torch import SymInt
 from torch.fx import GraphModule
 
 from stridewise_decomp import fold_frozen, simplify
@@ -18,6 +19,7 @@ from .boundary import Boundary, Role, boundary_of, devices_of, report_strides, r
 from .caches import kernel_cache
 from .compiled import CompiledGraph
 from .options import Options
+from .short_rows import Versions, short_rows
 from .targets import device_type, targets_for
 
 Boxed: TypeAlias = Callable[[list[Any]], Any]
@@ -62,17 +64,24 @@ def compile_graph(
     if boundary.frozen:
         fold_frozen(graph, boundary.frozen)
     _log("graph", role, graph)
-    lowered = lower_graph(graph, devices=set(map(device_type, targets)), compile_subgraph=compile_body)
-    _log("lowered", role, lowered)
-    scheduled, artefact = _schedule_and_build(lowered, boundary, targets, options)
-    _log("scheduled", role, scheduled)
-    report_strides(scheduled, boundary)
-    overwritten = [at for at in scheduled.written_inputs if at in boundary.donated]
-    compiled: Boxed = CompiledGraph(artefact, targets, options, overwritten)
-    if observer:
+
+    def version(boundary: Boundary, assuming: Sequence[tuple[SymInt, int]] = ()) -> Boxed:
+        devices = set(map(device_type, targets))
+        lowered = lower_graph(graph, devices=devices, compile_subgraph=compile_body, assuming=assuming)
+        _log("lowered", role, lowered)
+        scheduled, artefact = _schedule_and_build(lowered, boundary, targets, options)
+        _log("scheduled", role, scheduled)
+        report_strides(scheduled, boundary)
+        overwritten = [at for at in scheduled.written_inputs if at in boundary.donated]
+        compiled = CompiledGraph(artefact, targets, options, overwritten)
         stages = Stages(role, graph, boundary, lowered, scheduled, artefact, targets)
-        compiled = _torch.boxed(observer(stages, compiled))
-    return compiled
+        return _torch.boxed(observer(stages, compiled)) if observer else compiled
+
+    if not (short := short_rows(graph, targets)):
+        return version(boundary)
+    boundary = replace(boundary, unseen=())  # two versions might choose different strides
+    special = version(boundary, [(symbol, row.length) for symbol, row in short])
+    return Versions([row for _, row in short], special, version(boundary))
 
 
 def _schedule_and_build(

@@ -13,7 +13,7 @@ from stridewise_ir import Target
 
 from . import _torch
 from .caches import store
-from .compiled import CompiledGraph, StaleEntry
+from .compiled import StaleEntry, Storable
 from .keys import Unpinned, describe_graph, describe_inputs, describe_setting, key_of
 from .options import Options
 
@@ -24,7 +24,7 @@ _MOST_VARIANTS = 8
 class StoredGraphs:
     """Our side of AOTAutograd's cache, for one graph. A key holds one variant for each set of shape guards."""
 
-    compiled_type = CompiledGraph
+    compiled_type = Storable
 
     def __init__(self, description: list[Any], on_miss: Callable[[], None]) -> None:
         self._description = description

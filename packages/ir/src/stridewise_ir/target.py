@@ -45,6 +45,8 @@ class Traits:
     """The library's gradients of convolutions are faster channels-last, so activations are saved that way."""
     largest_planned: int = 1 << 24
     """Buffers of more bytes stay out of the arena, so that they can be freed early."""
+    carries_in_memory: bool = False
+    """Partial results that are carried across rows need no registers, so the rows may be of dynamic length."""
 
 
 @dataclass(frozen=True)

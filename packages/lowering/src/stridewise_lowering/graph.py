@@ -1,9 +1,10 @@
 """Walks an ATen graph, and turns each node into a view, a few steps or a call."""
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
+from torch import SymInt
 from torch.fx import GraphModule
 from torch.fx import Node as GraphNode
 from torch.fx.node import map_arg
@@ -35,13 +36,18 @@ def lower_graph(
     *,
     devices: Collection[str] = _DEVICES,
     compile_subgraph: SubgraphCompiler | None = None,
+    assuming: Iterable[tuple[SymInt, int]] = (),
 ) -> Program:
     """Lower a functional ATen graph whose nodes have their fake values in `meta["val"]`.
 
     Nodes on a type of device that is not in `devices` become calls. `compile_subgraph` turns the lowered body of a
     branch or loop into a function from a list of inputs to the outputs; without it, bodies run as they are.
+    `assuming` gives some symbols a value, and the program is then right only for inputs that agree.
     """
-    return _Walk(graph, devices, compile_subgraph).run(any_strides=False)
+    walk = _Walk(graph, devices, compile_subgraph)
+    for symbol, number in assuming:
+        walk.draft.sizes.assume(symbol, number)
+    return walk.run(any_strides=False)
 
 
 def lower(function: Callable[..., Any], *examples: Any, dynamic: bool = False) -> Program:

@@ -81,6 +81,9 @@ class Sizes:
         self._known[expr] = symbol
         return symbol
 
+    def assume(self, value: Any, number: int) -> None:
+        self._known[_torch.expression(value)] = number
+
     def remember_float(self, value: Any, scalar: Scalar) -> None:
         if (expr := _torch.expression(value)).is_Symbol:
             self._known.setdefault(expr, scalar)

@@ -184,8 +184,10 @@ def _are_rows_and_columns(a: Nest, b: Nest, traits: Traits) -> bool:
     rows, columns = (b, a) if runs_down_columns(a) else (a, b)
     if rows.scans or columns.scans or columns.has_columns or any(fold.op is Op.SPREAD for fold in columns.folds):
         return False
-    static = all(isinstance(axis.extent, int) for axis in rows.inner)
-    return static and size(rows.inner) <= traits.longest_cached_row and size(rows.outer) >= 4 * traits.carried_blocks
+    is_bounded = traits.carries_in_memory or all(isinstance(axis.extent, int) for axis in rows.inner)
+    return (
+        is_bounded and size(rows.inner) <= traits.longest_cached_row and size(rows.outer) >= 4 * traits.carried_blocks
+    )
 
 
 def _drop_unread_stores(tasks: list[Task], kept: Collection[Variable | None]) -> None:

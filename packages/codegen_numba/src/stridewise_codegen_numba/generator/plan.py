@@ -95,9 +95,10 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     chunks = _task_chunks(kernel, work / (32 if streamed else 1), least)
     if across is not None:
         chunks = {a: min(least.get(a, 1), chunks[a]) for a in kernel.outer}
-        sides = (a for a in (across, axis) if not kernel.inner and isinstance(a.extent, int))
-        if short := next((a for a in sides if chunks[a] < hint(a.extent) <= _LONGEST_WHOLE_SIDE), None):
-            chunks[short] = hint(short.extent)  # the tile is then one run of memory, and has no thin remainder
+        for short in () if kernel.inner else (across, axis):
+            if isinstance(short.extent, int) and chunks[short] < short.extent <= _LONGEST_WHOLE_SIDE:
+                chunks[short] = short.extent  # the tile is then one run of memory, and has no thin remainder
+                break
     banded = across is None and _wants_bands(kernel, accesses, axis, width)
     return Plan(axis, native, width, work, chunks, across, transposed, banded, streamed)
 
