@@ -99,6 +99,20 @@ def test_exact_division_of_polynomials():
     assert exact_quotient(s * t + 1, s) is None
 
 
+def test_a_proof_gives_up_before_it_tries_every_case(monkeypatch):
+    steps = itertools.count()
+
+    def counted(index):
+        assert next(steps) < 1000, "the proof would not end"
+        return is_nonnegative(index)
+
+    few = sum(Axis(n, 10) - smaller(Axis(n, 10), 5) for n in range(3))
+    many = sum(larger(Axis(n, 10), 5) for n in range(20))
+    monkeypatch.setattr("stridewise_ir.index.is_nonnegative", counted)
+    assert is_nonnegative(few)
+    assert not is_nonnegative(many - 101)
+
+
 def test_pickling_keeps_identity():
     index = (5 * k + j) // t % 3
     assert pickle.loads(pickle.dumps(index)) is index
