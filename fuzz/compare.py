@@ -2,22 +2,25 @@
 
 Most results must have eager's very bits. Where a line may round differently, eager is run again with noise
 of that size added to the line's result, and the effect of the noise on each output gives its tolerance.
+Beyond that, an element passes only if it is no further than eager's from what those lines give in float64.
 """
 
 import math
 import traceback
 from dataclasses import dataclass
-from itertools import cycle
+from functools import cached_property
 
 import torch
 from torch.testing import assert_close
 
 from .guards import guarded_allocations
 from .program import Program
+from .referees import InFloat64, traced_layouts
 
 NOISY_RUNS = 3
 MARGIN = 6
 GRADIENT_TOLERANCE = 2e-4
+OTHER_STRIDES = "other strides"
 
 
 @dataclass
@@ -26,6 +29,11 @@ class Observation:
 
     values: dict[str, torch.Tensor]
     facts: dict[str, object]
+    strides: list[list[int]]
+
+
+def strides_of(tensors: list[torch.Tensor]) -> list[list[int]]:
+    return [[s for n, s in zip(t.shape, t.stride()) if n > 1] for t in tensors if t.numel()]
 
 
 def observe(program: Program, function, call, device: str) -> Observation:
@@ -43,10 +51,9 @@ def observe(program: Program, function, call, device: str) -> Observation:
     storages = [t.untyped_storage().data_ptr() for t in inputs + outputs if t.numel()]
     facts = {
         "shapes and dtypes": [(t.shape, t.dtype) for t in outputs],
-        "strides": [[s for n, s in zip(t.shape, t.stride()) if n > 1] for t in outputs if t.numel()],
         "aliases": [storages.index(storage) for storage in storages],
     }
-    return Observation(values, facts)
+    return Observation(values, facts, strides_of(outputs))
 
 
 def largest(tensor: torch.Tensor) -> float:
@@ -79,13 +86,27 @@ class Reference:
                 if "gradient" in what:
                     tolerances[what] += GRADIENT_TOLERANCE * max(1, largest(value))
 
+    @cached_property
+    def precise(self) -> list[Observation]:
+        """The lines that must be exact run as they are, so a compiler gains nothing by skipping their rounding."""
+        function = self.program.function(refine=InFloat64)
+        return [observe(self.program, function, call, self.device) for call in self.program.calls]
+
+    def traced_strides(self) -> list[list[list[int]]]:
+        """For each call, the strides that torch's tracing gives the outputs. Nothing of stridewise takes part."""
+        function = self.compile(traced_layouts)
+        return [strides_of(function(*[spec.make(self.device) for spec in call])) for call in self.program.calls]
+
     def compile(self, backend, options: dict | None = None):
         torch._dynamo.reset()
         function, dynamic = self.program.function(), self.program.dynamic
         return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic, options=options)
 
-    def difference(self, compiled) -> str | None:
-        """The first way in which a function departs from eager: a line for the symptom, and then the details."""
+    def difference(self, compiled, traced_strides: list[list[list[int]]] | None = None) -> str | None:
+        """The first way in which a function departs from eager: a line for the symptom, and then the details.
+
+        With `traced_strides`, an output may have those in place of eager's.
+        """
         rounds = 1 if self.device == "cpu" else 4  # enough for a CUDA graph to be captured and replayed
         try:
             with guarded_allocations() as guards_are_intact:
@@ -94,13 +115,35 @@ class Reference:
             return f"{type(error).__name__}\n{''.join(traceback.format_exception(error, limit=-3))[-2500:]}"
         if not guards_are_intact():
             return "a write outside a buffer"
-        for number, (seen, wanted, tolerances) in enumerate(zip(actual, cycle(self.expected), cycle(self.tolerances))):
+        for number, seen in enumerate(actual):
+            call = number % len(self.expected)
+            wanted = self.expected[call]
             for what, fact in wanted.facts.items():
                 if seen.facts[what] != fact:
                     return f"other {what}\nin call {number}: {seen.facts[what]}, not {fact}"
-            for what, value in wanted.values.items():
-                try:
-                    assert_close(seen.values.get(what), value, rtol=0, atol=tolerances[what], equal_nan=True)
-                except (AssertionError, TypeError) as error:
+            allowed = zip(wanted.strides, traced_strides[call] if traced_strides else wanted.strides, strict=True)
+            if any(strides not in either for strides, either in zip(seen.strides, allowed, strict=True)):
+                return f"{OTHER_STRIDES}\nin call {number}: {seen.strides}, not {wanted.strides}"
+            for what in wanted.values:
+                if error := self.mismatch(seen.values.get(what), call, what):
                     return f"other values\nin call {number}, {what}: {error}"
         return None
+
+    def mismatch(self, actual: torch.Tensor | None, call: int, what: str) -> str | None:
+        eager, tolerance = self.expected[call].values[what], self.tolerances[call][what]
+        error = _mismatch(actual, eager, tolerance)
+        may_round = tolerance > 0 and "gradient" not in what  # the backward pass has no lines to refine
+        if error and may_round and (actual.shape, actual.dtype) == (eager.shape, eager.dtype):
+            precise = self.precise[call].values[what].double()
+            is_as_near = (actual.double() - precise).abs() <= (eager.double() - precise).abs()
+            is_as_near &= precise.isfinite() & eager.isfinite()
+            return _mismatch(torch.where(is_as_near, eager, actual), eager, tolerance)
+        return error
+
+
+def _mismatch(actual: torch.Tensor | None, expected: torch.Tensor, tolerance: float) -> str | None:
+    try:
+        assert_close(actual, expected, rtol=0, atol=tolerance, equal_nan=True)
+    except (AssertionError, TypeError) as error:
+        return str(error)
+    return None

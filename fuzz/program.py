@@ -74,19 +74,22 @@ class Program:
     def trains(self) -> bool:
         return any(specs[0].requires_grad for specs in self.inputs.values())
 
-    def source(self, blurred: bool = False) -> str:
-        """The function `program`. Blurred, it passes each rounded result and its operands to `blur`."""
+    def source(self, blurred: bool = False, refined: bool = False) -> str:
+        """The function `program`.
+
+        Blurred, it passes each rounded result and its operands to `blur`. Refined, it runs those lines under `refine`.
+        """
         body = []
         for line in self.lines:
-            body.append(line.text)
+            body.append(f"with refine(): {line.text}" if refined and line.rounds else line.text)
             if blurred and line.rounds:
                 body.append(f"blur({', '.join([line.target, *names_in(line.text)])})")
         body.append(f"return [{', '.join(self.outputs)}]")
         return "\n    ".join([f"def program({', '.join(self.inputs)}):", *body])
 
-    def function(self, blur=None):
-        namespace = {"__name__": __name__, "torch": torch, "F": torch.nn.functional, "blur": blur}
-        exec(self.source(blurred=blur is not None), namespace)
+    def function(self, blur=None, refine=None):
+        namespace = {"__name__": __name__, "torch": torch, "F": torch.nn.functional, "blur": blur, "refine": refine}
+        exec(self.source(blurred=blur is not None, refined=refine is not None), namespace)
         return namespace["program"]
 
     def without_unused_inputs(self) -> "Program":

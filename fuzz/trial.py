@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from .compare import Reference
+from .compare import OTHER_STRIDES, Reference
 from .program import Program
 from .tracing_once import EveryTarget
 
@@ -15,6 +15,8 @@ class Failure:
     message: str
     in_torch: bool
     """torch's own tracing, with no compiler behind it, also differs from eager."""
+    as_traced: bool = False
+    """On every target, all that differs is outputs that have the strides which torch's tracing gave them."""
 
 
 def reference_for(program: Program, device: str) -> Reference | None:
@@ -25,25 +27,31 @@ def reference_for(program: Program, device: str) -> Reference | None:
         return None
 
 
-def differences(reference: Reference, targets: Sequence[str]) -> Iterator[tuple[str, str | None]]:
+def differences(reference: Reference, targets: Sequence[str], traced_strides=None) -> Iterator[tuple[str, str | None]]:
     if len(targets) == 1 or reference.program.trains:
         for target in targets:
-            yield target, reference.difference(reference.compile("stridewise", {"target": target}))
+            yield target, reference.difference(reference.compile("stridewise", {"target": target}), traced_strides)
         return
     backend = EveryTarget(targets)
     compiled = reference.compile(backend)
     for target in targets:
         backend.chosen = target
-        message = reference.difference(compiled)
+        message = reference.difference(compiled, traced_strides)
         yield backend.chosen, message
 
 
 def first_failure(reference: Reference, targets: Sequence[str]) -> Failure | None:
-    for target, message in differences(reference, targets):
-        if message:
-            in_torch = reference.difference(reference.compile("aot_eager")) is not None
-            return Failure(reference.program, target, message, in_torch)
-    return None
+    def first(traced_strides=None) -> tuple[str, str] | None:
+        return next((found for found in differences(reference, targets, traced_strides) if found[1]), None)
+
+    if not (found := first()):
+        return None
+    if found[1].startswith(OTHER_STRIDES):
+        if not (besides := first(reference.traced_strides())):
+            return Failure(reference.program, *found, in_torch=False, as_traced=True)
+        found = besides
+    in_torch = reference.difference(reference.compile("aot_eager")) is not None
+    return Failure(reference.program, *found, in_torch)
 
 
 def smaller_programs(program: Program) -> Iterator[Program]:
@@ -59,8 +67,8 @@ def smaller_programs(program: Program) -> Iterator[Program]:
 
 
 def shrink(failure: Failure, device: str) -> Failure:
-    def symptom(failure: Failure) -> tuple[str, bool]:
-        return failure.message.partition("\n")[0], failure.in_torch
+    def symptom(failure: Failure) -> tuple[str, bool, bool]:
+        return failure.message.partition("\n")[0], failure.in_torch, failure.as_traced
 
     while True:
         for program in smaller_programs(failure.program):

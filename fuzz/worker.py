@@ -5,6 +5,7 @@ import random
 import warnings
 
 AGREED, FAILED, IN_TORCH = "agreed with eager", "failed", "went wrong in torch's own tracing"
+AS_TRACED = "agreed but for strides that torch traces wrongly"
 PATIENCE_SECONDS = 600
 
 
@@ -31,6 +32,8 @@ def try_seed(seed: int, device: str, targets: list[str], shrinks: bool) -> tuple
     failure = first_failure(reference, targets)
     if failure is None:
         return AGREED, ""
+    if failure.as_traced:
+        return AS_TRACED, failure.message.partition("\n")[2]
     if failure.in_torch:
         return IN_TORCH, failure.message.partition("\n")[0]
     if shrinks:
