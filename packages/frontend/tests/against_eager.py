@@ -6,10 +6,12 @@ A test builds its arguments on the CPU, and the `check` fixture moves them to it
 import copy
 import re
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
+import torch._dynamo
+from torch.profiler import ProfilerActivity, profile, record_function
 from torch.utils._pytree import tree_leaves
 
 INF, NAN = float("inf"), float("nan")
@@ -20,8 +22,8 @@ NO_WORK = re.compile(
     r"|(un)?squeeze|narrow|set_|item|_local_scalar_dense|lift_fresh|resolve_.*|_nested_(view|get).*|unbind|split.*"
     r"|unfold|diagonal"
 )
-# torch calls `contiguous` on the gradients of outputs that are expanded or of dynamic size.
-LIBRARY = re.compile(r".*(mm|convolution|attention.*)|contiguous")
+LIBRARY = re.compile(r".*(mm|convolution|attention.*)")
+TANGENT_LAYOUT = "torch lays out a tangent"
 
 
 def repeated(values, dtype=None):
@@ -91,12 +93,20 @@ def assert_same(actual, expected, exact):
 
 
 def work_left_to_aten(run):
-    with profile(activities=[ProfilerActivity.CPU]) as trace:
+    # Before it calls a backward graph, torch copies each tangent to the layout that it traced, for any backend.
+    runtime_wrappers = torch._functorch._aot_autograd.runtime_wrappers
+    marked = record_function(TANGENT_LAYOUT)(runtime_wrappers.coerce_to_expected_memory_format)
+    with (
+        mock.patch.object(runtime_wrappers, "coerce_to_expected_memory_format", marked),
+        profile(activities=[ProfilerActivity.CPU]) as trace,
+    ):
         run()
     pending = [e for e in trace.events() if e.name.startswith(("Torch-Compiled", "CompiledFunctionBackward"))]
     assert pending, "nothing compiled was run"
     work = set()
     for event in pending:
+        if event.name == TANGENT_LAYOUT:
+            continue
         namespace, _, name = event.name.partition("::")
         if namespace != "aten" or NO_WORK.fullmatch(name):
             pending += event.cpu_children
