@@ -25,6 +25,15 @@ def of_first(operators):
     return {name: lambda a, b, operator=operator: operator(a) for name, operator in operators.items()}
 
 
+def gradients(**settings):
+    """Each `aten.NAME_backward`. The incoming gradient is bounded, since it scales the error."""
+
+    def gradient(name, others):
+        return lambda a, b: getattr(torch.ops.aten, f"{name}_backward")(a.clamp(-2, 2), b, *others)
+
+    return {f"{name}_backward": gradient(name, others) for name, others in settings.items()}
+
+
 def divisor(a, b):
     """An integer division by zero raises, and eager crashes on the least integer over -1."""
     if a.is_floating_point() or a.dtype == torch.bool:
@@ -77,11 +86,26 @@ GROUPS = {
         named(torch, "atan2")
         | of_first(named(torch, "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh deg2rad")),
     ),
-    "special": (64, of_first(named(torch, "erf erfc erfinv lgamma logit sigmoid"))),
+    "special": (
+        64,
+        of_first(named(torch, "erf erfc erfinv lgamma logit sigmoid") | {"logit with eps": lambda x: x.logit(1e-4)}),
+    ),
     "activations": (
         16,
         of_first(named(F, "gelu silu mish elu selu softplus logsigmoid leaky_relu"))
         | of_first(named(F, "hardtanh hardsigmoid hardswish hardshrink softshrink")),
+    ),
+    "gradients": (
+        16,
+        gradients(threshold=[0.5], leaky_relu=[0.1, False], hardtanh=[-1, 1], hardshrink=[0.5], softshrink=[0.5])
+        | gradients(hardsigmoid=[], hardswish=[], silu=[], mish=[], gelu=[], softplus=[1, 200], logit=[1e-4])
+        | {
+            "elu": lambda a, b: torch.ops.aten.elu_backward(a.clamp(-2, 2), 1.5, 1.1, 0.7, False, b),
+            "elu of its result": lambda a, b: torch.ops.aten.elu_backward(a.clamp(-2, 2), 1.5, 1.1, 0.7, True, b),
+            "logsigmoid": lambda a, b: torch.ops.aten.log_sigmoid_backward(
+                a.clamp(-2, 2), b, torch.ops.aten.log_sigmoid_forward(b)[1]
+            ),
+        },
     ),
 }
 
@@ -162,7 +186,7 @@ def test_operators_agree_with_eager(device, target, dtype, group):
         for name, actual in compiled(a, b).items():
             assert actual.dtype == scalar[name].dtype, name
             # Near the zeros of these, eager's own error is absolute.
-            absolute = group == "activations" or name in ("lgamma", "logit", "logaddexp", "logaddexp2")
+            absolute = group in ("activations", "gradients") or name in ("lgamma", "logit", "logaddexp", "logaddexp2")
             right = [agrees(actual, loop[name][:, :1].to(device), closeness, absolute) for loop in (vector, scalar)]
             wrong = ~(right[0] | right[1])
             if name == "erf":  # eager's loop for 16-bit floats gives 0 near 0, and the true value will do

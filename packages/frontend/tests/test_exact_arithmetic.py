@@ -116,3 +116,8 @@ def test_a_fill_value_that_overflows_is_refused(check):
 
 def test_two_to_an_integer_power(check):
     check(lambda n: 2**n, (repeated([0, 5, 62, 63, 64, -1]),), (repeated([0, 7, 8], torch.uint8),))
+
+
+def test_the_gradient_of_a_saturated_gate_rounds_as_in_eager(check):
+    x = torch.tensor([[40.0, 6.0], [-90.0, 5.0]], dtype=torch.bfloat16, requires_grad=True)
+    check(torch.nn.functional.glu, (x,))

@@ -41,6 +41,20 @@ def test_variance_survives_a_mean_that_dwarfs_the_spread(check):
     check(lambda x: (x.var(1), x.std()), (torch.randn(3, 2500) + mean,))
 
 
+def test_norms_hold_until_their_sums_of_squares_overflow(check):
+    def norms(x):
+        by_channel = F.batch_norm(x[None], None, None, training=True)
+        return F.layer_norm(x, [200]), F.rms_norm(x, [200]), F.group_norm(x[:, None], 1), by_channel, x.var(1)
+
+    check(norms, (torch.randn(3, 200) * 1e18,))
+
+
+def test_float32_deviations_hold_for_any_value_on_a_cpu(check):
+    largest = 3e38 if check.device == "cpu" else 2.0**59  # a GPU's statistics are float32, in eager too
+    x = torch.stack([torch.ones(200), torch.randn(200).sign(), torch.rand(200)]) * largest
+    check(lambda x: (x.var(1), x.std(1)), (x,))
+
+
 def test_scans_of_constants_and_booleans_keep_their_dtypes(check):
     def count(x):
         ones = torch.ones_like(x, dtype=torch.bool)

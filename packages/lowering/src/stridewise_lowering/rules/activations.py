@@ -71,7 +71,7 @@ def hardsigmoid(x: Expr) -> Expr:
 
 @elementwise(aten.hardsigmoid_backward)
 def hardsigmoid_backward(grad: Expr, x: Expr) -> Expr:
-    return where(abs(x) < 3, grad * (1 / 6), 0)
+    return where(abs(x) < 3, grad * const(1 / 6, DType.FLOAT32).to(x.dtype), 0)  # as eager, in float64 too
 
 
 @elementwise(aten.hardswish)
@@ -132,20 +132,25 @@ def silu_backward(grad: Expr, x: Expr) -> Expr:
     return grad * sigmoid(x) * fma(x, 1 - sigmoid(x), 1)
 
 
-@elementwise(aten.logit)
-def logit(x: Expr, eps: Number | None) -> Expr:
+def _rounded_on_cpu(b: Builder, x: Expr) -> Expr:
+    """For a value that eager's CPU kernel holds in the result's dtype, and its GPU kernel in float32."""
+    return x.to(b.dtype).to(x.dtype) if b.on_cpu else x
+
+
+@elementwise(aten.logit, with_builder=True)
+def logit(b: Builder, x: Expr, eps: Number | None) -> Expr:
     if eps is not None:
-        low = number(eps, x.dtype)
-        x = where(low < 0, x, where(x < low, low, at_most(x, 1 - low)))
+        low = _rounded_on_cpu(b, number(eps, x.dtype))
+        x = where(low < 0, x, where(x < low, low, at_most(x, _rounded_on_cpu(b, 1 - low))))
     return apply(Op.LOG, x / (1 - x))
 
 
-@elementwise(aten.logit_backward)
-def logit_backward(grad: Expr, x: Expr, eps: Number | None) -> Expr:
-    low = number(-1 if eps is None else eps, x.dtype)
+@elementwise(aten.logit_backward, with_builder=True)
+def logit_backward(b: Builder, grad: Expr, x: Expr, eps: Number | None) -> Expr:
+    low = _rounded_on_cpu(b, number(-1 if eps is None else eps, x.dtype))
     edge = at_least(low, 0)
     outside = where(low < 0, const(math.nan, x.dtype), 0)
-    return where((x < edge) | (x > 1 - edge), outside, divide(grad, x * (1 - x)))
+    return where((x < edge) | (x > _rounded_on_cpu(b, 1 - edge)), outside, divide(grad, x * (1 - x)))
 
 
 @lowers(aten.log_sigmoid_forward)
@@ -158,7 +163,11 @@ def log_sigmoid(b: Builder, x: View) -> tuple[View, View]:
 
 @lowers(aten.log_sigmoid_backward)
 def log_sigmoid_backward(b: Builder, grad: View, x: View, decay: View) -> View:
-    return b.define(lambda at: _gated(read(grad, at), -read(x, at)))
+    def element(at: At) -> Expr:
+        small = apply(Op.EXP, -abs(read(x, at)))
+        return read(grad, at) * divide(where(read(x, at) < 0, 1, small), 1 + small)
+
+    return b.define(element)
 
 
 @elementwise(aten.softplus)
@@ -168,7 +177,8 @@ def softplus(x: Expr, beta: Expr, limit: Expr) -> Expr:
 
 @elementwise(aten.softplus_backward)
 def softplus_backward(grad: Expr, x: Expr, beta: Expr, limit: Expr) -> Expr:
-    return where(times(x, beta) > limit, grad, _gated(grad, times(x, beta)))
+    grown = apply(Op.EXP, times(x, beta))
+    return where(times(x, beta) > limit, grad, divide(grad * grown, grown + 1))
 
 
 def _tanh_of_softplus(x: Expr) -> tuple[Expr, Expr]:
@@ -203,7 +213,7 @@ def glu_backward(b: Builder, grad: View, x: View, dim: int) -> View:
 
     def element(at: At) -> Expr:
         first = put(at, dim, at[dim] % half)
-        gate = sigmoid(read(x, put(at, dim, first[dim] + half)))
+        gate = _rounded_on_cpu(b, sigmoid(read(x, put(at, dim, first[dim] + half))))
         by_value = read(grad, first) * gate
         return where(nonnegative(at[dim] - half), by_value * (1 - gate) * read(x, first), by_value)
 
