@@ -1,7 +1,7 @@
 """The private names of torch that this package needs, and the differences between its versions."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ __all__ = [
     "is_channels_last",
     "is_known_contiguous",
     "is_mutating",
+    "is_plain_fake",
     "is_view",
     "min_cut",
     "overloads",
@@ -88,6 +89,11 @@ def is_backward(node: Node) -> bool:
 def is_known_contiguous(x: Tensor) -> bool:
     """Like `is_contiguous`, but false where the answer would depend on data."""
     return bool(is_contiguous_or_false(x)) if x._has_symbolic_sizes_strides else x.is_contiguous()
+
+
+def is_plain_fake(value: object) -> TypeGuard[Tensor]:
+    """Whether a traced value stands for a strided tensor of no subclass."""
+    return type(value) is torch._subclasses.FakeTensor and value.layout is torch.strided and not value.is_nested
 
 
 def is_channels_last(x: Tensor) -> bool:
