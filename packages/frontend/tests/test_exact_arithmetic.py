@@ -121,3 +121,7 @@ def test_two_to_an_integer_power(check):
 def test_the_gradient_of_a_saturated_gate_rounds_as_in_eager(check):
     x = torch.tensor([[40.0, 6.0], [-90.0, 5.0]], dtype=torch.bfloat16, requires_grad=True)
     check(torch.nn.functional.glu, (x,))
+
+
+def test_float16_roots_of_minus_zero_and_minus_infinity(check):
+    check(lambda x: (x**0.5, x**-0.5), (repeated([-0.0, -INF, -1.0, 4.0], torch.float16),), exact=True)

@@ -20,6 +20,12 @@ def test_ties_go_to_the_lowest_index(check):
     check(lambda x: (x.argmax(1), x.argmin(1), x.argmin(0), x[2:].argmax()), (x,))
 
 
+def test_distances_that_count_keep_nan_and_those_that_take_a_maximum_drop_it(check):
+    x = torch.randn(4, 19)
+    x[1, 3] = x[2, 18] = NAN
+    check(lambda x, y: (torch.cdist(x, y, 0), torch.cdist(x, y, INF)), (x, x.nan_to_num()))
+
+
 def test_false_orders_below_true(check):
     check(lambda mask: (*mask.min(0), *mask.max(1)), (torch.randn(13, 35) > 0.9,))
 

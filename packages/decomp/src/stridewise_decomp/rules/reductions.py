@@ -76,7 +76,12 @@ def distances(a: Tensor, b: Tensor, order: float, compute_mode: int | None) -> T
     # Eager's choice, which shows in the rounding errors.
     if order == 2 and (compute_mode == 1 or (not compute_mode and (a.shape[-2] > 25 or b.shape[-2] > 25))):
         return euclidean_distances(a, b)
-    return cast(_norm(_differences(a, b), order, [-1]), a.dtype)
+    apart = _differences(a, b)
+    if order == 0:  # unlike a norm, this count is NaN if a difference is
+        return cast(apart.abs().ceil().clamp_max(1).sum(-1), a.dtype)
+    if math.isinf(order):  # and this maximum passes over NaN
+        apart = apart.masked_fill(apart.isnan(), 0)
+    return cast(_norm(apart, order, [-1]), a.dtype)
 
 
 @decomposes(aten._pdist_forward.default)

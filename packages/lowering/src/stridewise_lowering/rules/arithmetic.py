@@ -143,6 +143,8 @@ def pow_by_number(b: Builder, x: View, exponent: Number) -> View:
             return square if known == 2 else square * base if known == 3 else 1 / square
         if known in (2, 3):
             return _integer_power(base, int(known))
+        if known in (0.5, -0.5) and b.on_cpu and b.dtype is DType.FLOAT16:  # C's pow, which has roots of these two
+            base = where(base.eq(0) | base.eq(-math.inf), abs(base), base)
         if known in (0.5, -0.5, -1):
             return 1 / base if known == -1 else apply(Op.SQRT if known > 0 else Op.RSQRT, base)
         return apply(Op.POW, base, operand(exponent, at, b.dtype))
