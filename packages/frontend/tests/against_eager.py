@@ -93,7 +93,7 @@ def assert_same(actual, expected, exact):
 
 
 def work_left_to_aten(run):
-    # Before it calls a backward graph, torch copies each tangent to the layout that it traced, for any backend.
+    # Before it calls a backward graph, torch calls `contiguous` on tangents that are expanded or of dynamic size.
     runtime_wrappers = torch._functorch._aot_autograd.runtime_wrappers
     marked = record_function(TANGENT_LAYOUT)(runtime_wrappers.coerce_to_expected_memory_format)
     with (
@@ -105,10 +105,10 @@ def work_left_to_aten(run):
     assert pending, "nothing compiled was run"
     work = set()
     for event in pending:
-        if event.name == TANGENT_LAYOUT:
-            continue
         namespace, _, name = event.name.partition("::")
-        if namespace != "aten" or NO_WORK.fullmatch(name):
+        if event.name == TANGENT_LAYOUT:
+            pending += [child for child in event.cpu_children if child.name != "aten::contiguous"]
+        elif namespace != "aten" or NO_WORK.fullmatch(name):
             pending += event.cpu_children
         elif not LIBRARY.fullmatch(name):
             work.add(name)
