@@ -20,6 +20,12 @@ def test_ties_go_to_the_lowest_index(check):
     check(lambda x: (x.argmax(1), x.argmin(1), x.argmin(0), x[2:].argmax()), (x,))
 
 
+def test_distances_that_count_keep_nan_and_those_that_take_a_maximum_drop_it(check):
+    x = torch.randn(4, 19)
+    x[1, 3] = x[2, 18] = NAN
+    check(lambda x, y: (torch.cdist(x, y, 0), torch.cdist(x, y, INF)), (x, x.nan_to_num()))
+
+
 def test_false_orders_below_true(check):
     check(lambda mask: (*mask.min(0), *mask.max(1)), (torch.randn(13, 35) > 0.9,))
 
@@ -39,6 +45,20 @@ def test_a_sum_of_a_million_does_not_drift(check):
 def test_variance_survives_a_mean_that_dwarfs_the_spread(check):
     mean = 1e5 if check.device == "cpu" else 100  # eager's own float32 on a GPU is good for no more
     check(lambda x: (x.var(1), x.std()), (torch.randn(3, 2500) + mean,))
+
+
+def test_norms_hold_until_their_sums_of_squares_overflow(check):
+    def norms(x):
+        by_channel = F.batch_norm(x[None], None, None, training=True)
+        return F.layer_norm(x, [200]), F.rms_norm(x, [200]), F.group_norm(x[:, None], 1), by_channel, x.var(1)
+
+    check(norms, (torch.randn(3, 200) * 1e18,))
+
+
+def test_float32_deviations_hold_for_any_value_on_a_cpu(check):
+    largest = 3e38 if check.device == "cpu" else 2.0**59  # a GPU's statistics are float32, in eager too
+    x = torch.stack([torch.ones(200), torch.randn(200).sign(), torch.rand(200)]) * largest
+    check(lambda x: (x.var(1), x.std(1)), (x,))
 
 
 def test_scans_of_constants_and_booleans_keep_their_dtypes(check):
