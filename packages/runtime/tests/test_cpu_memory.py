@@ -56,6 +56,19 @@ def test_changing_sizes_do_not_pile_up():
     assert held() < 20 << 20
 
 
+def test_sizes_that_take_turns_stop_being_allocated(monkeypatch):
+    def step():
+        for size in 5 << 20, 6 << 20:
+            together = [pooled(size) for _ in range(6)]
+            del together
+
+    for _ in range(3):
+        step()
+    monkeypatch.delattr(memory, "_fresh")
+    step()
+    assert held() == 66 << 20
+
+
 def test_an_arena_is_shared_grows_and_is_bounded(monkeypatch):
     monkeypatch.setattr(memory, "_LARGEST_KEPT_ARENA", 4096)
     memory.give_back(small := memory.take_arena(1000))

@@ -5,6 +5,7 @@ import mmap
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from ._torch import empty_cpu, reinterpret, storage_users
 POOLED_BYTES = 1 << 17
 """From this size on, malloc may hand freed memory back to the system, so we recycle it ourselves."""
 _POOL_LIMIT = 1 << 29
-_POOL_SLACK = 1 << 24
+_LEAST_SLACK, _MOST_SLACK = 1 << 24, 1 << 26
 _MOST_BLOCKS = 512
 _LARGEST_KEPT_ARENA = 1 << 29
 _MOST_KEPT_LAYOUTS = 256
@@ -99,12 +100,17 @@ class _Pool:
     def __init__(self) -> None:
         self.blocks: dict[tuple[int, torch.dtype, bool], list[_Block]] = {}
         self._most_in_use = 0
+        self._slack = _LEAST_SLACK
+        self._dropped: deque[tuple[int, torch.dtype, bool]] = deque(maxlen=_MOST_BLOCKS)
 
     def take(self, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
         kind = nbytes, dtype, torch.is_inference_mode_enabled()
         for block in self.blocks.get(kind, ()):
             if block.is_idle() and block.is_intact():
                 return block.memory
+        if kind in self._dropped:  # as in training, where activations and gradients take turns
+            self._dropped.remove(kind)
+            self._slack = min(self._slack + nbytes, _MOST_SLACK)
         if not self._make_room(nbytes):
             return _fresh(nbytes // dtype.itemsize, dtype)
         block = _Block(nbytes, dtype)
@@ -117,11 +123,12 @@ class _Pool:
         held, count = nbytes + sum(block.nbytes for _, block, _ in blocks), len(blocks) + 1
         in_use = held - sum(block.nbytes for _, block, idle in blocks if idle)
         self._most_in_use = max(self._most_in_use, in_use)
-        allowed = min(self._most_in_use * 9 // 8 + _POOL_SLACK, _POOL_LIMIT)
+        allowed = min(self._most_in_use * 9 // 8 + self._slack, _POOL_LIMIT)
         for kind, block, idle in blocks:
             if idle and (held > allowed or count > _MOST_BLOCKS or not block.is_intact()):
                 held, count = held - block.nbytes, count - 1
                 self.blocks[kind].remove(block)
+                self._dropped.append(kind)
                 if not self.blocks[kind]:
                     del self.blocks[kind]
         return held <= allowed and count <= _MOST_BLOCKS
