@@ -105,6 +105,22 @@ def test_addmm_keeps_its_coefficients_and_a_beta_of_zero_ignores_nan(check):
     check(affine, (torch.randn(6), torch.full((6,), NAN), torch.randn(3, 4), torch.randn(4, 6)))
 
 
+NUMBER_TAKERS = {
+    "clamp": lambda x, n: x.clamp(max=n),
+    "alpha": lambda x, n: x.add(x, alpha=n),
+    "addcmul": lambda x, n: x.addcmul(x, x, value=n),
+    "hardtanh": lambda x, n: F.hardtanh(x, 0, n),
+    "threshold": lambda x, n: F.threshold(x, 0, n),
+    "pad": lambda x, n: F.pad(x, (1, 0), value=n),
+}
+
+
+@pytest.mark.parametrize("name", NUMBER_TAKERS)
+def test_a_number_that_overflows_the_dtype_is_refused(check, name):
+    x = repeated([-5, 100, 3], torch.int8)
+    check(NUMBER_TAKERS[name], (x, 127), dynamic=False, exact=True, refused=(RuntimeError, (x, 300)))
+
+
 def test_a_fill_value_that_overflows_is_refused(check):
     def hide(x, value):
         return x.masked_fill(x > 0, value)

@@ -113,3 +113,8 @@ def test_a_bad_index_is_refused_though_a_larger_result_drops_its_element(check, 
     x = torch.randn(5)
     for bad in tensor([0, 1, 7]), tensor([7, 1, 2]):
         check(lambda x, i: drop(x[i]) * 2, (x, tensor([0, 1, 2])), refused=(IndexError, (x, bad)))
+
+
+def test_offsets_of_bags_must_not_decrease(check):
+    table, ids = torch.randn(5, 2), tensor([0, 1, 2, 3])
+    check(F.embedding_bag, (ids, table, tensor([0, 3, 3])), refused=(RuntimeError, (ids, table, tensor([0, 3, 1]))))

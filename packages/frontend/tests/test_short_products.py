@@ -88,7 +88,7 @@ def test_the_gradient_of_a_minimum_sees_the_very_sums_that_were_compared(checkpo
             torch.autograd.grad(f(a, b).sum(), a) for f in (torch.compile(nearest, backend="stridewise"), nearest)
         ]
     torch.testing.assert_close(*gradients)
-    forward, backward = (record.getMessage() for record in caplog.records)
+    forward, backward = (record.getMessage() for record in caplog.records if record.name == "stridewise.graph")
     summing = '"f32[40, 90][90, 1]" = torch.ops.aten.sum'
     assert summing in forward and summing not in backward
 

@@ -401,7 +401,7 @@ _BUILDERS: dict[type, Callable[[Any, Any], Any]] = {
 
 # Ranges
 
-_MOST_CASE_SPLITS = 8  # each doubles the work of a proof
+_MOST_CASE_SPLITS = 6  # each triples the work of a proof
 
 
 @_memoise

@@ -28,12 +28,14 @@ def elementwise(
     promotion: Promotion = Promotion.RESULT,
     round_numbers: bool = False,
     with_builder: bool = False,
+    numbers_must_fit: bool = False,
 ) -> Callable[[_F], _F]:
     """Register `formula(*arguments) -> Expr`, whose value is rounded to the result's dtype.
 
     Arguments of schema type Tensor or Scalar arrive as expressions of one dtype (or None), and the others as
     for `lowers`. Python numbers keep float32 precision beside 16-bit tensors, unless `round_numbers`.
     `with_builder` passes the builder first, for formulas that depend on the device or on the result's dtype.
+    `numbers_must_fit` is for operators that eager refuses if a number overflows the result's dtype.
     """
 
     def register(formula: _F) -> _F:
@@ -42,6 +44,8 @@ def elementwise(
             given = [*args, *kwargs.values()]
             flags = [flag and x is not None for flag, x in zip(operand_flags(b.node.target), given)]
             dtype = b.dtype
+            if numbers_must_fit:
+                check_factors(b, *given)
             if promotion is Promotion.COMMON:
                 dtype = common_dtype([x for x, flag in zip(given, flags) if flag])
 
@@ -55,6 +59,12 @@ def elementwise(
         return formula
 
     return register
+
+
+def check_factors(b: Builder, *values: Any) -> None:
+    """`check_fits` for numbers that a GPU takes in float32 beside 16-bit floats."""
+    for value in values if b.on_cpu or not b.dtype.is_half else ():
+        b.check_fits(value)
 
 
 def operand(x: View | Number, at: At, dtype: DType, round_numbers: bool = True) -> Expr:

@@ -79,6 +79,7 @@ def embedding_bag(
     if indices.ndim != 1 or is_empty(indices) or is_empty(model):
         return NotImplemented
     require(offsets[:1] == 0, "offsets[0] has to be 0")
+    require(offsets[1:] >= offsets[:-1], "offsets must not decrease")
     bags = model.shape[0]
     bag, skipped = _bag_of_each(indices, offsets, bags)
     if padding_idx >= 0:

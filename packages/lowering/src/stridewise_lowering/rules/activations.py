@@ -24,7 +24,7 @@ def relu(x: Expr) -> Expr:
     return at_least(x, 0)
 
 
-@elementwise(aten.threshold)
+@elementwise(aten.threshold, numbers_must_fit=True)
 def threshold(x: Expr, limit: Expr, value: Expr) -> Expr:
     return where(x <= limit, value, x)
 
@@ -54,7 +54,7 @@ def prelu_backward(b: Builder, grad: View, x: View, slope: View) -> tuple[View, 
     )
 
 
-@elementwise(aten.hardtanh)
+@elementwise(aten.hardtanh, numbers_must_fit=True)
 def hardtanh(x: Expr, low: Expr, high: Expr) -> Expr:
     return at_most(at_least(x, low), high)
 

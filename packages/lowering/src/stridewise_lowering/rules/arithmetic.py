@@ -9,7 +9,7 @@ from stridewise_ir import Const, DType, Expr, Op, View, apply, const, load, wher
 
 from .._torch import aten, prims
 from ..builder import At, Builder, Number, number
-from ..elementwise import elementwise, operand
+from ..elementwise import check_factors, elementwise, operand
 from ..registry import Unsupported, lowers
 from ..tensors import TORCH_DTYPES
 
@@ -24,6 +24,8 @@ def wide_operand(b: Builder, x: View | Number, at: At) -> Expr:
 
 
 def _sum(b: Builder, x: View | Number, y: View | Number, alpha: Number, subtract: bool) -> View:
+    check_factors(b, alpha)
+
     def element(at: At) -> Expr:
         left, right, scale = (operand(z, at, b.dtype) if b.on_cpu else wide_operand(b, z, at) for z in (x, y, alpha))
         if b.dtype is DType.BOOL:
@@ -96,7 +98,7 @@ def lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
     return apply(Op.FMA, where(is_near_start, weight, weight - 1), end - start, where(is_near_start, start, end))
 
 
-@elementwise(aten.addcmul.default, with_builder=True)
+@elementwise(aten.addcmul.default, with_builder=True, numbers_must_fit=True)
 def addcmul(b: Builder, x: Expr, y: Expr, z: Expr, value: Expr) -> Expr:
     if not x.dtype.is_float:
         return x + value * y * z
@@ -105,7 +107,7 @@ def addcmul(b: Builder, x: Expr, y: Expr, z: Expr, value: Expr) -> Expr:
     return apply(Op.FMA, value * y, z, x) if b.on_cpu else apply(Op.FMA, value, y * z, x)
 
 
-@elementwise(aten.addcdiv.default, with_builder=True)
+@elementwise(aten.addcdiv.default, with_builder=True, numbers_must_fit=True)
 def addcdiv(b: Builder, x: Expr, y: Expr, z: Expr, value: Expr) -> Expr:
     return x + value * y / z if b.on_cpu else apply(Op.FMA, value, y / z, x)
 
@@ -128,6 +130,8 @@ def multiply_add(b: Builder, x: View, scale: View | Number, y: View) -> View:
 
 @lowers(aten.pow.Tensor_Scalar)
 def pow_by_number(b: Builder, x: View, exponent: Number) -> View:
+    check_factors(b, exponent)
+
     def element(at: At) -> Expr:
         base = operand(x, at, b.dtype)
         known = exponent if isinstance(exponent, int | float) else math.nan
@@ -197,17 +201,17 @@ def frac(x: Expr) -> Expr:
 # Selection
 
 
-@elementwise(aten.maximum.default, aten.clamp_min.default, aten.clamp_min.Tensor)
+@elementwise(aten.maximum.default, aten.clamp_min.default, aten.clamp_min.Tensor, numbers_must_fit=True)
 def maximum(x: Expr, y: Expr) -> Expr:
     return _bounded(x, y, Op.MAXIMUM)
 
 
-@elementwise(aten.minimum.default, aten.clamp_max.default, aten.clamp_max.Tensor)
+@elementwise(aten.minimum.default, aten.clamp_max.default, aten.clamp_max.Tensor, numbers_must_fit=True)
 def minimum(x: Expr, y: Expr) -> Expr:
     return _bounded(x, y, Op.MINIMUM)
 
 
-@elementwise(aten.clamp.default, aten.clamp.Tensor)
+@elementwise(aten.clamp.default, aten.clamp.Tensor, numbers_must_fit=True)
 def clamp(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)

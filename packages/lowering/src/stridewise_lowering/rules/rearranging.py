@@ -53,6 +53,7 @@ def cat(b: Builder, tensors: list[View], dim: int) -> View:
 
 @lowers(aten.constant_pad_nd.default)
 def constant_pad(b: Builder, x: View, padding: Sequence[Index], value: Number) -> View:
+    b.check_fits(value)
     before = [*[0] * (len(x.shape) - len(padding) // 2), *reversed(padding[::2])]
 
     def element(at: At) -> Expr:
