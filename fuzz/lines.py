@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from .builder import SIZES, Builder, Kind, Unsuitable, Value
+from .builder import MOST_ELEMENTS, SIZES, Builder, Kind, Unsuitable, Value
 from .program import Program
 
 WRITERS = []
@@ -161,6 +161,8 @@ def binary(b):
 @weight(1)
 def outer(b):
     x, y = b.pick(rank=1), b.pick(lambda y: y.rank == 1)
+    if x.tensors[-1].numel() * y.tensors[-1].numel() > MOST_ELEMENTS:  # trying it might exhaust the memory
+        raise Unsuitable
     b.define(f"{x}[..., None] {b.one_of('+', '*')} {y}")
 
 

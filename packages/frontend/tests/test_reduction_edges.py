@@ -119,3 +119,11 @@ def test_a_sum_of_one_element_clears_the_sign_of_zero(check):
 @pytest.mark.parametrize("width", [9, 17, 25])
 def test_a_window_reads_nothing_past_a_row_that_ends_just_after_a_register(check, width):
     check(lambda x: F.avg_pool2d(x, 3, 1, 1), (torch.randn(1, 2, 5, width),))
+
+
+def test_a_running_minimum_of_one_repeated_value(check):
+    check(lambda x: x.cummin(0), (torch.randn(1).expand(130),))
+
+
+def test_a_count_of_differences_keeps_nan(check):
+    check(lambda x: torch.nn.functional.pdist(x, 0.0), (torch.tensor([[float("nan"), 1], [0, 0], [0, 2]]),))

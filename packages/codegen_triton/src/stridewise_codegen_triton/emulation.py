@@ -1,7 +1,7 @@
 """Runs generated Triton on CPU memory, in Triton's interpreter.
 
-That interpreter has no libdevice, assembly or assertions, rounds to bfloat16 wrongly, and folds with a custom
-function one element at a time. NumPy stands in for those while a kernel runs.
+That interpreter has no libdevice, assembly or assertions, rounds to bfloat16 wrongly, broadcasts a comparison of
+floats as floats, and folds with a custom function one element at a time. NumPy stands in for those while a kernel runs.
 """
 
 from collections.abc import Callable
@@ -79,6 +79,7 @@ def _fill_gaps(patches: Any, builder: Any, failed: set[str]) -> None:
     patches.set_attr(builder, "create_fp_ext", partial(_convert, builder.create_fp_ext))
     patches.set_attr(builder, "create_fp_trunc", partial(_convert, builder.create_fp_trunc))
     patches.set_attr(builder, "create_fma", _fma)
+    patches.set_attr(builder, "create_splat", _splat)
     for name, reference in _REFERENCES.items():
         if hasattr(libdevice, name):
             patches.set_attr(libdevice, name, partial(_elementwise, reference))
@@ -101,6 +102,10 @@ def _instruction(assembly: str, constraints: str, operands: list[Any], *_: Any) 
 def _fma(a: Any, b: Any, c: Any) -> Any:
     exact = a.data.astype(np.longdouble) * b.data + c.data
     return interpreter().TensorHandle(exact.astype(c.data.dtype), c.dtype.scalar)
+
+
+def _splat(kind: Any, x: Any) -> Any:
+    return interpreter().TensorHandle(np.full(kind.shape, x.data.flat[0], x.data.dtype), x.dtype.scalar)
 
 
 def _convert(otherwise: Callable[..., Any], x: Any, kind: Any) -> Any:

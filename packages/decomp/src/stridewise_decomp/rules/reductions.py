@@ -71,17 +71,20 @@ def _differences(a: Tensor, b: Tensor) -> Tensor:
     return widen(a).unsqueeze(-2) - widen(b).unsqueeze(-3)
 
 
+def _distance(apart: Tensor, order: float) -> Tensor:
+    """Unlike a norm, the count of order 0 is NaN if a difference is."""
+    return apart.abs().ceil().clamp_max(1).sum(-1) if order == 0 else _norm(apart, order, [-1])
+
+
 @decomposes(aten._cdist_forward.default)
 def distances(a: Tensor, b: Tensor, order: float, compute_mode: int | None) -> Tensor:
     # Eager's choice, which shows in the rounding errors.
     if order == 2 and (compute_mode == 1 or (not compute_mode and (a.shape[-2] > 25 or b.shape[-2] > 25))):
         return euclidean_distances(a, b)
     apart = _differences(a, b)
-    if order == 0:  # unlike a norm, this count is NaN if a difference is
-        return cast(apart.abs().ceil().clamp_max(1).sum(-1), a.dtype)
-    if math.isinf(order):  # and this maximum passes over NaN
+    if math.isinf(order):  # this maximum passes over NaN
         apart = apart.masked_fill(apart.isnan(), 0)
-    return cast(_norm(apart, order, [-1]), a.dtype)
+    return cast(_distance(apart, order), a.dtype)
 
 
 @decomposes(aten._pdist_forward.default)
@@ -93,7 +96,7 @@ def distances_between_rows(x: Tensor, order: float = 2) -> Any:
     starts = rows * (2 * count - 1 - rows) // 2  # where the pairs of each row with the later ones begin
     first = count_up_to(starts, pairs) - 1
     second = positions(first, 0) - starts.index_select(0, first) + first + 1
-    return cast(_norm(widen(x.index_select(0, first)) - x.index_select(0, second), order, [1]), x.dtype)
+    return cast(_distance(widen(x.index_select(0, first)) - x.index_select(0, second), order), x.dtype)
 
 
 @decomposes(aten._cdist_backward.default)

@@ -24,7 +24,7 @@ def wide_operand(b: Builder, x: View | Number, at: At) -> Expr:
 
 
 def _sum(b: Builder, x: View | Number, y: View | Number, alpha: Number, subtract: bool) -> View:
-    check_factors(b, alpha)
+    check_factors(b, -alpha if subtract else alpha)
 
     def element(at: At) -> Expr:
         left, right, scale = (operand(z, at, b.dtype) if b.on_cpu else wide_operand(b, z, at) for z in (x, y, alpha))
