@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from stridewise_decomp import keep_strides_in_place
+from stridewise_decomp import repair_writes
 
 
 def backend(graph, examples):
-    keep_strides_in_place(graph)
+    repair_writes(graph)
     return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
 
 
@@ -16,8 +16,9 @@ def backend(graph, examples):
         lambda y, i: y.masked_fill_(i > 1, 2),
         lambda y, i: y.tril_().cumsum_(1),
         lambda y, i: y.scatter_add_(0, i, i.float()),
+        lambda y, i: torch.ops.aten.masked_fill_(y, i > 1, 2),
     ],
-    ids=["masked_fill", "chain", "scatter_add"],
+    ids=["masked_fill", "chain", "scatter_add", "function"],
 )
 def test_a_transposed_tensor_stays_transposed(write, dynamic):
     def function(x, i):

@@ -108,7 +108,15 @@ def test_a_bad_index_is_refused_though_its_element_is_dropped(check):
     check(lambda x, i: x[i][:2] * 2, (x, torch.tensor([0, 1, 2])), refused=(IndexError, (x, torch.tensor([0, 1, 7]))))
 
 
-@pytest.mark.parametrize("drop", [lambda y: y[:1].expand(9), lambda y: F.pad(y, (-1, 5))], ids=["expand", "pad"])
+DROPS = {
+    "expand": lambda y: y[1:].expand(9, 2),
+    "pad": lambda y: F.pad(y, (-1, 5)),
+    "cat": lambda y: torch.cat([y[1:], y[1:]]),
+    "twice": lambda y: y[1:] + y[1:].flip(0),
+}
+
+
+@pytest.mark.parametrize("drop", DROPS.values(), ids=DROPS)
 def test_a_bad_index_is_refused_though_a_larger_result_drops_its_element(check, drop):
     x = torch.randn(5)
     for bad in tensor([0, 1, 7]), tensor([7, 1, 2]):

@@ -96,3 +96,48 @@ def test_returned_views_of_a_written_input_follow_its_offset(check, dynamic):
 
     calls = [(torch.randn(200)[start : start + rows * 18].view(rows, 18),) for start, rows in ((0, 4), (3, 10))]
     check(function, *calls, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("size", "step"), [(2, 3), (2, 5), (3, 3), (8, 5)])
+def test_a_write_to_windows_spares_what_lies_between_them(check, size, step, dynamic):
+    def write(x):
+        y = x * 2
+        x.unfold(1, size, step)[1:].add_(1)
+        y.unfold(-1, size, step).unbind(0)[0][:] = 7
+        return y
+
+    check(write, *[(torch.randn(4, 12)[:, start : start + 10],) for start in (0, 2)], dynamic=dynamic, native=False)
+
+
+def test_a_write_to_windows_that_no_other_view_gives_is_refused(check):
+    x = torch.ones(10)
+    with pytest.raises(RuntimeError, match="would zero the elements between the windows"):
+        check.compile(lambda x: x.unfold(0, 2, 4).add_(1).sum())(x)
+    assert x.eq(1).all()
+
+
+@pytest.mark.parametrize("method", ["index_fill_", "index_add_"])
+def test_a_transposed_input_keeps_its_layout_through_a_scatter(check, method):
+    def write(x, i):
+        return getattr(x, method)(1, i, 1 if method == "index_fill_" else x.new_ones(5, 2)).sin()
+
+    check(write, (torch.randn(23, 8)[:, :5].t(), torch.tensor([3, 20])))
+
+
+WRITES = {
+    "foreach": lambda w: torch._foreach_add_([w], 1),
+    "functional": lambda w: torch.nn.functional.relu(w, True),
+    "module": torch.nn.Hardtanh(inplace=True),
+    "overload": lambda w: torch.ops.aten.add_.Tensor(w, 1),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_any_spelling_of_a_write_to_windows_is_seen(check, write):
+    def function(x):
+        y = x * 2
+        write(y.unfold(0, 2, 3))
+        return y
+
+    check(function, (torch.randn(9),), native=False)

@@ -25,6 +25,7 @@ __all__ = [
     "is_channels_last",
     "is_known_contiguous",
     "is_mutating",
+    "is_permuted",
     "is_plain_fake",
     "is_view",
     "min_cut",
@@ -94,6 +95,13 @@ def is_known_contiguous(x: Tensor) -> bool:
 def is_plain_fake(value: object) -> TypeGuard[Tensor]:
     """Whether a traced value stands for a strided tensor of no subclass."""
     return type(value) is torch._subclasses.FakeTensor and value.layout is torch.strided and not value.is_nested
+
+
+def is_permuted(x: Tensor) -> bool:
+    """Whether the traced strides are out of row-major order. Asking adds no guard."""
+    steps = [step for n, step in zip(x.shape, x.stride()) if not isinstance(n, int) or n != 1]
+    examples = [step.node.hint or 0 if isinstance(step, torch.SymInt) else step for step in steps]
+    return examples != sorted(examples, reverse=True)
 
 
 def is_channels_last(x: Tensor) -> bool:

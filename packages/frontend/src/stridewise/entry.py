@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from stridewise_decomp import decomposition_table, keep_strides_in_place, lift_query_masks, partition
+from stridewise_decomp import decomposition_table, lift_query_masks, partition, repair_writes
 from stridewise_runtime import release_memory
 
 from . import _torch
@@ -52,7 +52,7 @@ def compile_traced(
     stored = None if observer or is_logging() else StoredGraphs.of(graph, options, targets, expect_kernels)
     if stored is None:
         expect_kernels()
-    keep_strides_in_place(graph)
+    repair_writes(graph)
     lift_query_masks(graph)
     with _torch.autograd_cache(stored) if stored else nullcontext():
         return _torch.aot_autograd(

@@ -117,12 +117,12 @@ def _follows_reduction(source: Variable, elements: int, usage: Usage) -> bool:
 
 def _reached(access: Load) -> int:
     """About how many elements a load reads. One that is masked counts only if it gets to both ends of each side."""
-    if access.mask is not None:
-        assert isinstance(access.source, View)
-        for at, extent in zip(access.source.coordinates(access.indices), access.source.buffer.shape, strict=True):
-            if is_nonnegative(at - 1) or is_nonnegative(extent - 2 - at):
-                return 0
-    return 1 if isinstance(access.address, int) else size(access.address.axes)
+    assert isinstance(access.source, View)
+    sides = zip(access.indices, access.source.shape, strict=True)
+    if access.mask is not None and any(is_nonnegative(at - 1) or is_nonnegative(n - 2 - at) for at, n in sides):
+        return 0
+    positions = 1 if isinstance(access.address, int) else size(access.address.axes)
+    return min(positions, hint(product(access.source.shape)))
 
 
 def _is_cheaper_inline(step: Compute, usage: Usage, traits: Traits) -> bool:
@@ -141,7 +141,7 @@ def _is_cheaper_inline(step: Compute, usage: Usage, traits: Traits) -> bool:
     if len(nodes) * max(sites, default=0) > _LARGEST_BODY * (2 if max(sites, default=0) > 1 else 1):
         return False
     evaluations = [count * size(reader.axes + reader.inner) for count, reader in zip(sites, readers)]
-    if any(isinstance(node, Require) for node in nodes) and sum(map(_reached, chain(*loads))) < elements:
+    if any(isinstance(node, Require) for node in nodes) and max(map(_reached, chain(*loads)), default=0) < elements:
         return False  # eager also checks the elements that nobody reads
     if sum(evaluations) <= elements or not buffer.shape:  # targets hoist a single number out of their loops
         return True
