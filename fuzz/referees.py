@@ -30,7 +30,11 @@ def traced_layouts(graph, examples):
     results = [node.meta["example_value"] for node in graph.graph.output_node().args[0]]
 
     def run(*arguments):
-        sizes = {x.node._expr: n for x, n in zip(placeholders, arguments) if isinstance(x, torch.SymInt)}
+        pairs = list(zip(placeholders, arguments))
+        for traced, given in zip(placeholders, arguments):
+            if isinstance(given, torch.Tensor):
+                pairs += zip((*traced.shape, *traced.stride()), (*given.shape, *given.stride()))
+        sizes = {x.node.expr: n for x, n in pairs if isinstance(x, torch.SymInt)}
 
         def numbers(symbolic):
             return [n if isinstance(n, int) else int(n.node.expr.subs(sizes)) for n in symbolic]

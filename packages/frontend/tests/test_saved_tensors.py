@@ -89,3 +89,13 @@ def test_padded_logits_are_overwritten_by_their_widened_gradient(hooked, caplog)
             )
     backward = [record.args[1] for record in caplog.records if record.name == "stridewise.scheduled"][-1]
     assert any(x.shape == (20, 1001) for step in backward.steps for x in step.defines if x in backward.inputs)
+
+
+def test_a_backward_pass_that_checks_for_errors():
+    def total(x):
+        return torch.linalg.eigvals(x).real.square().sum()
+
+    torch._dynamo.reset()
+    x = torch.randn(3, 3, requires_grad=True)
+    compiled = torch.compile(total, backend="stridewise", fullgraph=True)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled, total)), rtol=1e-4, atol=1e-4)

@@ -66,7 +66,8 @@ def boundary_of(
         actual = {at: example_inputs[at].stride() for at in saved if _is_static(tensors[at])}
         moved = {at: strides for at, strides in actual.items() if strides != tensors[at].stride()}
         alone = [at for at in donated if at in tensors and len(sharing[_torch.storage_key(tensors[at])]) == 1]
-        used = (at for at in tensors if at not in saved and placeholders[at].users)
+        used = [at for at in tensors if at not in saved and placeholders[at].users]
+        used = [at for at in used if "token" not in placeholders[at].name]  # what orders effects arrives as None
         gradients = [at for at in used if not (tensors[at].is_neg() or tensors[at].is_conj())]
         return Boundary(input_strides=moved, unguarded=saved, donated=alone, gradients=gradients, **shared)
     shared["written_later"] = [at for at in _torch.inputs_written_after() if at in tensors]

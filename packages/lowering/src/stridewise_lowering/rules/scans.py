@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stridewise_ir import Expr, Op, Scan, Store, View, axes_for, index_value, load, positions, where
+from stridewise_ir import DType, Expr, Op, Scan, Store, View, axes_for, index_value, load, positions, where
 
 from .._torch import aten
 from ..builder import At, Builder, Element, read, wrap_dim
@@ -25,7 +25,9 @@ def _running(op: Op, operator: Any) -> None:
     @lowers(operator)
     def rule(b: Builder, x: View, dim: int, **_: Any) -> View:
         def body(at: At) -> Expr:
-            return load(x, at).to(b.dtype).to(b.dtype.computed_as)
+            # As eager does. The gradient subtracts large results from each other, and so magnifies their errors.
+            is_wide = op is Op.LOGADDEXP and b.on_cpu and b.dtype is DType.FLOAT32
+            return load(x, at).to(b.dtype).to(DType.FLOAT64 if is_wide else b.dtype.computed_as)
 
         return _scan(b, boolean_form(op, b.dtype), wrap_dim(dim, x), body)
 
