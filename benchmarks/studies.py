@@ -34,7 +34,7 @@ class Study:
 def studies(device: str) -> dict[str, Study]:
     usual = ["eager", "Inductor", "stridewise"]
     gains = [("eager", "stridewise"), ("Inductor", "stridewise")]
-    captured = [] if device == "cpu" else [("Inductor, reduce-overhead", "stridewise, reduce-overhead")]
+    captured = [] if device != "cuda" else [("Inductor, reduce-overhead", "stridewise, reduce-overhead")]
     frozen = "Inductor, freezing", "stridewise, freezing"
     dynamic = "stridewise, dynamic", "stridewise"
     unpadded = "stridewise, no padding", "stridewise"
