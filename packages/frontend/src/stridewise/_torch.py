@@ -81,8 +81,8 @@ def _tangents_may_follow_outputs(graph: GraphModule) -> bool:
 
 
 def _may_overlap_itself(tensor: torch.Tensor) -> bool:
-    """At the sizes that were traced. Reading their hints adds no guard."""
-    dims = [[n if isinstance(n, int) else n.node.hint for n in dim] for dim in zip(tensor.stride(), tensor.shape)]
+    """At the sizes that were traced."""
+    dims: list[Any] = [(example_of(stride), example_of(size)) for stride, size in zip(tensor.stride(), tensor.shape)]
     if any(None in dim for dim in dims):
         return True
     reach = 0

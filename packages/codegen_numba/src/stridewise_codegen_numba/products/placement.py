@@ -12,8 +12,9 @@ from stridewise_ir import Attention, Convolution, DType, Index, Placement, Produ
 _LIBRARY = Placement()
 _NATIVE_FEATURES = {DType.BFLOAT16: ("avx512bf16", "amx-bf16"), DType.FLOAT16: ("avx512fp16", "amx-fp16")}
 _LIBRARY_AT_PEAK = 384
-"""With every size at least this, a library that is tuned for the processor has nothing left to lose."""
+"""With every size at least this, a library that is tuned for the processor runs near its peak."""
 _LONG_STREAM = 1 << 20
+"""The elements of a weight that no core's own cache holds."""
 _NARROWEST_GROUP = 8
 _MOST_SUMMED_TAPS, _LONGEST_SUMMED_DEPTH, _LARGEST_SUMMED = 9, 4, 1024
 """Up to these, a product is too short for tiles, and is better off as a sum that fuses with its neighbours."""
