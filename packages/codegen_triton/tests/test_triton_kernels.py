@@ -81,6 +81,14 @@ def test_softmax(device, shape, dtype):
 
 
 @on_each_device
+@pytest.mark.parametrize("length", [1, 7, 37, 49, 96, 100, 197, 320, 1000, 2561])
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_many_rows_in_equal_pieces(device, length, dtype):
+    rows = max(70001 // length, 1057) if device == "cuda" else 67
+    check(softmax(rows, length, dtype), device, softmax_arguments(rows, length, dtype), offsets=(0, 1), floor=1e-9)
+
+
+@on_each_device
 def test_online_softmax_on_special_values(device):
     arguments = softmax_arguments(6, 20001)
     x = arguments[0].reshape(6, -1)
@@ -104,9 +112,10 @@ def test_one_compile_serves_every_size(device, hint):
 
 @on_each_device
 @pytest.mark.parametrize("dtype", [DType.BOOL, DType.INT8, I64, F32, DType.FLOAT64])
-@pytest.mark.parametrize("layout", ["rows", "long rows", "columns", "short columns"])
+@pytest.mark.parametrize("layout", ["rows", "long rows", "columns", "short columns", "many columns"])
 def test_reductions_and_scans(device, dtype, layout):
-    rows, length = {"rows": (5, 600), "long rows": (1, 17000), "columns": (70, 150), "short columns": (90, 5)}[layout]
+    shapes = {"rows": (5, 600), "long rows": (1, 17000), "columns": (70, 150), "short columns": (90, 5)}
+    rows, length = shapes.get(layout, (70001 if device == "cuda" else 1101, 5))
     i, j = Axis(0, rows), Axis(1, length)
     at = j * rows + i if "columns" in layout else i * length + j
     x = read(0, at, dtype)

@@ -150,6 +150,20 @@ def test_short_functions_on_every_16_bit_float(device, op, dtype):
     check(kernel, device, [every, np.zeros_like(every)], floor=6e-8 if dtype is DType.FLOAT16 else 1e-40)
 
 
+def test_only_a_quotient_of_bfloat16_values_that_is_rounded_at_once_is_quick():
+    i = Axis(0, 8)
+    left, right = (read(n, i, DType.BFLOAT16).to(DType.FLOAT32) for n in range(2))
+
+    def is_exact(value):
+        return "div_rn" in TritonTarget("cpu").source(kernel_of([i], [], [write(2, i, value)]))
+
+    assert not is_exact((left / right).to(DType.BFLOAT16))
+    assert is_exact(left / right)
+    assert is_exact((left / right + 1).to(DType.BFLOAT16))
+    assert is_exact(((left + 1) / right).to(DType.BFLOAT16))
+    assert is_exact((left / right).to(DType.FLOAT16))
+
+
 def test_short_functions_are_not_used_for_float32_results():
     i = Axis(0, 8)
     value = apply(Op.EXP, read(0, i))

@@ -84,7 +84,21 @@ def strides(x):
 def test_every_entry_has_a_sample():
     t = Maker(torch.clone, torch.float32)
     sampled = {operator for family in [*FAMILIES, foreach] for operator, _, _ in family(t)}
-    assert TABLE.keys() - sampled - {aten.roll.default} == GPU_ONLY
+    assert TABLE.keys() - sampled - {aten.roll.default, aten.convolution.default} == GPU_ONLY
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_gpu_adds_the_bias_of_a_convolution_apart(layout, rank, transposed):
+    shapes = (2, 4, *[5] * rank), (4, 4, *[2] * rank), (4,)
+    operands = [layout(torch.randn(shape, device="cuda")) for shape in shapes]
+    args = *operands, [2] * rank, [1] * rank, [1] * rank, transposed, [0] * rank, 1
+    graph = traced(aten.convolution.default, args, {}, "fake")
+    [convolution] = graph.graph.find_nodes(op="call_function", target=aten.convolution.default)
+    assert convolution.args[2] is None
+    assert_like_eager(aten.convolution.default, args, {}, graph(*operands))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -141,3 +141,12 @@ def test_the_gradient_of_a_saturated_gate_rounds_as_in_eager(check):
 
 def test_float16_roots_of_minus_zero_and_minus_infinity(check):
     check(lambda x: (x**0.5, x**-0.5), (repeated([-0.0, -INF, -1.0, 4.0], torch.float16),), exact=True)
+
+
+@pytest.mark.gpu
+def test_every_quotient_of_bfloat16_values_has_eagers_bits():
+    every = torch.arange(1 << 16, device="cuda").short().view(torch.bfloat16)
+    divide = torch.compile(lambda a, b: a / b, backend="stridewise")
+    for some in every[:, None].split(2048):
+        actual, expected = divide(some, every), some / every
+        assert ((actual.view(torch.int16) == expected.view(torch.int16)) | actual.isnan() & expected.isnan()).all()

@@ -49,3 +49,19 @@ def test_a_mask_of_whole_queries_gives_zeros_for_them():
 
     keep = torch.rand(2, 1, 24, 1, device="cuda") > 0.3
     agrees(attend, *(operand("cuda", 2, 3, 24, 32) for _ in range(3)), keep)
+
+
+@pytest.mark.gpu
+def test_the_bias_of_a_convolution_is_added_by_the_next_kernel():
+    shapes = (2, 8, 9, 11), (16, 8, 3, 3), (16,)
+    agrees(lambda x, weight, bias: F.conv2d(x, weight, bias).tanh(), *(operand("cuda", *shape) for shape in shapes))
+
+
+@pytest.mark.gpu
+def test_a_frozen_convolution_keeps_the_shift_of_its_batch_norm():
+    model = torch.nn.Sequential(torch.nn.Conv2d(8, 16, 3), torch.nn.BatchNorm2d(16), torch.nn.ReLU()).cuda().double()
+    x = torch.randn(2, 8, 9, 11, device="cuda", dtype=torch.float64)
+    with torch.no_grad():
+        model(x + 1)
+        compiled = torch.compile(model.eval(), backend="stridewise", options={"freezing": True})
+        torch.testing.assert_close(compiled(x), model(x))

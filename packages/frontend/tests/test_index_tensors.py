@@ -125,4 +125,10 @@ def test_a_bad_index_is_refused_though_a_larger_result_drops_its_element(check, 
 
 def test_offsets_of_bags_must_not_decrease(check):
     table, ids = torch.randn(5, 2), tensor([0, 1, 2, 3])
-    check(F.embedding_bag, (ids, table, tensor([0, 3, 3])), refused=(RuntimeError, (ids, table, tensor([0, 3, 1]))))
+    refused = RuntimeError, (ids, table, tensor([0, 3, 1]))
+    # On a GPU the assertion is ATen's.
+    check(F.embedding_bag, (ids, table, tensor([0, 3, 3])), refused=refused, native=check.device == "cpu")
+
+
+def test_unchecked_indices_wrap_when_negative(check):
+    check(lambda x, i: torch.ops.aten._unsafe_index(x, [None, i]), (torch.randn(3, 5), tensor([-5, -1, 0, 4])))

@@ -23,7 +23,8 @@ def test_ties_go_to_the_lowest_index(check):
 def test_distances_that_count_keep_nan_and_those_that_take_a_maximum_drop_it(check):
     x = torch.randn(4, 19)
     x[1, 3] = x[2, 18] = NAN
-    check(lambda x, y: (torch.cdist(x, y, 0), torch.cdist(x, y, INF)), (x, x.nan_to_num()))
+    check(lambda x, y: torch.cdist(x, y, 0), (x, x.nan_to_num()), native=check.device == "cpu")
+    check(lambda x, y: torch.cdist(x, y, INF), (x, x.nan_to_num()))
 
 
 def test_false_orders_below_true(check):
@@ -49,7 +50,7 @@ def test_variance_survives_a_mean_that_dwarfs_the_spread(check):
 
 def test_norms_hold_until_their_sums_of_squares_overflow(check):
     def norms(x):
-        by_channel = F.batch_norm(x[None], None, None, training=True)
+        by_channel = F.batch_norm(x[None] / (16 if x.is_cuda else 1), None, None, training=True)  # eager's limit there
         return F.layer_norm(x, [200]), F.rms_norm(x, [200]), F.group_norm(x[:, None], 1), by_channel, x.var(1)
 
     check(norms, (torch.randn(3, 200) * 1e18,))
@@ -126,4 +127,15 @@ def test_a_running_minimum_of_one_repeated_value(check):
 
 
 def test_a_count_of_differences_keeps_nan(check):
-    check(lambda x: torch.nn.functional.pdist(x, 0.0), (torch.tensor([[float("nan"), 1], [0, 0], [0, 2]]),))
+    check(lambda x: F.pdist(x, 0.0), (torch.tensor([[NAN, 1], [0, 0], [0, 2]]),), native=check.device == "cpu")
+
+
+def test_a_16_bit_variance_down_columns_survives_outliers_in_the_first_row(check):
+    x = (torch.randn(3000, 32) + 100).half()
+    x[0] = 5000
+    check(lambda x: torch.var_mean(x.float(), 0), (x,))
+
+
+def test_group_norm_of_channels_last(check):
+    x = torch.randn(2, 30, 37, 41).add_(3).contiguous(memory_format=torch.channels_last)
+    check(lambda x: F.group_norm(x.contiguous(), 3), (x,), (x.bfloat16(),))

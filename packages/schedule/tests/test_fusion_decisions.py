@@ -169,10 +169,15 @@ def test_products_with_one_row_fuse_as_sums():
 def test_groups_of_a_few_channels_are_reduced_by_columns():
     t = Tape()
     x = permute(t.input(2, 100, 8, 4), (0, 2, 1, 3))
-    traits = Traits(least_block=64, shortest_run=16)
-    columns, groups, _ = launches(t.check(normalise(t, x, 2, 3), machine=Machine(traits)))
+    normalised = normalise(t, x, 2, 3)
+    traits = Traits(least_block=64, columns_to_fill=64, shortest_run=16)
+    columns, groups, _ = launches(t.check(normalised, machine=Machine(traits)))
     assert [[axis.extent for axis in x.kernel.inner] for x in (columns, groups)] == [[100], [4]]
     assert columns.kernel.outer[-1].extent == 32
+
+    too_few_columns = Traits(least_block=64, columns_to_fill=4096, shortest_stretch=16)
+    columns, groups, _ = launches(t.check(normalised, machine=Machine(too_few_columns)))
+    assert [[axis.extent for axis in x.kernel.inner] for x in (columns, groups)] == [[64], [2, 4]]
 
 
 @pytest.mark.parametrize("size", [3, 20])

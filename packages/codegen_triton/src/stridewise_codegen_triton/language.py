@@ -35,6 +35,22 @@ def logaddexp(a, b):
 
 
 @triton.jit
+def quotient(a, b):
+    """Of numbers that are not negative. Without a sign it takes half the instructions."""
+    return (_unsigned(a) // _unsigned(tl.cast(b, a.dtype))).to(a.dtype)
+
+
+@triton.jit
+def remainder(a, b):
+    return (_unsigned(a) % _unsigned(tl.cast(b, a.dtype))).to(a.dtype)
+
+
+@triton.jit
+def _unsigned(x):
+    return x.to(tl.uint64 if x.dtype == tl.int64 else tl.uint32)
+
+
+@triton.jit
 def floor_div(a, b):
     """For a positive `b`. Triton's own division truncates."""
     sign = tl.where(a < 0, -1, 0)

@@ -22,6 +22,7 @@ from stridewise_ir import (
     hint,
     rewrite_stores,
     roots_of,
+    size_bound,
     smaller,
     stride_along,
     unflatten,
@@ -35,6 +36,8 @@ LONG_PAIRING = 256
 _SECTOR_BYTES = 32
 _ATOMIC_TYPES = (DType.INT32, DType.INT64, DType.UINT32, DType.FLOAT32, DType.FLOAT64)
 _LONG_ROW = 1024
+_INTERLEAVED = 4
+"""An axis of up to this many, such as colours, is too short to transpose in tiles."""
 _UNKNOWN_EXTENT = 256
 
 
@@ -101,6 +104,19 @@ class Nest:
         """How many elements the widest load takes."""
         return _vector(self.streams or self.accesses)
 
+    @property
+    def elements(self) -> int:
+        """How many to choose tiles for."""
+        return typical(volume(self.grid)) * roomy(self.rows.extent) * roomy(self.columns.extent)
+
+    @cached_property
+    def scattered(self) -> list[Access]:
+        """The large streams that make no vectors: gathers, strided accesses, and windows on odd rows."""
+        if self.rows.extent == 1 and len(self.streams) > len({access.pointer for access in self.streams}) + 3:
+            return self.streams
+        reaches = {a: size_bound(a.address, True) for a in self.streams if stride_along(a.address, self.columns) != 1}
+        return [access for access, reach in reaches.items() if reach is None or 8 * hint(reach) >= self.elements]
+
 
 def is_atomic(store: Store) -> bool:
     """Whether the hardware has an instruction for this scatter."""
@@ -166,13 +182,26 @@ def _arrange_pointwise(kernel: Kernel, axes: tuple[Axis, ...], traffic: Counter[
     if len(busiest) == 2:
         rows, columns = sorted(busiest, key=axes.index)
         others = tuple(axis for axis in axes if axis not in busiest)
-        if typical(rows.extent) * typical(columns.extent) >= _LONG_ROW // 4:
+        shorter, longer = sorted(typical(axis.extent) for axis in busiest)
+        if shorter > _INTERLEAVED and shorter * longer >= _LONG_ROW // 4:
             return _arrange(kernel, Form.TRANSPOSED, others, (rows,), (columns,))
     last = tuple(busiest[:1]) or axes[-1:]
-    others = tuple(axis for axis in axes if axis not in last)
-    if others and not _fills_tiles(last[0].extent, _vector(_accesses(kernel.stores))):
-        return _arrange(kernel, Form.POINTWISE, (), (), others + last)
-    return _arrange(kernel, Form.POINTWISE, (), others, last)
+    nest = _along(kernel, (*(axis for axis in axes if axis not in last), *last), may_flatten=False)
+    written = max(kernel.stores, key=lambda store: typical(volume(store.axes)))
+    strides: dict[Axis, Any] = {axis: stride_along(written.address, axis) for axis in axes}
+    if not nest.scattered or any(stride in (None, 0) for stride in strides.values()):
+        return nest
+    # Scattered loads find their neighbours in the cache, and scattered stores do not.
+    return _along(kernel, tuple(sorted(axes, key=lambda axis: -abs(hint(strides[axis])))), may_flatten=True)
+
+
+def _along(kernel: Kernel, axes: tuple[Axis, ...], may_flatten: bool) -> Nest:
+    """A pointwise nest whose columns are the last axis, or all the axes."""
+    length = axes[-1].extent if axes else 1
+    flattens = may_flatten and isinstance(volume(axes[1:]), int) and typical(length) < _LONG_ROW
+    if flattens or not _fills_tiles(length, _vector(_accesses(kernel.stores))):
+        return _arrange(kernel, Form.POINTWISE, (), (), axes)
+    return _arrange(kernel, Form.POINTWISE, (), axes[:-1], axes[-1:])
 
 
 def _fills_tiles(extent: Index, vector: int) -> bool:

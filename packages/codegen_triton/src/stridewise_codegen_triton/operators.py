@@ -63,24 +63,34 @@ def template(node: Apply, short: bool) -> tuple[str, bool]:
         return ("~{}" if source.is_signed or source is DType.BOOL else f"{{}} ^ {source.highest}"), True
     if source is DType.BOOL and op in _BITWISE:
         return f"{{}} {_INFIX[_BITWISE[op]]} {{}}", True
-    if _is_infix(node):
+    if _is_infix(node) or (short and op is Op.DIV):
         return f"{{}} {_INFIX[op]} {{}}", True
     function = _FUNCTIONS.get(op, f"libdevice.{op.label}")
     if op is Op.FMOD and source.is_integer:
         function = "sw.trunc_mod"
     elif source is DType.FLOAT32:
-        function = f"sw.short_{op.label}" if short and op in _SHORT else _ROUNDED_FLOAT32.get(op, function)
+        function = f"sw.short_{op.label}" if short else _ROUNDED_FLOAT32.get(op, function)
     return f"{function}({', '.join(['{}'] * op.arity)})", False
 
 
-def precise_nodes(nodes: list[Node], stores: tuple[Store, ...]) -> set[Node]:
-    """The values that reach memory or a decision without being rounded to 16 bits on the way."""
+def short_nodes(nodes: list[Node], stores: tuple[Store, ...]) -> set[Node]:
+    """The functions and divisions whose last bits are rounded away, so that a shorter formula will do."""
     precise = {root for store in stores for root in store.roots if isinstance(root, Node)}
+    unrounded = set(precise)
     for node in reversed(nodes):
         dtype = node.dtype if isinstance(node, Expr) else DType.INT64
         if not dtype.is_half and (node in precise or dtype is not DType.FLOAT32):
             precise.update(node.children)
-    return precise
+        if dtype is not DType.BFLOAT16:
+            unrounded.update(node.children)
+    applied = [node for node in nodes if isinstance(node, Apply)]
+    # A quotient of two bfloat16 values is never so near to a tie that the quick division rounds another way.
+    quotients = {x for x in applied if x.op is Op.DIV and x not in unrounded and all(map(_is_widened, x.args))}
+    return {*quotients, *(x for x in applied if x.op in _SHORT and x not in precise)}
+
+
+def _is_widened(value: Expr) -> bool:
+    return isinstance(value, Apply) and value.op is Op.CAST and value.args[0].dtype is DType.BFLOAT16
 
 
 def roundings(nodes: list[Node]) -> dict[Node, tuple[str, Expr]]:

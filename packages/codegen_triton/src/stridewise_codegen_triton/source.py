@@ -20,7 +20,8 @@ from triton.language.extra.cuda import libdevice
 from stridewise_codegen_triton import language as sw
 
 """
-_MOST_BATCHED_WORDS = 400
+_MOST_BATCHED_WORDS = 112
+"""Every thread reads much of the table, so a longer one costs more than the launches that it saves."""
 _MOST_BATCHED_RUNS = 64
 _SIGNATURE_TYPES = {"bool": "u8", "bfloat": "bf", "float": "fp", "uint": "u", "int": "i"}
 
@@ -81,13 +82,7 @@ def _begin(values: Values, names: dict[Any, str], runs: int) -> None:
     variant, vector = values.variant, values.nest.vector
     values.line("program = tl.program_id(0)" + ".to(tl.int64)" * (not variant.narrow))
     if runs:
-        fields = ", ".join(["first", *names.values()])
-        values.line(f"{fields} = runs[0]")
-        with (
-            values.block(f"for run in tl.static_range(1, {runs})"),
-            values.block("if program >= runs[run][0].to(program.dtype)"),
-        ):
-            values.line(f"{fields} = runs[run]")
+        _find_run(values, ", ".join(["first", *names.values()]), range(runs))
         values.line("program -= first.to(program.dtype)")
     for number in values.nest.kernel.numbers:
         name = names[number]
@@ -96,6 +91,18 @@ def _begin(values: Values, names: dict[Any, str], runs: int) -> None:
             values.line(f"{name} = {name}.to(tl.int32)")
         if number in variant.multiples:
             values.line(f"{name} = {name} // {vector} * {vector}  # shows Triton that it is a multiple")
+
+
+def _find_run(values: Values, fields: str, runs: range) -> None:
+    """By bisection, in branches: parameters cannot be indexed, and reading them all would overflow their cache."""
+    if len(runs) == 1:
+        values.line(f"{fields} = runs[{runs[0]}]")
+        return
+    middle = len(runs) // 2
+    with values.block(f"if program < runs[{runs[middle]}][0].to(program.dtype)"):
+        _find_run(values, fields, runs[:middle])
+    with values.block("else"):
+        _find_run(values, fields, runs[middle:])
 
 
 def _locate(values: Values) -> str | None:

@@ -108,7 +108,9 @@ class RowWriter:
 
     def write_chunk(self, stores: Sequence[Store], chunk: str | None) -> None:
         """A pointwise tile. `chunk` counts the programs along a row."""
-        self._store(stores, self.chunk(chunk and f"{chunk} * {self.tiling.width}"))
+        piece = self.chunk(chunk and f"{chunk} * {self.tiling.width}")
+        self._load_early(stores, [piece])
+        self._store(stores, piece)
         if self.tiling.peels and chunk:
             with self.values.block(f"if {chunk} == 0"):
                 self._store(stores, self._edges())
@@ -118,8 +120,7 @@ class RowWriter:
     def write_rows(self, stores: Sequence[Store]) -> None:
         nest = self.nest
         passes, once = sweeps(Kernel((nest.rows,), (nest.columns,), tuple(stores), ()))
-        if self.held:
-            self._load_early(stores)
+        self._load_early(stores, self.held)
         online = self._online_sums(passes)
         totals: dict[Reduce, str] = {}
         for sweep in passes:
@@ -146,9 +147,9 @@ class RowWriter:
             else:
                 values.store(store, piece)
 
-    def _load_early(self, stores: Sequence[Store]) -> None:
-        """Start all loads before the first reduction, which nothing can be moved across."""
-        for piece in self.held:
+    def _load_early(self, stores: Sequence[Store], pieces: Sequence[Piece]) -> None:
+        """Start all loads first: the compiler moves none across a reduction, or the branches of a division."""
+        for piece in pieces:
             waiting: set[Node] = set()
             for node in self.values.missing(roots_of(stores), piece):
                 if isinstance(node, Reduce | Scan) or not waiting.isdisjoint(node.children):
@@ -176,7 +177,7 @@ class RowWriter:
         plain = [node for node in sweep.reductions if node not in tops]
         tile = Piece(self.tiling.width, None)
         lanes = {node: self._start("partial", node, tile) for node in plain} if loops else {}
-        parts = {node: [self.fold(lanes[node], node.op, node.dtype)] if loops else [] for node in plain}
+        parts = {node: {tile.width: lanes[node]} if loops else {} for node in plain}
         for number, piece in enumerate(self._each_piece()):
             for scan in scans:
                 self._scan(scan, piece, carries, last=not loops and piece is self.held[-1])
@@ -187,10 +188,13 @@ class RowWriter:
             for node in plain:
                 if loops and number == 0:
                     self._accumulate(lanes[node], node.op, node.body, piece.mask, piece)
+                elif part := parts[node].get(piece.width):  # pieces of one width share the exchange between threads
+                    values.line(f"{part} = {_combined(node.op, part, self._padded(node, piece))}")
                 else:
-                    parts[node].append(self.fold(self._padded(node, piece), node.op, node.dtype))
+                    parts[node][piece.width] = values.name("part", self._padded(node, piece))
             self._store(sweep.stores, piece)
-        for node, (first, *others) in parts.items():
+        for node, by_width in parts.items():
+            first, *others = (self.fold(part, node.op, node.dtype) for part in by_width.values())
             result = values.name(node.op.label, first)
             for other in others:
                 values.line(f"{result} = {_combined(node.op, result, other)}")
@@ -204,7 +208,7 @@ class RowWriter:
 
     def _padded(self, node: Reduce, piece: Piece) -> str:
         """The body of a reduction on a whole piece, with no effect from the lanes past the end."""
-        body = self.values.spread(self.values.text(node.body, piece), node.body.axes, piece)
+        body = self.values.spread(self.values.operand(node.body, piece), node.body.axes, piece)
         if piece.mask is None:
             return body
         return f"tl.where({piece.mask}, {body}, {filled(node.op.identity(node.dtype), node.dtype)})"

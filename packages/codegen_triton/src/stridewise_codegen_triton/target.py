@@ -69,6 +69,7 @@ class TritonTarget:
             launch_bytes=1 << 22,
             row_alignment=16,
             turns_gradients=True,
+            shortest_stretch=128,
         )
 
     @cached_property

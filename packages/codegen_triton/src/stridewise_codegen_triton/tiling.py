@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 from stridewise_ir import (
     Apply,
     Index,
+    Indirect,
     Load,
     Op,
     Reduce,
     Scan,
     ceil_div,
-    hint,
     product,
-    size_bound,
     stride_along,
     value_range,
     volume,
@@ -26,6 +25,8 @@ LONGEST_HELD_ROW = 16384
 _MOST_HELD_VALUES = 49152
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 _SPARE_SHARED_BYTES = 48 << 10
+_MOST_UNROLLED = 1000  # nodes
+_SHORT_ROW, _SHORTEST_PEELED = 392, 96
 _FEWEST_BYTES = 2048
 """Programs that move less are bound by how fast the GPU can start them."""
 
@@ -94,10 +95,14 @@ def _looped_rows(nest: Nest, enough: int, peels: bool) -> Tiling:
     width = _clamp(power_above(typical(nest.columns.extent)), 256, 4096 if _held(nest) < 4 else 2048)
     is_busy = roomy(nest.rows.extent) * typical(volume(nest.grid)) >= 4 * enough
     per_thread = 16
-    if any(nest.columns in store.axes for store in nest.stores):
+    if any(isinstance(node, Scan) for node in nest.nodes):
+        per_thread = 32  # a scan within a thread is cheap
+    elif any(nest.columns in store.axes for store in nest.stores):
         per_thread = 8  # few rows are then under way at once, and a second pass finds them in the cache
     elif is_busy and any(isinstance(node, Apply) and node.op is Op.EXP for node in nest.nodes):
         per_thread = 32  # the warps of an online softmax wait for each other on every turn
+    elif not is_busy and _held(nest) == 1 and typical(nest.columns.extent) >= 8 * width:
+        width *= 2  # few programs must each keep more bytes in flight
     return Tiling(1, (width,), _clamp(width // (WARP * per_thread), 1, 16), loops=True, peels=peels)
 
 
@@ -120,14 +125,10 @@ def _held(nest: Nest) -> int:
     return _clamp(loads + carried, 1, 6)
 
 
-def _elements(nest: Nest) -> int:
-    return typical(volume(nest.grid)) * roomy(nest.rows.extent) * roomy(nest.columns.extent)
-
-
 def _block(nest: Nest, enough: int, most: int) -> int:
     """Elements to a program: fewer than `most` where that is needed to occupy the chip."""
     is_static = isinstance(volume((*nest.grid, nest.rows, nest.columns)), int)  # else later calls may be far larger
-    return _clamp(power_above(_elements(nest) // enough + 1) // 2, 128 if is_static else min(most, 1024), most)
+    return _clamp(power_above(nest.elements // enough + 1) // 2, 128 if is_static else min(most, 1024), most)
 
 
 def _snug(extent: int, most: int) -> int:
@@ -138,23 +139,12 @@ def _snug(extent: int, most: int) -> int:
     return width
 
 
-def _is_scattered(nest: Nest) -> bool:
-    """Whether much of the traffic is gathers, strided loads, or windows on odd rows. None of those make vectors."""
-    if nest.rows.extent == 1 and len(nest.streams) > len({access.pointer for access in nest.streams}) + 3:
-        return True
-    reaches = (size_bound(a.address, True) for a in nest.streams if stride_along(a.address, nest.columns) != 1)
-    return any(reach is None or 8 * hint(reach) >= _elements(nest) for reach in reaches)
-
-
 def _pointwise(nest: Nest, enough: int, ragged: bool) -> Tiling:
     rows, length = power_above(roomy(nest.rows.extent)), nest.columns.extent
     if nest.kernel.batched and length != 1:
-        return Tiling(1, (4096,), 8)  # each program first searches the table of runs
-    if _is_scattered(nest):  # neighbouring threads take neighbouring elements
-        block = _block(nest, enough, 512)
-        width = min(power_above(roomy(length)), block) if rows == 1 else _snug(typical(length), block)
-        rows = min(rows, block // width)
-        return Tiling(rows, (width,), _clamp(rows * width // 64, 1, 8))
+        return Tiling(1, (2048,), 8)  # each program first searches the table of runs
+    if nest.scattered:
+        return _scattered(nest, enough)
     arrays = len(nest.streams if ragged else {access.pointer for access in nest.streams})
     vectors = 2 if arrays <= 3 else 1
     block = _block(nest, enough, 4 * WARP * min(nest.vector, 8) * vectors)
@@ -164,14 +154,28 @@ def _pointwise(nest: Nest, enough: int, ragged: bool) -> Tiling:
         # Values that depend on the column alone are computed once for the rows of a thread.
         shared = any(nest.columns in access.axes for access in nest.accesses if access not in nest.streams)
         width = _snug(typical(length), max(block // vectors, WARP) if shared else block)
+        if shared and arrays == 1 and len(nest.accesses) > 4:  # an outer product, which mostly loads those
+            block = _block(nest, enough, 2 * block)
     rows = min(rows, block // width)
     return Tiling(rows, (width,), _clamp(rows * width // 64, 1, 4), peels=ragged and width >= 128)
+
+
+def _scattered(nest: Nest, enough: int) -> Tiling:
+    """The more neighbouring elements a thread takes, the more lines of the cache each scattered load needs."""
+    loads = len(nest.scattered)
+    widest = max(access.pointer.dtype.itemsize for access in nest.streams)
+    per_thread = 2 if loads > 4 else 4 if loads > 2 or widest > 4 else 8
+    block = _block(nest, enough, 512 if per_thread < 8 else 1024)
+    rows, length = power_above(roomy(nest.rows.extent)), nest.columns.extent
+    width = min(power_above(roomy(length)), block) if rows == 1 else _snug(typical(length), block)
+    rows = min(rows, block // width)
+    return Tiling(rows, (width,), _clamp(rows * width // 64, 1, 8 if per_thread == 2 else 4))
 
 
 def _transposed(nest: Nest, enough: int) -> Tiling:
     has_vectors = all(typical(axis.extent) % nest.vector == 0 for axis in (nest.rows, nest.columns))
     per_thread = 16 if has_vectors else 8
-    block = max(_block(nest, enough, 8 * WARP * per_thread), 1024)
+    block = max(_block(nest, enough, 4096), 1024) if has_vectors else 1024
     rows, width = (power_above(roomy(axis.extent)) for axis in (nest.rows, nest.columns))
     rows = min(rows, max(block // width, 64 if block > 2048 else 32))
     width = min(width, block // rows)
@@ -190,6 +194,8 @@ def _columns(nest: Nest, enough: int, length: int | None) -> Tiling:
     if depth <= 32 and all(stride_along(access.address, nest.columns) == 1 for access in nest.streams):
         rows = min(rows, 2 * tile // depth)  # what is read is contiguous along the row, so the tile spans it
         tile = rows * depth
+    elif count >= 256 * enough and (depth <= 32 or _gathers(nest)):
+        return _thread_to_a_row(nest)
     elif depth >= 128 and typical(volume(nest.grid)) * count < enough * rows // 4:
         rows, tile = min(rows, 8), 2048  # so few programs must not loop for long
     width = min(depth, max(tile // rows, 1))
@@ -199,11 +205,25 @@ def _columns(nest: Nest, enough: int, length: int | None) -> Tiling:
     elif width < 16:
         warps = 4
     elif typical(nest.rows.extent) % nest.vector and rows > 8:
-        rows, warps = min(rows, 32) if loops else rows, 16
+        rows, warps = min(rows, 32) if loops else rows, 8 if loops else 16
+        width = min(depth, 64) if loops else width
     else:
         is_read_only = not any(nest.columns in store.axes for store in nest.stores)
-        warps = 4 if loops and is_read_only and len(nest.streams) > 1 else 8
+        sums = sum(isinstance(node, Reduce) for node in nest.nodes)
+        warps = 4 if loops and is_read_only and max(len(nest.streams), sums) > 1 else 8
     return Tiling(rows, (width,), _clamp(rows * width // (64 if warps == 16 else 128), 1, warps), loops=loops)
+
+
+def _gathers(nest: Nest) -> bool:
+    return any(isinstance(node, Indirect) and nest.columns in node.axes for node in nest.nodes)
+
+
+def _thread_to_a_row(nest: Nest) -> Tiling:
+    """The rows alone fill the chip, so threads need exchange nothing."""
+    length = nest.columns.extent
+    if isinstance(length, int) and 0 < length <= 32 and length * len(nest.nodes) <= _MOST_UNROLLED:
+        return Tiling(512, (1,) * length, 4)
+    return Tiling(512 if _gathers(nest) else 256, (1,), 4, loops=True)
 
 
 def _all_pairs(nest: Nest, enough: int) -> Tiling:
@@ -219,15 +239,33 @@ def _held_rows(nest: Nest, enough: int, length: int, peels: bool) -> Tiling:
         per_thread = 64  # each reduction makes all warps wait
     if nest.form is Form.ROWS and count * typical(volume(nest.grid)) < 2 * enough:
         per_thread = 8  # few rows: what counts is how soon one is done
+    warps = _clamp(power_above(length // (WARP * per_thread)), 1, 32)
+    aligned = length - length % nest.vector if peels else length
+    widths = pieces(aligned, 2 * WARP * warps)
+    if nest.form is Form.ROWS and count >= 4 * enough and not any(isinstance(node, Scan) for node in nest.nodes):
+        if peels and length < _SHORTEST_PEELED:
+            return _equal_pieces(nest, enough, length, 1, False)
+        has_idle_lanes = warps == 1 and not peels and sum(widths) > length
+        if 0 < length < _SHORT_ROW or has_idle_lanes or (warps > 1 and len(widths) > 1):
+            return _equal_pieces(nest, enough, aligned, min(nest.vector, 8), peels)
     if length <= 256:
         width = power_above(length)
         block, warps = (1024, 2) if nest.form is Form.ROWS else (2048, 4)
         rows = min(power_above(count), max(_block(nest, enough, block) // width, 1))
         return Tiling(rows, (width,), _clamp(rows * width // 256, 1, warps))
-    warps = _clamp(power_above(length // (WARP * per_thread)), 1, 32)
-    aligned = length - length % nest.vector if peels else length
     rows = 2 if nest.form is Form.ROWS and length * _bytes(nest) <= _FEWEST_BYTES and count >= 16 * enough else 1
-    return Tiling(rows, pieces(aligned, 2 * WARP * warps), warps, peels=peels)
+    return Tiling(rows, widths, warps, peels=peels)
+
+
+def _equal_pieces(nest: Nest, enough: int, length: int, vector: int, peels: bool) -> Tiling:
+    """Up to five, each thread with `vector` elements of each. Few threads then share a row, and they meet once."""
+    width = max(power_above(-(-length // 5)), min(4 * vector, power_above(length)))
+    count, across = max(-(-length // width), 1), max(width // vector, 1)
+    warps = max(across // WARP, 2 if vector > 1 else 4)
+    turns = power_above(-(-(16 if vector > 1 else 8) // (count * width // across)))
+    rows = min(turns * WARP * warps // across, max(_block(nest, enough, 1 << 14) // (count * width), 1))
+    rows = 1 << rows.bit_length() - 1
+    return Tiling(rows, (width,) * count, _clamp(rows * across // WARP, 1, min(warps, 32)), peels=peels)
 
 
 def pieces(length: int, least: int) -> tuple[int, ...]:

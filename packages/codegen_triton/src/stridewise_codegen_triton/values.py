@@ -40,7 +40,7 @@ from stridewise_ir import (
 )
 
 from .nest import Nest, is_atomic
-from .operators import filled, literal, precise_nodes, roundings, takes_literal, template
+from .operators import filled, literal, roundings, short_nodes, takes_literal, template
 from .variants import Variant, is_multiple
 
 _LONGEST_INLINE = 48
@@ -75,7 +75,7 @@ class Values:
         self._texts: dict[tuple[Node, Piece | None], str] = {}
         self._loose: set[str] = set()
         self._uses = Counter([*(c for node in nest.nodes for c in node.children), *roots_of(nest.stores)])
-        self._precise = precise_nodes(nest.nodes, nest.stores)
+        self._short = short_nodes(nest.nodes, nest.stores)
         self._roundings = roundings(nest.nodes)
 
     def line(self, text: str) -> None:
@@ -176,7 +176,7 @@ class Values:
                 form, exact = self._roundings[node]
                 text, loose = form.format(self.operand(exact, piece)), False
             case Apply():
-                form, loose = template(node, node not in self._precise)
+                form, loose = template(node, node in self._short)
                 spell = self.operand if loose or form.startswith("{") else self.text
                 operands = [self._literal(node, x) or spell(x, piece) for x in node.args]
                 text = form.format(*operands)
@@ -215,7 +215,8 @@ class Values:
             return f"{function}({self.typed(node.left, piece)}, {self.typed(node.right, piece)})"
         left, right = self.operand(node.left, piece), self.operand(node.right, piece)
         if is_nonnegative(node.left):
-            return f"{left} {'%' if isinstance(node, Mod) else '//'} {right}"
+            function = "sw.remainder" if isinstance(node, Mod) else "sw.quotient"
+            return f"{function}({self.typed(node.left, piece)}, {self.text(node.right, piece)})"
         quotient = f"sw.floor_div({self.typed(node.left, piece)}, {self.typed(node.right, piece)})"
         return f"{left} - {right} * {quotient}" if isinstance(node, Mod) else quotient
 

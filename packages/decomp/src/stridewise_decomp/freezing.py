@@ -121,6 +121,8 @@ def _fold(graph: Graph, convolution: Node, steps: list[Node]) -> None:
                 factor = call(aten.view.default, operand, channels) if is_tensor else operand
                 weight = call(step.target, weight, factor)
     weight, bias = (call(aten._to_copy.default, node, dtype=result.dtype) for node in (weight, bias))
-    convolution.args = (x, weight, bias, *settings)
+    convolution.args = (x, weight, None if result.is_cuda else bias, *settings)
     steps[-1].prepend(convolution)
+    if result.is_cuda:  # where the library would add it in a pass of its own
+        convolution = call(aten.add.Tensor, convolution, call(aten.view.default, bias, [-1] + [1] * (result.ndim - 2)))
     steps[-1].replace_all_uses_with(convolution)

@@ -47,6 +47,8 @@ class Traits:
     """Buffers of more bytes stay out of the arena, so that they can be freed early."""
     carries_in_memory: bool = False
     """Partial results that are carried across rows need no registers, so the rows may be of dynamic length."""
+    shortest_stretch: int = 0
+    """A reduction that would read fewer neighbours at a time than this, or `shortest_run`, goes by columns first."""
 
 
 @dataclass(frozen=True)

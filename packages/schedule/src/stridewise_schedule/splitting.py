@@ -10,6 +10,7 @@ from stridewise_ir import (
     DType,
     Expr,
     Index,
+    Indirect,
     Node,
     Op,
     Reduce,
@@ -39,9 +40,10 @@ from .cost import size
 from .loops import arrange, fresh_number, typical_stride
 from .merging import runs_down_columns
 from .nests import Nest, flat, put
-from .statistics import moments, spread_of
+from .statistics import moments, quick_moments, spread_of
 
 _FEWEST_ROWS_IN_BLOCK = 32  # so that partial results are few beside the data
+_GATHER_WEIGHT = 8  # each element costs a line of the cache
 
 
 def can_split(nest: Nest) -> bool:
@@ -56,27 +58,31 @@ def can_split(nest: Nest) -> bool:
     return not any(isinstance(node, Reduce) for node in walk(along))
 
 
-def _has_short_runs(nest: Nest, traits: Traits) -> bool:
-    """As in a group norm with channels last: the last outer and the last inner axis are one in memory."""
-    if len(nest.inner) < 2 or not nest.outer or size(nest.axes) < traits.least_block:
-        return False
-    run, strides = (
-        nest.inner[-1],
-        (typical_stride(x.address, nest.outer[-1]) for x in nest.loads if x.axes >= {*nest.inner}),
-    )
-    return 1 < size([run]) < min(traits.shortest_run, size(nest.inner[:-1])) and set(strides) == {size([run])}
+def _short_run(nest: Nest, traits: Traits) -> Axis | None:
+    """A short inner axis that an outer one continues in memory, as in a group norm with channels last."""
+    if len(nest.inner) < 2 or size(nest.axes) < traits.least_block:
+        return None
+    streams = [x.address for x in nest.loads if x.axes >= {*nest.inner}]
+    for run in nest.inner:
+        length, others = size([run]), size(axis for axis in nest.inner if axis is not run)
+        is_short = 1 < length < min(max(traits.shortest_run, traits.shortest_stretch), others)
+        steps = [{(typical_stride(at, run), typical_stride(at, axis)) for at in streams} for axis in nest.outer]
+        if is_short and {(1, length)} in steps:
+            return run
+    return None
 
 
 def blocks_wanted(nest: Nest, traits: Traits) -> int:
     """Into how many blocks each row is best cut."""
     rows, length = size(nest.outer), size(nest.inner)
-    if _has_short_runs(nest, traits):
-        return size(nest.inner[-1:])
+    if (run := _short_run(nest, traits)) is not None:
+        return size([run])
     if runs_down_columns(nest):
         most = min(rows * length // traits.least_block, length // _FEWEST_ROWS_IN_BLOCK)
         wanted = min(traits.columns_to_fill // rows, most)
     else:
-        wanted = min(traits.rows_to_fill // rows, length // traits.least_block)
+        gathers = any(isinstance(node, Indirect) and not node.axes.isdisjoint(nest.inner) for node in nest.nodes)
+        wanted = min(traits.rows_to_fill // rows, length * (_GATHER_WEIGHT if gathers else 1) // traits.least_block)
     return wanted if wanted >= (4 if nest.scans else 2) else 1  # a scan in blocks reads its input twice
 
 
@@ -85,10 +91,11 @@ def split(nest: Nest, traits: Traits) -> Iterator[Nest]:
     if nest.has_columns:
         first, second = _carry_columns(nest, traits)
         yield from (_expand_spreads(first), arrange(second))
-    elif can_split(nest) and _has_short_runs(nest, traits):
-        by_column = nest.on_axes([*nest.outer, nest.inner[-1]], nest.inner[:-1], {})
-        first, second = _split_reductions(_Blocks(nest, by_column, nest.inner[-1:]))
-        yield from (arrange(first), second)
+    elif can_split(nest) and (run := _short_run(nest, traits)) is not None:
+        by_column = nest.on_axes([*nest.outer, run], [axis for axis in nest.inner if axis is not run], {})
+        parts = _Blocks.of(by_column, blocks_wanted(by_column, traits), traits)
+        first, second = _split_reductions(_Blocks(nest, parts.cut, (*parts.blocks, run)))
+        yield from (arrange(first) if first.limit is None else first, second)
     elif can_split(nest) and (blocks := blocks_wanted(nest, traits)) > 1:
         if any(fold.op is Op.SPREAD for fold in nest.folds) and not runs_down_columns(nest):
             blocks = max(blocks, -(-size(nest.inner) // traits.longest_cached_row))  # its second sweep is then free
@@ -173,9 +180,8 @@ def _split_reductions(parts: _Blocks) -> Iterator[Nest]:
             return Reduce(fold.op, blocks, kept(fold))
         # Blocks are combined in float64, around the mean of the first.
         count = parts.count.to(DType.FLOAT64)
-        centre, distances, squares = (
-            x.to(DType.FLOAT64) for x in moments(fold.body, fold.over, parts.count.to(fold.dtype))
-        )
+        found = (quick_moments if runs_down_columns(cut) else moments)(fold.body, fold.over, parts.count.to(fold.dtype))
+        centre, distances, squares = (x.to(DType.FLOAT64) for x in found)
         means, address = keep(centre + distances / count)
         origin = load(flat(means), [substitute(address, dict.fromkeys(blocks, 0))], nonnegative(volume(blocks) - 1))
         distance = load(flat(means), [address]) - origin

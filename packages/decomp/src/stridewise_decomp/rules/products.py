@@ -1,4 +1,4 @@
-"""Products of vectors and matrices, as `mm`, `bmm` and `addmm`, or as sums where memory is the bound."""
+"""Products, as `mm`, `bmm`, `addmm` and plain convolutions, or as sums where memory is the bound."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -66,6 +66,14 @@ def addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1
 def addmm_activation(x: Tensor, a: Tensor, b: Tensor, *, use_gelu: bool = False, **factors: Any) -> Tensor:
     result = torch.addmm(x, a, b, **factors)
     return F.gelu(result, approximate="tanh" if x.is_cuda else "none") if use_gelu else result.relu()
+
+
+@decomposes(aten.convolution.default)
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    """On a GPU, eager adds the bias in a pass of its own. Taken out, it fuses with what follows."""
+    if bias is None or not x.is_cuda or bias.dtype != x.dtype:
+        return NotImplemented
+    return aten.convolution.default(x, weight, None, *settings) + bias.view(-1, *[1] * (weight.ndim - 2))
 
 
 @decomposes(aten._trilinear.default)

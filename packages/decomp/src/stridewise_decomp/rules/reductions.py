@@ -76,8 +76,15 @@ def _distance(apart: Tensor, order: float) -> Tensor:
     return apart.abs().ceil().clamp_max(1).sum(-1) if order == 0 else _norm(apart, order, [-1])
 
 
+def _counts_on_gpu(x: Tensor, order: float) -> bool:
+    """What that count makes of NaN differs from a CPU's in some versions of torch, so it is left to ATen."""
+    return order == 0 and x.is_cuda
+
+
 @decomposes(aten._cdist_forward.default)
-def distances(a: Tensor, b: Tensor, order: float, compute_mode: int | None) -> Tensor:
+def distances(a: Tensor, b: Tensor, order: float, compute_mode: int | None) -> Any:
+    if _counts_on_gpu(a, order):
+        return NotImplemented
     # Eager's choice, which shows in the rounding errors.
     if order == 2 and (compute_mode == 1 or (not compute_mode and (a.shape[-2] > 25 or b.shape[-2] > 25))):
         return euclidean_distances(a, b)
@@ -89,7 +96,7 @@ def distances(a: Tensor, b: Tensor, order: float, compute_mode: int | None) -> T
 
 @decomposes(aten._pdist_forward.default)
 def distances_between_rows(x: Tensor, order: float = 2) -> Any:
-    if is_empty(x):
+    if is_empty(x) or _counts_on_gpu(x, order):
         return NotImplemented
     count = x.shape[0]
     pairs, rows = count * (count - 1) // 2, positions(x[:, 0], 0)

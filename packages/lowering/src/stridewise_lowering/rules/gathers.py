@@ -10,7 +10,9 @@ from stridewise_ir import (
     Expr,
     Fault,
     Index,
+    Op,
     View,
+    apply,
     index_value,
     load,
     product,
@@ -43,6 +45,18 @@ class Checks:
     def passed(self, value: Expr) -> Expr:
         """The check rides on the value, since simplifying an address may drop the index from it."""
         return require(value, self.valid, Fault.INDEX)
+
+
+class _Clamps(Checks):
+    """For indices that torch promises to be good. They are only kept in range, in 32 bits where that is enough."""
+
+    def position(self, index: Expr, size: Index, wraps: bool = False) -> Index:
+        if not isinstance(size, int) or not 0 < size < 1 << 31:
+            return super().position(index, size, wraps)
+        index = index.to(DType.INT64).to(DType.UINT32)
+        if wraps:  # a negative one has become huge
+            index = apply(Op.MINIMUM, index, index + size)
+        return apply(Op.MINIMUM, index, size - 1).to(DType.INT64).as_index(size)
 
 
 class Subscript:
@@ -87,7 +101,7 @@ def index(b: Builder, x: View, indices: Sequence[View | None]) -> View:
     is_checked = b.node.target is aten.index.Tensor
 
     def element(at: At) -> Expr:
-        checks = Checks()
+        checks = Checks() if is_checked else _Clamps()
         value = load(x, subscript.locate(checks, *subscript.split(at)))
         return checks.passed(value) if is_checked else value
 
