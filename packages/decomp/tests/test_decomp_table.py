@@ -19,6 +19,8 @@ GPU_ONLY = {
     aten.miopen_batch_norm_backward.default,
     aten._fused_rms_norm_backward.default,
 }
+# These stay whole on a CPU.
+ON_A_GPU = {aten.convolution.default, aten.convolution_backward.default}
 # These only get a base without zero strides.
 RESTRIDED = {aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default}
 # The other results of these are private to their backward pass.
@@ -84,7 +86,7 @@ def strides(x):
 def test_every_entry_has_a_sample():
     t = Maker(torch.clone, torch.float32)
     sampled = {operator for family in [*FAMILIES, foreach] for operator, _, _ in family(t)}
-    assert TABLE.keys() - sampled - {aten.roll.default, aten.convolution.default} == GPU_ONLY
+    assert TABLE.keys() - sampled - {aten.roll.default} == GPU_ONLY | ON_A_GPU
 
 
 @pytest.mark.gpu
@@ -99,6 +101,12 @@ def test_a_gpu_adds_the_bias_of_a_convolution_apart(layout, rank, transposed):
     [convolution] = graph.graph.find_nodes(op="call_function", target=aten.convolution.default)
     assert convolution.args[2] is None
     assert_like_eager(aten.convolution.default, args, {}, graph(*operands))
+
+    operands = layout(torch.randn_like(graph(*operands))), *operands[:2]
+    for wanted in [True, True, True], [False, True, True], [False, False, True]:
+        backward = *operands, [4], *args[3:], wanted
+        *_, bias = traced(aten.convolution_backward.default, backward, {}, "fake")(*operands)
+        torch.testing.assert_close(bias, aten.convolution_backward(*backward)[2])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -130,12 +130,12 @@ def test_a_count_of_differences_keeps_nan(check):
     check(lambda x: F.pdist(x, 0.0), (torch.tensor([[NAN, 1], [0, 0], [0, 2]]),), native=check.device == "cpu")
 
 
-def test_a_16_bit_variance_down_columns_survives_outliers_in_the_first_row(check):
-    x = (torch.randn(3000, 32) + 100).half()
+def test_a_variance_down_columns_survives_outliers_in_the_first_row(check):
+    x = torch.randn(3001, 32) + 100
     x[0] = 5000
-    check(lambda x: torch.var_mean(x.float(), 0), (x,))
+    check(lambda x: torch.var_mean(x.float(), 0), (x,), (x.half(),))
 
 
 def test_group_norm_of_channels_last(check):
-    x = torch.randn(2, 30, 37, 41).add_(3).contiguous(memory_format=torch.channels_last)
-    check(lambda x: F.group_norm(x.contiguous(), 3), (x,), (x.bfloat16(),))
+    x = torch.randn(2, 30, 37, 41).contiguous(memory_format=torch.channels_last)
+    check(lambda x: F.group_norm(x.contiguous(), 3), (x + 3,), (x.bfloat16(),))

@@ -11,6 +11,7 @@ SHAPES = [(12, 40), (70, 10), (4, 6, 20), (2, 3, 4, 5), (11, 11), (130,), (N, 40
 TRAITS = [
     Traits(),
     Traits(rows_to_fill=64, columns_to_fill=256, least_block=4, carried_blocks=3, even_blocks=True, shortest_run=8),
+    Traits(rows_to_fill=8, columns_to_fill=512, least_block=4, shortest_stretch=8, samples_centres=True),
     Traits(
         rows_to_fill=64,
         columns_to_fill=256,

@@ -110,12 +110,17 @@ class Nest:
         return typical(volume(self.grid)) * roomy(self.rows.extent) * roomy(self.columns.extent)
 
     @cached_property
+    def large_streams(self) -> list[Access]:
+        """Those that are not small tables, which stay in the cache."""
+        reaches = {access: size_bound(access.address, True) for access in self.streams}
+        return [access for access, reach in reaches.items() if reach is None or 8 * hint(reach) >= self.elements]
+
+    @cached_property
     def scattered(self) -> list[Access]:
         """The large streams that make no vectors: gathers, strided accesses, and windows on odd rows."""
         if self.rows.extent == 1 and len(self.streams) > len({access.pointer for access in self.streams}) + 3:
             return self.streams
-        reaches = {a: size_bound(a.address, True) for a in self.streams if stride_along(a.address, self.columns) != 1}
-        return [access for access, reach in reaches.items() if reach is None or 8 * hint(reach) >= self.elements]
+        return [access for access in self.large_streams if stride_along(access.address, self.columns) != 1]
 
 
 def is_atomic(store: Store) -> bool:
@@ -186,13 +191,16 @@ def _arrange_pointwise(kernel: Kernel, axes: tuple[Axis, ...], traffic: Counter[
         if shorter > _INTERLEAVED and shorter * longer >= _LONG_ROW // 4:
             return _arrange(kernel, Form.TRANSPOSED, others, (rows,), (columns,))
     last = tuple(busiest[:1]) or axes[-1:]
-    nest = _along(kernel, (*(axis for axis in axes if axis not in last), *last), may_flatten=False)
+    order = (*(axis for axis in axes if axis not in last), *last)
+    nest = _along(kernel, order, may_flatten=False)
+    if not nest.scattered:
+        return nest
+    # Scattered loads find their neighbours in the cache and scattered stores do not, so the stores set the order.
     written = max(kernel.stores, key=lambda store: typical(volume(store.axes)))
     strides: dict[Axis, Any] = {axis: stride_along(written.address, axis) for axis in axes}
-    if not nest.scattered or any(stride in (None, 0) for stride in strides.values()):
-        return nest
-    # Scattered loads find their neighbours in the cache, and scattered stores do not.
-    return _along(kernel, tuple(sorted(axes, key=lambda axis: -abs(hint(strides[axis])))), may_flatten=True)
+    if not any(stride in (None, 0) for stride in strides.values()):
+        order = tuple(sorted(axes, key=lambda axis: -abs(hint(strides[axis]))))
+    return _along(kernel, order, may_flatten=True)
 
 
 def _along(kernel: Kernel, axes: tuple[Axis, ...], may_flatten: bool) -> Nest:
@@ -208,7 +216,7 @@ def _fills_tiles(extent: Index, vector: int) -> bool:
     """Whether rows of this length are better as an axis of the tile than flattened with the others."""
     if not isinstance(extent, int):
         return typical(extent) >= 16  # flattening would divide each position by a run-time number
-    return extent >= _LONG_ROW or extent % 32 == 0 or extent in (8, 16) or (extent > 200 and extent % vector == 0)
+    return extent >= _LONG_ROW or extent % 64 == 0 or extent in (8, 16, 32) or (extent > 200 and extent % vector == 0)
 
 
 def _arrange(

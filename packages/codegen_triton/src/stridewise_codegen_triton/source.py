@@ -21,8 +21,7 @@ from stridewise_codegen_triton import language as sw
 
 """
 _MOST_BATCHED_WORDS = 112
-"""Every thread reads much of the table, so a longer one costs more than the launches that it saves."""
-_MOST_BATCHED_RUNS = 64
+"""Every thread reads the whole table, so a longer one costs more than the launches that it saves."""
 _SIGNATURE_TYPES = {"bool": "u8", "bfloat": "bf", "float": "fp", "uint": "u", "int": "i"}
 
 
@@ -51,7 +50,7 @@ def write_source(nest: Nest, variant: Variant, faults: Fault) -> Source:
     kernel = nest.kernel
     names = parameter_names(kernel)
     values = Values(nest, variant, faults)
-    runs = min(max(_MOST_BATCHED_WORDS // (len(names) + 1), 1), _MOST_BATCHED_RUNS) if kernel.batched else 0
+    runs = max(_MOST_BATCHED_WORDS // (len(names) + 1), 1) if kernel.batched else 0
     _begin(values, names, runs)
     chunk = _locate(values)
     writer = RowWriter(values)
@@ -82,7 +81,13 @@ def _begin(values: Values, names: dict[Any, str], runs: int) -> None:
     variant, vector = values.variant, values.nest.vector
     values.line("program = tl.program_id(0)" + ".to(tl.int64)" * (not variant.narrow))
     if runs:
-        _find_run(values, ", ".join(["first", *names.values()]), range(runs))
+        fields = ", ".join(["first", *names.values()])
+        values.line(f"{fields} = runs[0]")
+        with (
+            values.block(f"for run in tl.static_range(1, {runs})"),
+            values.block("if program >= runs[run][0].to(program.dtype)"),
+        ):
+            values.line(f"{fields} = runs[run]")
         values.line("program -= first.to(program.dtype)")
     for number in values.nest.kernel.numbers:
         name = names[number]
@@ -91,18 +96,6 @@ def _begin(values: Values, names: dict[Any, str], runs: int) -> None:
             values.line(f"{name} = {name}.to(tl.int32)")
         if number in variant.multiples:
             values.line(f"{name} = {name} // {vector} * {vector}  # shows Triton that it is a multiple")
-
-
-def _find_run(values: Values, fields: str, runs: range) -> None:
-    """By bisection, in branches: parameters cannot be indexed, and reading them all would overflow their cache."""
-    if len(runs) == 1:
-        values.line(f"{fields} = runs[{runs[0]}]")
-        return
-    middle = len(runs) // 2
-    with values.block(f"if program < runs[{runs[middle]}][0].to(program.dtype)"):
-        _find_run(values, fields, runs[:middle])
-    with values.block("else"):
-        _find_run(values, fields, runs[middle:])
 
 
 def _locate(values: Values) -> str | None:

@@ -70,6 +70,7 @@ class TritonTarget:
             row_alignment=16,
             turns_gradients=True,
             shortest_stretch=128,
+            samples_centres=True,
         )
 
     @cached_property

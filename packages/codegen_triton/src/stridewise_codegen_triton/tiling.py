@@ -26,7 +26,7 @@ _MOST_HELD_VALUES = 49152
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 _SPARE_SHARED_BYTES = 48 << 10
 _MOST_UNROLLED = 1000  # nodes
-_SHORT_ROW, _SHORTEST_PEELED = 392, 96
+_SHORT_ROW, _SHORTEST_PEELED = 384, 96
 _FEWEST_BYTES = 2048
 """Programs that move less are bound by how fast the GPU can start them."""
 
@@ -101,7 +101,7 @@ def _looped_rows(nest: Nest, enough: int, peels: bool) -> Tiling:
         per_thread = 8  # few rows are then under way at once, and a second pass finds them in the cache
     elif is_busy and any(isinstance(node, Apply) and node.op is Op.EXP for node in nest.nodes):
         per_thread = 32  # the warps of an online softmax wait for each other on every turn
-    elif not is_busy and _held(nest) == 1 and typical(nest.columns.extent) >= 8 * width:
+    elif not is_busy and len(nest.streams) == 1 and typical(nest.columns.extent) >= 8 * width:
         width *= 2  # few programs must each keep more bytes in flight
     return Tiling(1, (width,), _clamp(width // (WARP * per_thread), 1, 16), loops=True, peels=peels)
 
@@ -142,7 +142,7 @@ def _snug(extent: int, most: int) -> int:
 def _pointwise(nest: Nest, enough: int, ragged: bool) -> Tiling:
     rows, length = power_above(roomy(nest.rows.extent)), nest.columns.extent
     if nest.kernel.batched and length != 1:
-        return Tiling(1, (2048,), 8)  # each program first searches the table of runs
+        return Tiling(1, (1024,), 4)  # each program first searches the table of runs
     if nest.scattered:
         return _scattered(nest, enough)
     arrays = len(nest.streams if ragged else {access.pointer for access in nest.streams})
@@ -163,19 +163,20 @@ def _pointwise(nest: Nest, enough: int, ragged: bool) -> Tiling:
 def _scattered(nest: Nest, enough: int) -> Tiling:
     """The more neighbouring elements a thread takes, the more lines of the cache each scattered load needs."""
     loads = len(nest.scattered)
-    widest = max(access.pointer.dtype.itemsize for access in nest.streams)
-    per_thread = 2 if loads > 4 else 4 if loads > 2 or widest > 4 else 8
-    block = _block(nest, enough, 512 if per_thread < 8 else 1024)
+    widest = max((access.pointer.dtype.itemsize for access in nest.large_streams), default=1)
+    adds = any(store.combine for store in nest.stores)
+    is_light = loads <= 2 and widest <= 4 and not adds
     rows, length = power_above(roomy(nest.rows.extent)), nest.columns.extent
+    block = _block(nest, enough, (2048 if rows == 1 and _gathers(nest) else 1024) if is_light else 512)
     width = min(power_above(roomy(length)), block) if rows == 1 else _snug(typical(length), block)
     rows = min(rows, block // width)
-    return Tiling(rows, (width,), _clamp(rows * width // 64, 1, 8 if per_thread == 2 else 4))
+    return Tiling(rows, (width,), _clamp(rows * width // 64, 1, 8 if loads > 4 else 4))
 
 
 def _transposed(nest: Nest, enough: int) -> Tiling:
-    has_vectors = all(typical(axis.extent) % nest.vector == 0 for axis in (nest.rows, nest.columns))
-    per_thread = 16 if has_vectors else 8
-    block = max(_block(nest, enough, 4096), 1024) if has_vectors else 1024
+    whole_sides = sum(typical(axis.extent) % nest.vector == 0 for axis in (nest.rows, nest.columns))
+    per_thread = 16 if whole_sides == 2 else 8
+    block = max(_block(nest, enough, 1024 << whole_sides), 1024)
     rows, width = (power_above(roomy(axis.extent)) for axis in (nest.rows, nest.columns))
     rows = min(rows, max(block // width, 64 if block > 2048 else 32))
     width = min(width, block // rows)
@@ -189,7 +190,7 @@ def _columns(nest: Nest, enough: int, length: int | None) -> Tiling:
     while rows > 32 and typical(volume(nest.grid)) * count < 2 * enough * rows and rows * depth > 256:
         rows //= 2
     if depth >= 64:
-        rows = min(rows, 16 * nest.vector)
+        rows = min(rows, 64)
     tile = 256 * min(nest.vector, 8)
     if depth <= 32 and all(stride_along(access.address, nest.columns) == 1 for access in nest.streams):
         rows = min(rows, 2 * tile // depth)  # what is read is contiguous along the row, so the tile spans it
@@ -210,7 +211,8 @@ def _columns(nest: Nest, enough: int, length: int | None) -> Tiling:
     else:
         is_read_only = not any(nest.columns in store.axes for store in nest.stores)
         sums = sum(isinstance(node, Reduce) for node in nest.nodes)
-        warps = 4 if loops and is_read_only and max(len(nest.streams), sums) > 1 else 8
+        is_busy = typical(volume(nest.grid)) * count >= 8 * enough * rows
+        warps = 4 if loops and (is_busy or (is_read_only and max(len(nest.streams), sums) > 1)) else 8
     return Tiling(rows, (width,), _clamp(rows * width // (64 if warps == 16 else 128), 1, warps), loops=loops)
 
 
@@ -246,11 +248,11 @@ def _held_rows(nest: Nest, enough: int, length: int, peels: bool) -> Tiling:
         if peels and length < _SHORTEST_PEELED:
             return _equal_pieces(nest, enough, length, 1, False)
         has_idle_lanes = warps == 1 and not peels and sum(widths) > length
-        if 0 < length < _SHORT_ROW or has_idle_lanes or (warps > 1 and len(widths) > 1):
+        if 0 < length <= _SHORT_ROW or has_idle_lanes or (warps > 1 and len(widths) > 1):
             return _equal_pieces(nest, enough, aligned, min(nest.vector, 8), peels)
-    if length <= 256:
+    if length <= 256 or (nest.form is Form.CARRIED and length <= 1024 and length % nest.vector == 0):
         width = power_above(length)
-        block, warps = (1024, 2) if nest.form is Form.ROWS else (2048, 4)
+        block, warps = (1024, 2) if length <= 256 else (2048, 4)
         rows = min(power_above(count), max(_block(nest, enough, block) // width, 1))
         return Tiling(rows, (width,), _clamp(rows * width // 256, 1, warps))
     rows = 2 if nest.form is Form.ROWS and length * _bytes(nest) <= _FEWEST_BYTES and count >= 16 * enough else 1

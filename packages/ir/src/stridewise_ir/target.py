@@ -49,6 +49,8 @@ class Traits:
     """Partial results that are carried across rows need no registers, so the rows may be of dynamic length."""
     shortest_stretch: int = 0
     """A reduction that would read fewer neighbours at a time than this, or `shortest_run`, goes by columns first."""
+    samples_centres: bool = False
+    """A block of columns does not stay in a cache, so its variance takes one sweep, around the mean of a sample."""
 
 
 @dataclass(frozen=True)

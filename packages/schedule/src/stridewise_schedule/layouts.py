@@ -8,6 +8,7 @@ from stridewise_ir import (
     Buffer,
     Call,
     Compute,
+    Index,
     Load,
     Placement,
     Product,
@@ -17,6 +18,7 @@ from stridewise_ir import (
     View,
     dense_strides,
     hint,
+    product,
 )
 
 from .moving import copy_step, is_movable, is_unseen, move_step, moved_program
@@ -77,13 +79,14 @@ def _carry_channels_last(program: Program, convolutions: Collection[str], unseen
     """Lay out the convolutions' private operands channels-last, and whatever is computed from those."""
     usage = Usage(program)
     moves: dict[Buffer, Buffer] = {}
+    regrouped: dict[Buffer, tuple[Index, ...]] = {}  # computed from an image of this shape, as inside a group norm
 
     def turn(view: View) -> None:
         buffer = view.buffer
         if len(view.shape) == 4 and view.shape == buffer.shape and buffer not in moves and buffer not in usage.given:
             new = replace(buffer, strides=dense_strides(buffer.shape, _CHANNELS_LAST))
             products = (step for step in usage.writers[buffer] if isinstance(step, Product))
-            is_wanted = all(product.result.buffer.name in convolutions for product in products)
+            is_wanted = all(step.result.buffer.name in convolutions for step in products)
             is_free = buffer not in usage.returned or is_unseen(buffer, new, program, unseen)
             if is_wanted and is_free and is_movable(buffer, new, usage):
                 moves[buffer] = new
@@ -100,8 +103,13 @@ def _carry_channels_last(program: Program, convolutions: Collection[str], unseen
             turn(step.args[0])
             if isinstance(step.results[0], Buffer):
                 turn(step.results[0].whole)
-        elif isinstance(step, Compute) and any(is_turned(n.source) for n in step.nodes if isinstance(n, Load)):
-            turn(step.buffer.whole)
+        elif isinstance(step, Compute):
+            sources = [node.source for node in step.nodes if isinstance(node, Load) and isinstance(node.source, View)]
+            images = {x.buffer.shape if x.buffer in moves else regrouped.get(x.buffer, ()) for x in sources}
+            if any(map(is_turned, sources)) or step.buffer.shape in images:
+                turn(step.buffer.whole)
+            elif same := [shape for shape in images if shape and product(shape) == product(step.buffer.shape)]:
+                regrouped[step.buffer] = min(same, key=str)
     return moved_program(program, moves)
 
 

@@ -40,9 +40,10 @@ from .cost import size
 from .loops import arrange, fresh_number, typical_stride
 from .merging import runs_down_columns
 from .nests import Nest, flat, put
-from .statistics import moments, quick_moments, spread_of
+from .statistics import moments, sampled_moments, spread_of
 
 _FEWEST_ROWS_IN_BLOCK = 32  # so that partial results are few beside the data
+_ROW_OF_ONE_BLOCK, _MOST_SHORT_BLOCKS = 1024, 8
 _GATHER_WEIGHT = 8  # each element costs a line of the cache
 
 
@@ -94,12 +95,13 @@ def split(nest: Nest, traits: Traits) -> Iterator[Nest]:
     elif can_split(nest) and (run := _short_run(nest, traits)) is not None:
         by_column = nest.on_axes([*nest.outer, run], [axis for axis in nest.inner if axis is not run], {})
         parts = _Blocks.of(by_column, blocks_wanted(by_column, traits), traits)
-        first, second = _split_reductions(_Blocks(nest, parts.cut, (*parts.blocks, run)))
+        first, second = _split_reductions(_Blocks(nest, parts.cut, (*parts.blocks, run)), traits)
         yield from (arrange(first) if first.limit is None else first, second)
     elif can_split(nest) and (blocks := blocks_wanted(nest, traits)) > 1:
         if any(fold.op is Op.SPREAD for fold in nest.folds) and not runs_down_columns(nest):
             blocks = max(blocks, -(-size(nest.inner) // traits.longest_cached_row))  # its second sweep is then free
-        yield from (_split_scans if nest.scans else _split_reductions)(_Blocks.of(nest, blocks, traits))
+        parts = _Blocks.of(nest, blocks, traits)
+        yield from _split_scans(parts) if nest.scans else _split_reductions(parts, traits)
     else:
         yield _expand_spreads(nest)
 
@@ -155,14 +157,18 @@ class _Blocks:
         return _Blocks(nest, replace(cut, limit=limit), (block, *lifted))
 
     @property
+    def stop(self) -> Index:
+        """Where the first inner axis ends in the current block."""
+        extent = self.cut.inner[0].extent
+        return extent if self.cut.limit is None else smaller(extent, self.cut.limit)
+
+    @property
     def count(self) -> Expr:
         """The number of elements in the current block."""
-        first, *rest = self.cut.inner
-        length = first.extent if self.cut.limit is None else smaller(first.extent, self.cut.limit)
-        return index_value(length * volume(rest))
+        return index_value(self.stop * volume(self.cut.inner[1:]))
 
 
-def _split_reductions(parts: _Blocks) -> Iterator[Nest]:
+def _split_reductions(parts: _Blocks, traits: Traits) -> Iterator[Nest]:
     whole, cut, blocks = parts.whole, parts.cut, parts.blocks
     partials: list[Store] = []
 
@@ -180,7 +186,9 @@ def _split_reductions(parts: _Blocks) -> Iterator[Nest]:
             return Reduce(fold.op, blocks, kept(fold))
         # Blocks are combined in float64, around the mean of the first.
         count = parts.count.to(DType.FLOAT64)
-        found = (quick_moments if runs_down_columns(cut) else moments)(fold.body, fold.over, parts.count.to(fold.dtype))
+        terms = fold.body, fold.over, parts.count.to(fold.dtype)
+        is_sampled = traits.samples_centres and runs_down_columns(cut)
+        found = sampled_moments(*terms, parts.stop) if is_sampled else moments(*terms)
         centre, distances, squares = (x.to(DType.FLOAT64) for x in found)
         means, address = keep(centre + distances / count)
         origin = load(flat(means), [substitute(address, dict.fromkeys(blocks, 0))], nonnegative(volume(blocks) - 1))
@@ -217,7 +225,11 @@ def _split_scans(parts: _Blocks) -> Iterator[Nest]:
 
 def _carry_columns(nest: Nest, traits: Traits) -> tuple[Nest, Nest]:
     """Rows in blocks, each of which sums its columns as it goes, and the nest that adds up the blocks."""
-    block, serial, limit = _cut(volume(nest.outer), traits.carried_blocks, fresh_number(nest), traits)
+    blocks = traits.carried_blocks
+    if not traits.carries_in_memory:  # blocks of short rows need few registers, so more of them run at once
+        most = min(_MOST_SHORT_BLOCKS, size(nest.outer) // (_FEWEST_ROWS_IN_BLOCK * blocks))
+        blocks *= max(min(_ROW_OF_ONE_BLOCK // size(nest.inner), most), 1)
+    block, serial, limit = _cut(volume(nest.outer), blocks, fresh_number(nest), traits)
     partials: list[Store] = []
     finished: dict[Node, Expr] = {}
     for fold in nest.folds:

@@ -1,10 +1,12 @@
 """A stable sum of squared distances from the mean, out of plain sums."""
 
+import functools
 import math
+import operator
 
-from stridewise_ir import Apply, Axis, Expr, Op, Reduce, apply, substitute, volume, where
+from stridewise_ir import Axis, Expr, Index, Op, Reduce, apply, substitute, volume, where
 
-_LONGEST_SINGLE_SWEEP = 4096
+_FEWEST_SAMPLES, _MOST_SAMPLES, _VALUES_TO_A_SAMPLE = 4, 16, 256
 
 
 def spread_of(distances: Expr, squares: Expr, count: Expr) -> Expr:
@@ -18,15 +20,17 @@ def moments(value: Expr, over: tuple[Axis, ...], count: Expr) -> tuple[Expr, Exp
     return _around(Reduce(Op.ADD, over, value) / count, value, over)
 
 
-def quick_moments(value: Expr, over: tuple[Axis, ...], count: Expr) -> tuple[Expr, Expr, Expr]:
-    """In one sweep if the values have 16 bits and are few: the centre is then the first of them.
+def sampled_moments(value: Expr, over: tuple[Axis, ...], count: Expr, stop: Index) -> tuple[Expr, Expr, Expr]:
+    """The same in one sweep, if the values are few: the centre is the mean of a sample. The axis ends at `stop`.
 
-    At worst that multiplies the error of float32 by their number, which leaves it below their own rounding.
+    However unlucky the sample is, it multiplies the rounding error by no more than the values that each stands for.
     """
-    length, is_widened = volume(over), isinstance(value, Apply) and value.op is Op.CAST and value.args[0].dtype.is_half
-    if is_widened and isinstance(length, int) and 0 < length <= _LONGEST_SINGLE_SWEEP:
-        return _around(substitute(value, dict.fromkeys(over, 0)), value, over)
-    return moments(value, over, count)
+    length = volume(over)
+    if len(over) != 1 or not isinstance(length, int) or not 0 < length <= _MOST_SAMPLES * _VALUES_TO_A_SAMPLE:
+        return moments(value, over, count)
+    samples = max(-(-length // _VALUES_TO_A_SAMPLE), _FEWEST_SAMPLES)
+    taken = [substitute(value, {over[0]: stop * n // samples}) for n in range(samples)]
+    return _around(functools.reduce(operator.add, taken) / samples, value, over)
 
 
 def _around(centre: Expr, value: Expr, over: tuple[Axis, ...]) -> tuple[Expr, Expr, Expr]:

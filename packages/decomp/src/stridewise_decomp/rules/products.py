@@ -76,6 +76,18 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) 
     return aten.convolution.default(x, weight, None, *settings) + bias.view(-1, *[1] * (weight.ndim - 2))
 
 
+@decomposes(aten.convolution_backward.default, own_layout=True)
+def convolution_backward(grad: Tensor, *arguments: Any) -> Any:
+    """There, the gradient of the bias is a plain sum too."""
+    *settings, wanted = arguments
+    if not wanted[2] or not grad.is_cuda:
+        return NotImplemented
+    others = (None, None)
+    if any(wanted[:2]):
+        others = aten.convolution_backward.default(grad, *settings, [*wanted[:2], False])[:2]
+    return *others, grad.sum([0, *range(2, grad.ndim)])
+
+
 @decomposes(aten._trilinear.default)
 def trilinear(
     a: Tensor,
