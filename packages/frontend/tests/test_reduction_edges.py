@@ -136,6 +136,19 @@ def test_a_variance_down_columns_survives_outliers_in_the_first_row(check):
     check(lambda x: torch.var_mean(x.float(), 0), (x,), (x.half(),))
 
 
+def test_statistics_down_columns_with_one_huge_or_infinite_value_each(check):
+    x = torch.randn(2049, 256)
+    x[torch.arange(256) + 1024, torch.arange(256)] = 1e17
+    x[1500, 3], x[3, 4], x[2048, 5] = INF, -INF, NAN
+
+    def variance(x):
+        running = torch.zeros(2, 256, device=x.device)
+        F.batch_norm(x, running[0], running[1], training=True)
+        return running[1]
+
+    check(variance, (x,))
+
+
 def test_group_norm_of_channels_last(check):
     x = torch.randn(2, 30, 37, 41).contiguous(memory_format=torch.channels_last)
     check(lambda x: F.group_norm(x.contiguous(), 3), (x + 3,), (x.bfloat16(),))

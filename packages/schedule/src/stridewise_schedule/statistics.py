@@ -6,7 +6,7 @@ import operator
 
 from stridewise_ir import Axis, Expr, Index, Op, Reduce, apply, substitute, volume, where
 
-_FEWEST_SAMPLES, _MOST_SAMPLES, _VALUES_TO_A_SAMPLE = 4, 16, 256
+_LONGEST_SAMPLED, _VALUES_TO_A_DRAW = 4096, 512
 
 
 def spread_of(distances: Expr, squares: Expr, count: Expr) -> Expr:
@@ -21,16 +21,20 @@ def moments(value: Expr, over: tuple[Axis, ...], count: Expr) -> tuple[Expr, Exp
 
 
 def sampled_moments(value: Expr, over: tuple[Axis, ...], count: Expr, stop: Index) -> tuple[Expr, Expr, Expr]:
-    """The same in one sweep, if the values are few: the centre is the mean of a sample. The axis ends at `stop`.
+    """The same in one sweep, if the values are few. The axis ends at `stop`.
 
-    However unlucky the sample is, it multiplies the rounding error by no more than the values that each stands for.
+    The centre is the middle one of the means of three samples, so a lone outlier does not move it. However unlucky
+    they are, the rounding error grows by no more than half of `_VALUES_TO_A_DRAW`.
     """
     length = volume(over)
-    if len(over) != 1 or not isinstance(length, int) or not 0 < length <= _MOST_SAMPLES * _VALUES_TO_A_SAMPLE:
+    if len(over) != 1 or not isinstance(length, int) or not 0 < length <= _LONGEST_SAMPLED:
         return moments(value, over, count)
-    samples = max(-(-length // _VALUES_TO_A_SAMPLE), _FEWEST_SAMPLES)
-    taken = [substitute(value, {over[0]: stop * n // samples}) for n in range(samples)]
-    return _around(functools.reduce(operator.add, taken) / samples, value, over)
+    each = -(-length // _VALUES_TO_A_DRAW)
+    drawn = [substitute(value, {over[0]: stop * n // (6 * each)}) for n in range(1, 6 * each, 2)]
+    a, b, c = (functools.reduce(operator.add, drawn[n::3]) for n in range(3))
+    middle = apply(Op.MAXIMUM, apply(Op.MINIMUM, a, b), apply(Op.MINIMUM, apply(Op.MAXIMUM, a, b), c))
+    centre, distances, squares = _around(middle / each, value, over)
+    return centre, distances, squares + (distances - distances)  # an infinite value makes it NaN, as in two sweeps
 
 
 def _around(centre: Expr, value: Expr, over: tuple[Axis, ...]) -> tuple[Expr, Expr, Expr]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stridewise_decomp._torch import aten
 from stridewise_decomp.registry import decomposes
-from stridewise_decomp.rules.common import cast, times, widen
+from stridewise_decomp.rules.common import cast, is_empty, times, widen
 
 # A matrix product of 16-bit floats would be rounded before the rest is added, so those stay whole.
 _UNROUNDED = (torch.float32, torch.float64)
@@ -71,20 +71,20 @@ def addmm_activation(x: Tensor, a: Tensor, b: Tensor, *, use_gelu: bool = False,
 @decomposes(aten.convolution.default)
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     """On a GPU, eager adds the bias in a pass of its own. Taken out, it fuses with what follows."""
-    if bias is None or not x.is_cuda or bias.dtype != x.dtype:
+    if bias is None or not x.is_cuda or bias.dtype != x.dtype or is_empty(weight):
         return NotImplemented
     return aten.convolution.default(x, weight, None, *settings) + bias.view(-1, *[1] * (weight.ndim - 2))
 
 
 @decomposes(aten.convolution_backward.default, own_layout=True)
-def convolution_backward(grad: Tensor, *arguments: Any) -> Any:
+def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *arguments: Any) -> Any:
     """There, the gradient of the bias is a plain sum too."""
     *settings, wanted = arguments
-    if not wanted[2] or not grad.is_cuda:
+    if not wanted[2] or not grad.is_cuda or is_empty(weight):
         return NotImplemented
     others = (None, None)
     if any(wanted[:2]):
-        others = aten.convolution_backward.default(grad, *settings, [*wanted[:2], False])[:2]
+        others = aten.convolution_backward.default(grad, x, weight, *settings, [*wanted[:2], False])[:2]
     return *others, grad.sum([0, *range(2, grad.ndim)])
 
 
