@@ -36,7 +36,7 @@ def logaddexp(a, b):
 
 @triton.jit
 def quotient(a, b):
-    """Of numbers that are not negative. Without a sign it takes half the instructions."""
+    """Of numbers that are not negative. Without a sign it takes fewer instructions."""
     return (_unsigned(a) // _unsigned(tl.cast(b, a.dtype))).to(a.dtype)
 
 

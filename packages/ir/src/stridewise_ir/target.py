@@ -50,7 +50,7 @@ class Traits:
     shortest_stretch: int = 0
     """A reduction that would read fewer neighbours at a time than this, or `shortest_run`, goes by columns first."""
     samples_centres: bool = False
-    """A block of columns does not stay in a cache, so its variance takes one sweep, around the mean of a sample."""
+    """A block of columns does not stay in a cache, so its variance takes one sweep, around a sampled centre."""
 
 
 @dataclass(frozen=True)
