@@ -13,6 +13,17 @@ def test_a_quotient_that_rounds_up_to_a_whole_is_floored_below_it(check, dtype):
     check(lambda a, b: a // b, arguments, exact=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("mode", ["floor", "trunc"])
+def test_a_16_bit_quotient_is_rounded_where_eager_rounds_it(check, mode, dtype):
+    def divide(x, y):
+        return [x.div(divisor, rounding_mode=mode) for divisor in (y, y[:1], y[:1].expand_as(y), 0.01)]
+
+    x, y = torch.randn(2, 2001).exp().mul(torch.randn(2, 2001)).to(dtype)
+    x[0], y[0] = 2.5, 0.01
+    check(divide, (x * 8, y), (x, y), exact=True)
+
+
 def test_negative_values_and_positions_divide_like_python(check):
     def divide(x):
         at = torch.arange(len(x), device=x.device) - 29

@@ -24,6 +24,10 @@ from .arithmetic import copysign, is_scalar, wide_operand
 
 @lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode, aten.true_divide)
 def divide(b: Builder, x: View | Number, y: View | Number, rounding_mode: str | None = None) -> View:
+    def rounded(step: Expr) -> Expr:
+        """Eager rounds each step on 16-bit floats, unless it has one divisor for all."""
+        return step if is_scalar(y) or (b.on_cpu and _is_uniform(y)) else step.to(b.dtype).to(step.dtype)
+
     def element(at: At) -> Expr:
         left = operand(x, at, b.dtype) if b.on_cpu else wide_operand(b, x, at)
         right = wide_operand(b, y, at)
@@ -35,11 +39,9 @@ def divide(b: Builder, x: View | Number, y: View | Number, rounding_mode: str | 
             return value * (1 / right) if is_scalar(y) and not b.on_cpu else value / right
 
         if rounding_mode == "floor":
-            return where(right.eq(0), left / right, _floored(left, right, over_right))
+            return where(right.eq(0), left / right, _floored(left, right, over_right, rounded))
         quotient = over_right(left)
-        if rounding_mode is None:
-            return quotient
-        return apply(Op.TRUNC, quotient if is_scalar(y) else quotient.to(b.dtype).to(left.dtype))
+        return quotient if rounding_mode is None else apply(Op.TRUNC, rounded(quotient))
 
     return b.define(element)
 
@@ -49,11 +51,15 @@ def floor_divide(b: Builder, x: View | Number, y: View | Number) -> View:
     return divide(b, x, y, "floor")
 
 
-def _floored(x: Expr, y: Expr, over_y: Callable[[Expr], Expr]) -> Expr:
+def _is_uniform(x: View | Number) -> bool:
+    return not isinstance(x, View) or all(n == 1 or stride == 0 for n, stride in zip(x.shape, x.strides))
+
+
+def _floored(x: Expr, y: Expr, over_y: Callable[[Expr], Expr], rounded: Callable[[Expr], Expr]) -> Expr:
     """Python's `x // y`. Flooring `x / y` would be wrong where the quotient rounds up to a whole number."""
     rest = apply(Op.FMOD, x, y)
-    near = over_y(x - rest)
-    near = where(_signs_differ(rest, y), near - 1, near)
+    near = rounded(over_y(rounded(x - rest)))
+    near = where(_signs_differ(rest, y), rounded(near - 1), near)
     whole = apply(Op.FLOOR, near)
     whole = where(near - whole > 0.5, whole + 1, whole)
     return where(near.ne(0), whole, copysign(near, x / y))
