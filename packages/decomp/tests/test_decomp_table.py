@@ -6,7 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from decomp_samples import FAMILIES, foreach_calls
-from stridewise_decomp import decomposition_table
+from stridewise_decomp import decomposition_table, faithful_tracing
 
 aten = torch.ops.aten
 TABLE = decomposition_table(fallback_random=True)
@@ -71,7 +71,8 @@ def traced(operator, args, kwargs, mode):
         args, kwargs = tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], structure)
         return operator(*args, **kwargs)
 
-    return make_fx(function, TABLE, tracing_mode=mode)(*tensors(leaves))
+    with faithful_tracing():
+        return make_fx(function, TABLE, tracing_mode=mode)(*tensors(leaves))
 
 
 def pairs(operator, actual, expected):

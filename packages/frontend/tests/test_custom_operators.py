@@ -106,6 +106,14 @@ def test_an_operator_that_only_checks_still_raises(check):
     check(lambda x: torch.linalg.inv(x * 2) + 1, (torch.eye(2) + 0.25,), native=False, refused=refused)
 
 
+def test_it_does_so_in_a_branch_and_in_training(check):
+    def function(x):
+        return torch.cond(x.sum() >= 0, lambda x: torch.linalg.inv(x * 2).contiguous(), lambda x: x.sin(), (x,))
+
+    regular, singular = (torch.eye(2) + 0.25).requires_grad_(), torch.zeros(2, 2, requires_grad=True)
+    check(function, (regular,), native=False, refused=(torch.linalg.LinAlgError, (singular,)))
+
+
 def test_an_assertion_on_a_tensor(check):
     def function(x):
         torch._assert_async((x > 0).all(), "not all are positive")

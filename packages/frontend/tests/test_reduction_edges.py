@@ -152,3 +152,17 @@ def test_statistics_down_columns_with_one_huge_or_infinite_value_each(check):
 def test_group_norm_of_channels_last(check):
     x = torch.randn(2, 30, 37, 41).contiguous(memory_format=torch.channels_last)
     check(lambda x: F.group_norm(x.contiguous(), 3), (x + 3,), (x.bfloat16(),))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_margin_losses_skip_padded_labels_and_nan_margins(check, reduction, dynamic):
+    def losses(scores, labels):
+        one = F.multi_margin_loss(scores.t(), labels[:, 0], reduction=reduction)
+        return one, F.multilabel_margin_loss(scores.t(), labels, reduction=reduction)
+
+    labels = torch.tensor([[3, 0, -1, 1, 2], [1, -1, -1, -1, -1], [4, 3, 2, 1, 0]])
+    with_nan = torch.randn(5, 3)
+    with_nan[2, 0] = NAN
+    calls = (trainable(5, 3), labels), (with_nan.requires_grad_(), labels)
+    check(losses, *calls, dynamic=dynamic, native=check.device == "cpu")  # a GPU asserts on the labels in ATen

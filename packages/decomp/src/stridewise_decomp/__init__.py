@@ -6,9 +6,11 @@ from stridewise_decomp.freezing import fold_frozen
 from stridewise_decomp.in_place import repair_writes
 from stridewise_decomp.partitioning import partition
 from stridewise_decomp.table import decomposition_table, register_decomposition, user_decompositions
+from stridewise_decomp.tracing import faithful_tracing
 
 __all__ = [
     "decomposition_table",
+    "faithful_tracing",
     "fold_frozen",
     "lift_query_masks",
     "partition",

@@ -1,12 +1,15 @@
 """The private names of torch that this package needs, and the differences between its versions."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeGuard
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
+from torch._library import simple_registry
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._prims_common import is_contiguous_or_false, make_contiguous_strides_for, suggest_memory_format
@@ -29,6 +32,8 @@ __all__ = [
     "is_plain_fake",
     "is_view",
     "min_cut",
+    "never_dead",
+    "not_expanded_early",
     "overloads",
     "packet",
     "real_tensors",
@@ -122,6 +127,27 @@ def untraced(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def fake_mode(value: Tensor) -> Any:
     """The mode in which to make more values like this `meta["val"]`."""
     return getattr(value, "fake_mode", None) or torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+@contextmanager
+def not_expanded_early(operator: OpOverload) -> Iterator[None]:
+    """Set aside the Python kernel by which tracers expand `operator` ahead of autograd."""
+    with patch.dict(operator.py_kernels), patch.dict(operator._dispatch_cache, clear=True):
+        operator.py_kernels.pop(torch._C.DispatchKey.Autograd, None)
+        yield
+
+
+@contextmanager
+def never_dead(operator: OpOverload) -> Iterator[None]:
+    """Have FX keep the calls of `operator`, as it keeps assertions, and not by a token, which `cond` loses."""
+    kept = torch.fx.node._side_effectful_functions
+    added = {operator} - kept
+    kept |= added
+    try:
+        with patch.object(simple_registry.singleton.find(operator.name()).effect, "_effect", None):
+            yield
+    finally:
+        kept -= added
 
 
 def min_cut(

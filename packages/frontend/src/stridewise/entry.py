@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from stridewise_decomp import decomposition_table, lift_query_masks, partition, repair_writes
+from stridewise_decomp import decomposition_table, faithful_tracing, lift_query_masks, partition, repair_writes
 from stridewise_runtime import release_memory
 
 from . import _torch
@@ -54,7 +54,7 @@ def compile_traced(
         expect_kernels()
     repair_writes(graph)
     lift_query_masks(graph)
-    with _torch.autograd_cache(stored) if stored else nullcontext():
+    with faithful_tracing(), _torch.autograd_cache(stored) if stored else nullcontext():
         return _torch.aot_autograd(
             graph,
             example_inputs,

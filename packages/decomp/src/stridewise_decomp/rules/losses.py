@@ -177,15 +177,14 @@ def multi_margin_loss(
     margin: float = 1,
     weight: Tensor | None = None,
     reduction: int = MEAN,
-) -> Any:
-    if is_empty(x):
-        return NotImplemented
+) -> Tensor:
     excess, classes, _ = _margins(x, target, margin)
     losses = times(excess if p == 1 else excess * excess, _weights_of(classes, weight)).mean(1)
     return _reduced(losses.reshape(target.shape), reduction, x.dtype)
 
 
-@decomposes(aten.multi_margin_loss_backward.default, cpu_layout=contiguous)
+# Torch has no fake kernel for the gradients of these two losses, so they cannot stay whole or be asked their layout.
+@decomposes(aten.multi_margin_loss_backward.default, own_layout=True)
 def multi_margin_loss_backward(
     grad: Tensor,
     x: Tensor,
@@ -194,14 +193,12 @@ def multi_margin_loss_backward(
     margin: float,
     weight: Tensor | None = None,
     reduction: int = MEAN,
-) -> Any:
-    if is_empty(x):
-        return NotImplemented
+) -> Tensor:
     excess, classes, is_target = _margins(x, target, margin)
     slopes = times(excess.sign() if p == 1 else excess * 2, _weights_of(classes, weight))
     slopes = torch.where(is_target, -slopes.sum(1, keepdim=True), slopes)
     count = slopes.numel() if reduction == MEAN else slopes.shape[1]
-    return cast(slopes * (widen(grad).reshape(-1, 1) / count), x.dtype).reshape(x.shape)
+    return cast(slopes * (widen(grad).reshape(-1, 1) / count), x.dtype).reshape(x.shape).contiguous()
 
 
 def _label_margins(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -221,20 +218,18 @@ def _label_margins(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @decomposes(aten.multilabel_margin_loss_forward.default)
-def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Any:
-    if is_empty(x):
-        return NotImplemented
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
     excess, _, is_target = _label_margins(x, target)
     losses = (excess.sum([1, 2]) / excess.shape[2]).reshape(x.shape[:-1])
     return _reduced(losses, reduction, x.dtype), cast(is_target, x.dtype).reshape(target.shape)
 
 
-@decomposes(aten.multilabel_margin_loss_backward.default, cpu_layout=contiguous)
-def multilabel_margin_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor) -> Any:
-    if is_empty(x):
-        return NotImplemented
+@decomposes(aten.multilabel_margin_loss_backward.default, own_layout=True)
+def multilabel_margin_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor
+) -> Tensor:
     excess, names, _ = _label_margins(x, target)
     active = excess.sign()
     slopes = active.sum(1) - torch.where(names, active.sum(2, keepdim=True), 0).sum(1)
     count = slopes.numel() if reduction == MEAN else slopes.shape[1]
-    return cast(slopes * (widen(grad).reshape(-1, 1) / count), x.dtype).reshape(x.shape)
+    return cast(slopes * (widen(grad).reshape(-1, 1) / count), x.dtype).reshape(x.shape).contiguous()
