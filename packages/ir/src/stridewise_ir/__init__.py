@@ -44,7 +44,6 @@ from .index import (
     product,
     size_bound,
     smaller,
-    stride_along,
     terms,
     total,
     value_range,
@@ -87,7 +86,7 @@ from .program import (
     map_leaves,
     variables,
 )
-from .shapes import axes_for, dense_strides, flatten, positions, stride_order, unflatten, volume
+from .shapes import axes_for, dense_strides, flatten, positions, stride_along, stride_order, unflatten, volume
 from .target import Chaining, Launcher, Placement, Target, TargetFactory, Traits
 from .verifier import verify
 

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from .node import Node, walk
 
-_memoise = lru_cache(maxsize=1 << 15)
+memoise = lru_cache(maxsize=1 << 15)
 _UNKNOWN_HINT = 1024
 _LARGEST_SCALED = 1 << 24
 
@@ -155,10 +155,7 @@ def total(parts: Iterable[Index]) -> Index:
 
 
 def product(factors: Iterable[Index]) -> Index:
-    result: Index = 1
-    for factor in factors:
-        result = result * factor
-    return result
+    return math.prod(factors)
 
 
 def ceil_div(a: Index, b: Index) -> Index:
@@ -173,19 +170,7 @@ def larger(a: Index, b: Index) -> Index:
     return b if is_nonnegative(b - a) else a if is_nonnegative(a - b) else Max(a, b)
 
 
-@_memoise
-def stride_along(index: Index, axis: Axis) -> Index | None:
-    """How much `index` grows with each step along `axis`, or None if that is not a fixed size."""
-    stride: Index = 0
-    for atoms, factor in _by_position(index).items():
-        if atoms == (axis,):
-            stride = factor
-        elif any(axis in atom.axes for atom in atoms):
-            return None
-    return stride
-
-
-@_memoise
+@memoise
 def hint(index: Index) -> int:
     """A typical value, for choices that affect speed alone. Axes count as their last position."""
     match index:
@@ -246,12 +231,12 @@ def _without(atoms: Monomial, atom: Symbolic) -> Monomial:
     return atoms[:at] + atoms[at + 1 :]
 
 
-@_memoise
+@memoise
 def _add(a: Index, b: Index) -> Index:
     return total((a, b)) if isinstance(b, Symbolic | int) else NotImplemented
 
 
-@_memoise
+@memoise
 def _multiply(a: Index, b: Index) -> Index:
     if not isinstance(b, Symbolic | int):
         return NotImplemented
@@ -263,8 +248,8 @@ def _multiply(a: Index, b: Index) -> Index:
     return _polynomial(collected)
 
 
-@_memoise
-def _by_position(index: Index) -> dict[Monomial, Index]:
+@memoise
+def by_position(index: Index) -> dict[Monomial, Index]:
     """`index` as a polynomial in its varying atoms, whose coefficients are sizes."""
     grouped: dict[Monomial, dict[Monomial, int]] = {}
     for atoms, factor in terms(index):
@@ -273,7 +258,7 @@ def _by_position(index: Index) -> dict[Monomial, Index]:
     return {atoms: _polynomial(sizes) for atoms, sizes in grouped.items()}
 
 
-@_memoise
+@memoise
 def exact_quotient(a: Index, b: Index) -> Index | None:
     """`a / b` if `b` divides `a` as a polynomial."""
     if b == 0:
@@ -303,7 +288,7 @@ def exact_quotient(a: Index, b: Index) -> Index | None:
 def _split(a: Index, b: Index) -> tuple[Index, Index]:
     """(q, r) with `a == b * q + r`, where q takes every part of `a` that is a multiple of `b`."""
     quotient: list[Index] = []
-    for atoms, size in _by_position(a).items():
+    for atoms, size in by_position(a).items():
         if (whole := exact_quotient(size, b)) is not None:
             quotient.append(product([whole, *atoms]))
         elif not atoms:
@@ -316,13 +301,27 @@ def _split(a: Index, b: Index) -> tuple[Index, Index]:
     return q, a - b * q
 
 
+def _divide(a: Index, b: Index) -> tuple[Index, Index, bool]:
+    """A quotient and a remainder, and whether they are proved to be all of `a // b` and `a % b`."""
+    if b == 0:
+        return 0, 0, True
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b, a % b, True
+    if _is_below(a, b):
+        return 0, a, True
+    q, r = _split(a, b)
+    if r == 0 or _is_below(r, b):
+        return q, r, True
+    return (q - 1, r + b, True) if _is_below(r + b, b) else (q, r, False)
+
+
 def _is_below(r: Index, b: Index) -> bool:
     return is_nonnegative(r) and is_nonnegative(b - 1 - r)
 
 
 def _common_unit(r: Index, b: Index) -> tuple[Index, Index, Index, Index] | None:
     """(unit, b / unit, u, w) with `r == unit * u + w` and w in `range(unit)`."""
-    sizes = [size for atoms, size in _by_position(r).items() if atoms or not isinstance(size, int)]
+    sizes = [size for atoms, size in by_position(r).items() if atoms or not isinstance(size, int)]
     whole = math.gcd(*(factor for _, factor in terms(b)))
     units: list[Index] = [-size if hint(size) < 0 else size for size in sizes]
     units += [math.gcd(whole, *(factor for _, factor in terms(size))) for size in sizes]
@@ -334,43 +333,28 @@ def _common_unit(r: Index, b: Index) -> tuple[Index, Index, Index, Index] | None
     return None
 
 
-@_memoise
+@memoise
 def _floordiv(a: Index, b: Index) -> Index:
-    if b == 0:
-        return 0
-    if isinstance(a, int) and isinstance(b, int):
-        return a // b
-    if _is_below(a, b):
-        return 0
-    q, r = _split(a, b)
-    if r == 0 or _is_below(r, b):
+    q, r, done = _divide(a, b)
+    if done:
         return q
-    if _is_below(r + b, b):
-        return q - 1
     if (found := _common_unit(r, b)) is not None:
-        return q + found[2] // found[1]
+        _, rest, u, _ = found
+        return q + u // rest
     if isinstance(r, Mod) and (base := exact_quotient(r.right, b)) is not None:
         return q + r.left // b % base
     for atoms, factor in terms(r):
         inner = atoms[0] if factor == 1 and len(atoms) == 1 else None
         if isinstance(inner, FloorDiv) and _can_scale(r - inner, inner.right):
             return q + (inner.left + (r - inner) * inner.right) // (inner.right * b)
-    return _keep_nonnegative(a, q, r, b, lambda q, r: q + FloorDiv(r, b))
+    return FloorDiv(a, b) if _loses_sign(a, r) else q + FloorDiv(r, b)
 
 
-@_memoise
+@memoise
 def _mod(a: Index, b: Index) -> Index:
-    if b == 0:
-        return 0
-    if isinstance(a, int) and isinstance(b, int):
-        return a % b
-    if _is_below(a, b):
-        return a
-    q, r = _split(a, b)
-    if r == 0 or _is_below(r, b):
+    _, r, done = _divide(a, b)
+    if done:
         return r
-    if _is_below(r + b, b):
-        return r + b
     for atoms, factor in terms(r):
         inner = atoms[0] if len(atoms) == 1 and isinstance(atoms[0], Mod) else None
         if inner is not None and exact_quotient(inner.right * factor, b) is not None and _can_scale(inner.left, factor):
@@ -378,7 +362,7 @@ def _mod(a: Index, b: Index) -> Index:
     if (found := _common_unit(r, b)) is not None:
         unit, rest, u, w = found
         return unit * (u % rest) + w
-    return _keep_nonnegative(a, q, r, b, lambda _, r: Mod(r, b))
+    return Mod(a if _loses_sign(a, r) else r, b)
 
 
 def _can_scale(index: Index, scale: Index) -> bool:
@@ -386,17 +370,12 @@ def _can_scale(index: Index, scale: Index) -> bool:
     return scale in (1, -1) or all(abs(factor * hint(scale)) <= _LARGEST_SCALED for _, factor in terms(index))
 
 
-def _keep_nonnegative(a: Index, q: Index, r: Index, b: Index, build: Callable[[Index, Index], Index]) -> Index:
+def _loses_sign(a: Index, r: Index) -> bool:
     """Hardware divides numbers that are known to be nonnegative more cheaply, so do not split that away."""
-    return build(0, a) if is_nonnegative(a) and not is_nonnegative(r) else build(q, r)
+    return is_nonnegative(a) and not is_nonnegative(r)
 
 
-_BUILDERS: dict[type, Callable[[Any, Any], Any]] = {
-    FloorDiv: _floordiv,
-    Mod: _mod,
-    Min: smaller,
-    Max: larger,
-}
+_BUILDERS: dict[type, Callable[[Any, Any], Any]] = {FloorDiv: _floordiv, Mod: _mod, Min: smaller, Max: larger}
 
 
 # Ranges
@@ -404,7 +383,7 @@ _BUILDERS: dict[type, Callable[[Any, Any], Any]] = {
 _MOST_CASE_SPLITS = 6  # each triples the work of a proof
 
 
-@_memoise
+@memoise
 def is_nonnegative(index: Index) -> bool:
     """True only if that is proved, for every position of the axes and every value of the symbols."""
     if isinstance(index, int):
@@ -444,7 +423,7 @@ def _holds_without_rounding(size: Index) -> bool:
     return False
 
 
-@_memoise
+@memoise
 def size_bound(index: Index, upper: bool) -> Index | None:
     """An inclusive bound on `index` that is made of sizes alone, or None."""
     if isinstance(index, int) or not index.varies:
@@ -465,7 +444,7 @@ def size_bound(index: Index, upper: bool) -> Index | None:
                 return _BUILDERS[type(index)](*sides)  # type: ignore[no-any-return]
             return sides[0] if sides and upper == isinstance(index, Min) else None
     parts = []
-    for atoms, size in _by_position(index).items():
+    for atoms, size in by_position(index).items():
         grows = not atoms or is_nonnegative(size)
         if not (grows or is_nonnegative(-size)) or (len(atoms) > 1 and not all(map(is_nonnegative, atoms))):
             return None
@@ -480,17 +459,14 @@ def _varies(index: Index) -> bool:
     return not isinstance(index, int) and index.varies
 
 
-@_memoise
+@memoise
 def value_range(index: Index) -> tuple[float, float]:
     """Inclusive numeric bounds: integers, or infinities."""
     match index:
         case int():
             return index, index
         case Symbol():
-            return (
-                -math.inf if index.low is None else index.low,
-                math.inf if index.high is None else index.high,
-            )
+            return -math.inf if index.low is None else index.low, math.inf if index.high is None else index.high
         case Axis():
             return 0, max(value_range(index.extent)[1] - 1, 0)
         case Indirect():

@@ -1,8 +1,8 @@
-"""Shapes, their axes, and positions in them."""
+"""Shapes, their axes, positions in them, and strides."""
 
 from collections.abc import Iterable, Sequence
 
-from .index import Axis, Index, hint, product, total
+from .index import Axis, Index, by_position, hint, memoise, product, total
 
 
 def flatten(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
@@ -35,6 +35,18 @@ def dense_strides(shape: Sequence[Index], order: Sequence[int] | None = None) ->
     """Strides with no gaps. `order` lists the dimensions from outermost to innermost; the default is row-major."""
     order = list(range(len(shape)) if order is None else order)
     return tuple(product(shape[e] for e in order[order.index(d) + 1 :]) for d in range(len(shape)))
+
+
+@memoise
+def stride_along(index: Index, axis: Axis) -> Index | None:
+    """How much `index` grows with each step along `axis`, or None if that is not a fixed size."""
+    stride: Index = 0
+    for atoms, factor in by_position(index).items():
+        if atoms == (axis,):
+            stride = factor
+        elif any(axis in atom.axes for atom in atoms):
+            return None
+    return stride
 
 
 def stride_order(strides: Sequence[Index]) -> list[int]:
