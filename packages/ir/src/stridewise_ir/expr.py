@@ -334,23 +334,34 @@ def apply(op: Op, *operands: Operand) -> Expr:
         raise TypeError(f"{op.label} does not take ({', '.join(str(getattr(x, 'dtype', x)) for x in operands)})")
     dtype = dtypes.pop()
     args = tuple(x if isinstance(x, Expr) else const(x, dtype) for x in operands)
+    if op is Op.WHERE and args[0].dtype is not DType.BOOL:
+        raise TypeError(f"the condition of where is {args[0].dtype}, not bool")
+    simpler = _simplified(op, args)
+    return _fold(op, args, DType.BOOL if op.compares else dtype) if simpler is None else simpler
+
+
+def _simplified(op: Op, args: tuple[Expr, ...]) -> Expr | None:
+    """The identities of selection, of logic and of positions, or None if none applies."""
     if op is Op.WHERE:
-        if args[0].dtype is not DType.BOOL:
-            raise TypeError(f"the condition of where is {args[0].dtype}, not bool")
-        if args[0] is TRUE or args[0] is FALSE or args[1] is args[2]:
-            return args[2] if args[0] is FALSE else args[1]
-    elif op in (Op.AND, Op.OR) and dtype is DType.BOOL:
+        condition, then, otherwise = args
+        if condition is TRUE or then is otherwise:
+            return then
+        if condition is FALSE:
+            return otherwise
+    elif op in (Op.AND, Op.OR) and args[0].dtype is DType.BOOL:
         neutral, decisive = (TRUE, FALSE) if op is Op.AND else (FALSE, TRUE)
-        left = [x for x in dict.fromkeys(args) if x is not neutral]
-        if decisive in left or len(left) < 2:
-            return decisive if decisive in left else left[0] if left else neutral
+        a, b = args
+        if b is neutral or a is decisive or a is b:
+            return a
+        if a is neutral or b is decisive:
+            return b
     elif op is Op.NOT and isinstance(args[0], NonNegative):
         return nonnegative(-1 - args[0].index)
-    elif op in (Op.LT, Op.LE) and (gap := _index_gap(args[0], args[1])) is not None:
+    elif op in (Op.LT, Op.LE) and (gap := _index_arithmetic(Op.SUB, args[1], args[0])) is not None:
         return nonnegative(gap - (op is Op.LT))
     elif op in (Op.ADD, Op.SUB, Op.MUL) and (position := _index_arithmetic(op, args[0], args[1])) is not None:
         return index_value(position)
-    return _fold(op, args, DType.BOOL if op.compares else dtype)
+    return None
 
 
 def _small_index(value: Expr) -> Index | None:
@@ -360,11 +371,6 @@ def _small_index(value: Expr) -> Index | None:
     if isinstance(value, IndexValue) and all(len(a) < 2 and abs(n) < 1 << 16 for a, n in terms(value.index)):
         return value.index
     return None
-
-
-def _index_gap(a: Expr, b: Expr) -> Index | None:
-    left, right = _small_index(a), _small_index(b)
-    return None if left is None or right is None else right - left
 
 
 def _index_arithmetic(op: Op, a: Expr, b: Expr) -> Index | None:

@@ -142,9 +142,8 @@ def _declare(value: Any) -> str:
     match value:
         case Buffer():
             strides = "" if value.strides == dense_strides(value.shape) else f" strides {list(value.strides)}"
-            return f"{value}: {value.dtype}{list(value.shape)}{strides}" + f" on {value.device}" * (
-                value.device != "cpu"
-            )
+            device = "" if value.device == "cpu" else f" on {value.device}"
+            return f"{value}: {value.dtype}{list(value.shape)}{strides}{device}"
         case Symbol():
             low, high = ("" if bound is None else bound for bound in (value.low, value.high))
             return f"{value}: {low}..{high} ~{value.hint}"
@@ -159,11 +158,8 @@ def _declare(value: Any) -> str:
 def format_kernel(kernel: Kernel, name: str = "kernel") -> str:
     lines = [f"{'batched ' * kernel.batched}{name}({', '.join(map(_declare, kernel.pointers + kernel.numbers))}):"]
     if head := kernel.head:
-        tiles = [
-            *map(_declare, head.operands),
-            *([f"into {_declare(head.statistics)}"] if head.statistics else []),
-        ]
-        lines.append(f"  head = {head.form} of {', '.join(tiles)}")
+        statistics = f", into {_declare(head.statistics)}" if head.statistics else ""
+        lines.append(f"  head = {head.form} of {', '.join(map(_declare, head.operands))}{statistics}")
     loops = _loops(kernel.outer, kernel.inner)
     loops += "" if kernel.serial is None else f"; serial {_ranges([kernel.serial])}"
     loops += "" if kernel.limit is None else f"; limit {kernel.limit}"
