@@ -137,17 +137,17 @@ def _is_cheaper_inline(step: Compute, usage: Usage, traits: Traits) -> bool:
         return False  # it is stored anyway
     elements = size(step.axes)
     loads = [[node for node in r.nodes if isinstance(node, Load) and buffer_of(node) is buffer] for r in readers]
-    sites = [len(found) for found in loads]
-    if len(nodes) * max(sites, default=0) > _LARGEST_BODY * (2 if max(sites, default=0) > 1 else 1):
+    sites = max(map(len, loads), default=0)
+    if len(nodes) * sites > _LARGEST_BODY * (2 if sites > 1 else 1):
         return False
-    evaluations = [count * size(reader.axes + reader.inner) for count, reader in zip(sites, readers)]
     if any(isinstance(node, Require) for node in nodes) and max(map(_reached, chain(*loads)), default=0) < elements:
         return False  # eager also checks the elements that nobody reads
+    evaluations = [len(found) * size(reader.axes + reader.inner) for found, reader in zip(loads, readers)]
     if sum(evaluations) <= elements or not buffer.shape:  # targets hoist a single number out of their loops
         return True
-    stored = elements * buffer.dtype.itemsize
     if any(_ends_with_epilogue(source, elements, usage) for source in step.uses):
         return False  # the product's kernel stores this in place of its own result
+    stored = elements * buffer.dtype.itemsize
     passes = sum(min(count / elements, 1) for count in evaluations)
     repeated = sum(evaluations) * max(effort - _NEGLIGIBLE_WORK, 0) / traits.work_per_byte + passes * fetched
     # A reader that visits each element once will be in the kernel that stores it.

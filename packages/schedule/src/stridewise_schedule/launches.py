@@ -32,6 +32,7 @@ from stridewise_ir import (
     product,
     rewrite,
     rewrite_stores,
+    roots_of,
     terms,
     total,
     volume,
@@ -40,6 +41,7 @@ from stridewise_ir import (
 
 from .loops import arrange
 from .nests import Nest, buffer_of
+from .products import Headed
 from .splitting import split
 
 _PLUMBING = {"to_copy", "clone", "copy", "convert_element_type", "restride", "full", "scalar_tensor"}
@@ -53,72 +55,77 @@ def launches(nest: Nest, target: Target, refusals: Mapping[Buffer, str]) -> Iter
 
 
 def _launch(nest: Nest) -> Launch:
+    head, views = _head(nest.head) if nest.head else (None, [])
     offsets = _offsets(nest)
-    operands = [*nest.head.operands, nest.head.product.statistics] if nest.head else []
-    views = [view for view in operands if view is not None]
     pointers = {source: Pointer(len(views) + n, source.dtype) for n, source in enumerate(offsets)}
 
-    def relative(access: Any, source: Any) -> tuple[Pointer, tuple[Index]]:
-        return pointers[source], (access.address - offsets[source],)
+    def relative_load(node: Any) -> Any:
+        if not isinstance(node, Load):
+            return node
+        return load(pointers[node.source], [node.address - offsets[node.source]], node.mask)
 
-    stores = rewrite_stores(
-        nest.stores, rule=lambda n: load(*relative(n, n.source), n.mask) if isinstance(n, Load) else n
+    stores = tuple(
+        replace(store, target=pointers[store.target], indices=(store.address - offsets[store.target],))
+        for store in rewrite_stores(nest.stores, rule=relative_load)
     )
-    stores = tuple(replace(s, target=relative(s, s.target)[0], indices=relative(s, s.target)[1]) for s in stores)
+    parameters = (*(tile.pointer for tile in _tiles(head)), *pointers.values())
+    named = Kernel(nest.outer, nest.inner, stores, parameters, serial=nest.serial, limit=nest.limit, head=head)
+    kernel, numbers = _without_names(named)
+    starts = [_start(view, view.offset) for view in views] + [_start(*pair) for pair in offsets.items()]
+    kernel, row = replace(kernel, name=_name(nest.origins)), (*starts, *numbers)
+    return Launch(kernel, nest.device, (row,), nest.reads, nest.writes, _bytes_moved(nest), origins=nest.origins)
 
-    axes = (*nest.outer, *([] if nest.serial is None else [nest.serial]), *nest.inner)
-    layouts = [(view.shape, view.steps) for view in (nest.head.product.operands if nest.head else ())]
-    layouts += [(view.shape, view.steps) for view in views[len(layouts) :]]
-    if nest.head and nest.head.panel:
-        layouts[1] = layouts[1][0], (0,) * len(layouts[1][0])
-    sizes = [
-        *(axis.extent for axis in axes),
-        *(n for layout in layouts for sizes in layout for n in sizes),
-        nest.limit,
-    ]
-    numbers = [n for n in walk([*sizes, *(r for s in stores for r in s.roots)]) if isinstance(n, Symbol | Scalar)]
+
+def _head(step: Headed) -> tuple[Head, list[View]]:
+    """The head of a product's kernel, and the view that each of its tiles points to."""
+    operands = step.product.operands
+    statistics = [] if step.product.statistics is None else [step.product.statistics]
+    tiles = [Tile(Pointer(n, x.dtype), x.shape, x.steps) for n, x in enumerate([*operands, *statistics])]
+    if step.panel:
+        tiles[1] = replace(tiles[1], strides=(0,) * len(tiles[1].shape), panel=step.panel)
+    head = Head(step.product.form, tuple(tiles[: len(operands)]), *tiles[len(operands) :])
+    return head, [*step.operands, *statistics]
+
+
+def _tiles(head: Head | None) -> list[Tile]:
+    return [tile for tile in (*head.operands, head.statistics) if tile] if head else []
+
+
+def _without_names(kernel: Kernel) -> tuple[Kernel, list[Symbol | Scalar]]:
+    """The kernel with its axes and numbers named by position, and the program's numbers that it takes."""
+    axes = (*kernel.outer, *([] if kernel.serial is None else [kernel.serial]), *kernel.inner)
+    extents = [axis.extent for axis in axes]
+    layouts = [n for tile in _tiles(kernel.head) for n in tile.shape + tile.strides]
+    nodes = walk([*extents, *layouts, kernel.limit, *roots_of(kernel.stores)])
+    numbers = [node for node in nodes if isinstance(node, Symbol | Scalar)]
     names: dict[Any, Any] = {number: _anonymous(number, n) for n, number in enumerate(numbers)}
-    extents = rewrite([axis.extent for axis in axes], names)
-    names |= {axis: Axis(n, extent) for n, (axis, extent) in enumerate(zip(axes, extents))}
+    names |= {axis: Axis(n, extent) for n, (axis, extent) in enumerate(zip(axes, rewrite(extents, names)))}
 
     def renamed(items: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(rewrite(items, names))
+
+    def renamed_tile(tile: Tile) -> Tile:
+        return replace(tile, shape=renamed(tile.shape), strides=renamed(tile.strides))
 
     def rebind(node: Any) -> Any:
         if isinstance(node, Reduce | Scan):
             return type(node)(node.op, renamed(node.over), node.body)
         return HeadValue(renamed(node.at), node.dtype) if isinstance(node, HeadValue) else node
 
-    tiles = [
-        Tile(Pointer(n, view.dtype), renamed(shape), renamed(strides))
-        for n, (view, (shape, strides)) in enumerate(zip(views, layouts))
-    ]
-    head = None
-    if nest.head:
-        count = len(nest.head.operands)
-        tiles[1] = replace(tiles[1], panel=nest.head.panel)
-        head = Head(nest.head.product.form, tuple(tiles[:count]), *tiles[count:])
-    kernel = Kernel(
-        outer=renamed(nest.outer),
-        inner=renamed(nest.inner),
-        stores=rewrite_stores(stores, names, rebind),
-        pointers=(*(tile.pointer for tile in tiles), *pointers.values()),
-        numbers=renamed(numbers),
-        serial=names.get(nest.serial),
-        limit=renamed([nest.limit])[0],
-        head=head,
-        name=_name(nest.origins),
-    )
-    starts = [_start(view, view.offset) for view in views] + [_start(*pair) for pair in offsets.items()]
-    row = (*starts, *numbers)
-    return Launch(kernel, nest.device, (row,), nest.reads, nest.writes, _bytes_moved(nest), origins=nest.origins)
+    if head := kernel.head:
+        statistics = renamed_tile(head.statistics) if head.statistics else None
+        head = Head(head.form, tuple(map(renamed_tile, head.operands)), statistics)
+    serial, limit = renamed([kernel.serial, kernel.limit])
+    stores = rewrite_stores(kernel.stores, names, rebind)
+    outer, inner = renamed(kernel.outer), renamed(kernel.inner)
+    return Kernel(outer, inner, stores, kernel.pointers, renamed(numbers), serial, limit, head), numbers
 
 
 def _start(view: View, offset: Index) -> View:
     return View(view.buffer, (), (), offset, view.dtype)
 
 
-def _offsets(nest: Nest) -> dict[View, Index]:
+def _offsets(nest: Nest) -> dict[Any, Index]:
     """For each buffer, the part of its addresses that goes into the pointer: slices then share a kernel."""
     addresses: defaultdict[Any, list[Index]] = defaultdict(list)
     for access in nest.accesses:
@@ -137,11 +144,8 @@ def _offsets(nest: Nest) -> dict[View, Index]:
 def _anonymous(number: Symbol | Scalar, position: int) -> Symbol | Scalar:
     if isinstance(number, Scalar):
         return Scalar(f"n{position}", number.dtype)
-    return Symbol(f"n{position}", number.low, number.high, _round_up(number.hint))
-
-
-def _round_up(typical: int) -> int:
-    return 1 << max(typical - 1, 0).bit_length()
+    power_of_two = 1 << max(number.hint - 1, 0).bit_length()
+    return Symbol(f"n{position}", number.low, number.high, power_of_two)
 
 
 def _bytes_moved(nest: Nest) -> Index:

@@ -72,25 +72,36 @@ def _room(buffer: Buffer) -> Index:
 
 
 def _arena(events: list[_Event]) -> Arena:
-    """Buffers of static size are packed first. Each of the others takes a slot that is proved large enough."""
-    offsets: dict[Buffer, Index] = {}
+    """Buffers of static size come first."""
+    static = _packed([event for event in events if isinstance(_room(event[0]), int)])
+    return _with_slots(static, [event for event in events if event[0] not in static.offsets])
+
+
+def _packed(events: list[_Event]) -> Arena:
+    """Each buffer takes the smallest gap that holds it."""
+    offsets: dict[Buffer, int] = {}
     live: list[tuple[int, int]] = []
-    end: Index = 0
+    end = 0
     for buffer, born in events:
-        if isinstance(room := _room(buffer), int):
-            if born:
-                gaps = zip([0, *(stop for _, stop in live)], [start for start, _ in live])
-                fits = [(stop - start, start) for start, stop in gaps if stop - start >= room]
-                offsets[buffer] = start = min(fits)[1] if fits else live[-1][1] if live else 0
-                bisect.insort(live, (start, start + room))
-                end = larger(end, start + room)
-            else:
-                live.remove((hint(offsets[buffer]), hint(offsets[buffer]) + room))
+        room = hint(_room(buffer))
+        if born:
+            gaps = zip([0, *(stop for _, stop in live)], [start for start, _ in live])
+            fits = [(stop - start, start) for start, stop in gaps if stop - start >= room]
+            offsets[buffer] = start = min(fits)[1] if fits else live[-1][1] if live else 0
+            bisect.insort(live, (start, start + room))
+            end = max(end, start + room)
+        else:
+            live.remove((offsets[buffer], offsets[buffer] + room))
+    return Arena(end, offsets)
+
+
+def _with_slots(static: Arena, events: list[_Event]) -> Arena:
+    """Each buffer takes a slot after `static` that is proved large enough."""
+    end = static.size
     vacant: list[tuple[Index, Index]] = []
     slots: dict[Buffer, tuple[Index, Index]] = {}
     for buffer, born in events:
-        if isinstance(room := _room(buffer), int):
-            continue
+        room = _room(buffer)
         if not born:
             vacant.append(slots[buffer])
         elif large := [slot for slot in vacant if is_nonnegative(slot[1] - room)]:
@@ -99,4 +110,4 @@ def _arena(events: list[_Event]) -> Arena:
         else:
             slots[buffer] = end, room
             end = end + room
-    return Arena(end, offsets | {buffer: start for buffer, (start, _) in slots.items()})
+    return Arena(end, {**static.offsets, **{buffer: start for buffer, (start, _) in slots.items()}})
