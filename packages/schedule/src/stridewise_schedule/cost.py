@@ -1,5 +1,6 @@
 """The one measure of cost: bytes moved, with work and launches converted to bytes."""
 
+import math
 from collections.abc import Iterable
 
 from stridewise_ir import Apply, Axis, FloorDiv, Indirect, Load, Mod, Node, Require, hint
@@ -10,10 +11,7 @@ _GATHER = 4
 
 def size(axes: Iterable[Axis]) -> int:
     """A typical number of positions."""
-    count = 1
-    for axis in axes:
-        count *= max(hint(axis.extent), 1)
-    return count
+    return math.prod(max(hint(axis.extent), 1) for axis in axes)
 
 
 def work(nodes: Iterable[Node]) -> int:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from stridewise_ir import Assert, Buffer, Call, Compute, Op, Require, Step, Target, Traits, Variable, blaming
+from stridewise_ir import Assert, Buffer, Call, Compute, Require, Step, Target, Traits, Variable, blaming
 
 from .cost import size
 from .loops import arrange, refine
@@ -182,7 +182,7 @@ def _are_rows_and_columns(a: Nest, b: Nest, traits: Traits) -> bool:
     if not (a.inner and b.inner and a.outer and b.outer):
         return False
     rows, columns = (b, a) if runs_down_columns(a) else (a, b)
-    if rows.scans or columns.scans or columns.has_columns or any(fold.op is Op.SPREAD for fold in columns.folds):
+    if rows.scans or columns.scans or columns.has_columns or columns.spreads:
         return False
     is_bounded = traits.carries_in_memory or all(isinstance(axis.extent, int) for axis in rows.inner)
     return (

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from stridewise_ir import Buffer, Compute, Load, Program, Step, View, positions
 
-from .moving import can_move, move_step, move_tree
+from .moving import can_move, moved_program
 from .usage import Usage, covers
 
 
@@ -65,7 +65,4 @@ def _update_inputs(program: Program) -> Program:
 
 
 def _apply(program: Program, moves: Mapping[Buffer, Buffer], dropped: Collection[Step]) -> Program:
-    if not moves:
-        return program
-    steps = tuple(move_step(step, moves) for step in program.steps if step not in dropped)
-    return replace(program, steps=steps, outputs=move_tree(program.outputs, moves))
+    return moved_program(replace(program, steps=tuple(s for s in program.steps if s not in dropped)), moves)

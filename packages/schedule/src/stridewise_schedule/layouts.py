@@ -113,6 +113,15 @@ def _carry_channels_last(program: Program, convolutions: Collection[str], unseen
     return moved_program(program, moves)
 
 
+def _channels_last_operands(convolution: Product, placement: Placement) -> tuple[View, ...]:
+    image, weight = convolution.operands[:2]
+    if not placement.generated:
+        return image, weight
+    # Patches of an image with a few colours are read faster line by line, unless the weight is packed.
+    _, channels, _, across = map(hint, weight.shape)
+    return () if 3 * channels < across and not placement.panel else (image,)
+
+
 def _copy_to_channels_last(
     program: Program, convolutions: Collection[str], placements: Mapping[str, Placement]
 ) -> Program:
@@ -138,10 +147,7 @@ def _copy_to_channels_last(
     for step in program.steps:
         after: list[Step] = []
         if isinstance(step, Product) and (name := step.result.buffer.name) in convolutions:
-            # Patches of an image with a few colours are read faster line by line, unless the weight is packed.
-            _, channels, _, across = map(hint, step.operands[1].shape)
-            is_patchwise = 3 * channels < across and not placements[name].panel
-            operands = step.operands[: 2 if not placements[name].generated else 0 if is_patchwise else 1]
+            operands = _channels_last_operands(step, placements[name])
             library = replace(step.library, args=swapped(step.library.args, operands, step))
             if not placements[name].generated:  # a kernel's epilogue stores in any layout
                 library, after = through_temporaries(library, step)

@@ -68,14 +68,7 @@ def views_of(step: Step, buffer: Buffer) -> Iterator[View]:
         found = [step.args]
     else:
         assert isinstance(step, Product)
-        found = [
-            step.operands,
-            step.result,
-            step.bias,
-            step.statistics,
-            step.library.args,
-            dict(step.library.kwargs),
-        ]
+        found = [step.operands, step.result, step.bias, step.statistics, step.library.args, dict(step.library.kwargs)]
     return (view for view in leaves(found) if isinstance(view, View) and view.buffer is buffer)
 
 
@@ -138,7 +131,7 @@ def _move_store(store: Store, moves: Moves) -> Store:
     return replace(store, target=target, indices=indices)
 
 
-def moved_program(program: Program, moves: Mapping[Buffer, Buffer]) -> Program:
+def moved_program(program: Program, moves: Moves) -> Program:
     if not moves:
         return program
     steps = tuple(move_step(step, moves) for step in program.steps)

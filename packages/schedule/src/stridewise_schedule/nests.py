@@ -13,9 +13,11 @@ from stridewise_ir import (
     Compute,
     DType,
     Expr,
+    HeadValue,
     Index,
     Load,
     Node,
+    Op,
     Origin,
     Reduce,
     Scan,
@@ -70,7 +72,7 @@ class Nest:
         store = replace(store, target=flat(buffer, store.target.dtype), indices=(store.address,))
         if isinstance(step, Compute):
             return Nest(step.axes, step.inner, (store,), buffer.device, step.origins)
-        [value] = [node for node in walk([store.value]) if not node.children and hasattr(node, "at")]
+        [value] = [node for node in walk([store.value]) if isinstance(node, HeadValue)]
         return Nest(value.at, (), (store,), buffer.device, step.origins, head=step)
 
     @property
@@ -109,6 +111,10 @@ class Nest:
     @property
     def scans(self) -> bool:
         return any(isinstance(fold, Scan) for fold in self.folds)
+
+    @property
+    def spreads(self) -> bool:
+        return any(fold.op is Op.SPREAD for fold in self.folds)
 
     @property
     def scatters(self) -> bool:

@@ -15,7 +15,6 @@ from stridewise_ir import (
     Index,
     Matmul,
     Op,
-    Origin,
     Placement,
     Product,
     Program,
@@ -113,7 +112,7 @@ def resolve_products(program: Program, placements: Mapping[str, Placement]) -> P
             continue
         key = step.operands[1], placement.panel
         if placement.panel and key not in packed:
-            steps.append(packing := _pack(step, placement.panel, step.origins))
+            steps.append(packing := _pack(step, placement.panel))
             packed[key] = packing.buffer
         steps.append(Headed(step, _store_of(step), packed.get(key), placement.panel, origins=step.origins))
     return replace(program, steps=tuple(steps))
@@ -168,7 +167,7 @@ def _depthwise(product: Product, form: Convolution) -> list[Compute]:
     ]
 
 
-def _pack(product: Product, panel: int, origins: tuple[Origin, ...]) -> Compute:
+def _pack(product: Product, panel: int) -> Compute:
     weight = product.operands[1]
     if isinstance(product.form, Matmul):
         batch, depth, width = weight.shape
@@ -187,4 +186,4 @@ def _pack(product: Product, panel: int, origins: tuple[Origin, ...]) -> Compute:
     buffer = Buffer(name, weight.dtype, shape, dense_strides(shape), weight.buffer.device)
     inside = nonnegative(width - 1 - column)
     value = where(inside, load(weight, indices, inside), 0)
-    return Compute(axes, Store(buffer.whole, positions(axes), value), origins=origins)
+    return Compute(axes, Store(buffer.whole, positions(axes), value), origins=product.origins)

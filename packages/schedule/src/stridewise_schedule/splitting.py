@@ -98,7 +98,7 @@ def split(nest: Nest, traits: Traits) -> Iterator[Nest]:
         first, second = _split_reductions(_Blocks(nest, parts.cut, (*parts.blocks, run)), traits)
         yield from (arrange(first) if first.limit is None else first, second)
     elif can_split(nest) and (blocks := blocks_wanted(nest, traits)) > 1:
-        if any(fold.op is Op.SPREAD for fold in nest.folds) and not runs_down_columns(nest):
+        if nest.spreads and not runs_down_columns(nest):
             blocks = max(blocks, -(-size(nest.inner) // traits.longest_cached_row))  # its second sweep is then free
         parts = _Blocks.of(nest, blocks, traits)
         yield from _split_scans(parts) if nest.scans else _split_reductions(parts, traits)
@@ -113,8 +113,7 @@ def _expand_spreads(nest: Nest) -> Nest:
             return spread_of(*moments(node.body, node.over, count)[1:], count)
         return node
 
-    spreads = any(fold.op is Op.SPREAD for fold in nest.folds)
-    return replace(nest, stores=rewrite_stores(nest.stores, rule=expand)) if spreads else nest
+    return replace(nest, stores=rewrite_stores(nest.stores, rule=expand)) if nest.spreads else nest
 
 
 def _cut(extent: Index, pieces: int, number: int, traits: Traits) -> tuple[Axis, Axis, Index | None]:
@@ -163,6 +162,12 @@ class _Blocks:
         return extent if self.cut.limit is None else smaller(extent, self.cut.limit)
 
     @property
+    def along(self) -> list[Store]:
+        """The stores of `cut` that happen at each position of a row."""
+        pairs = zip(self.cut.stores, self.whole.stores)
+        return [store for store, original in pairs if not original.axes.isdisjoint(self.whole.inner)]
+
+    @property
     def count(self) -> Expr:
         """The number of elements in the current block."""
         return index_value(self.stop * volume(self.cut.inner[1:]))
@@ -197,10 +202,9 @@ def _split_reductions(parts: _Blocks, traits: Traits) -> Iterator[Nest]:
         sums = (Reduce(Op.ADD, blocks, x) for x in (count * distance, squares))
         return spread_of(next(sums), next(sums), index_value(volume(whole.inner)).to(DType.FLOAT64)).to(fold.dtype)
 
-    is_along = [not store.axes.isdisjoint(whole.inner) for store in whole.stores]
-    last = [store for store, along in zip(cut.stores, is_along) if not along]
+    last = [store for store in cut.stores if store not in parts.along]
     finished = {fold: finish(fold) for fold in cut.folds}
-    yield replace(cut, stores=(*(store for store, along in zip(cut.stores, is_along) if along), *partials))
+    yield replace(cut, stores=(*parts.along, *partials))
     yield replace(whole, inner=blocks, stores=rewrite_stores(last, finished))
 
 
@@ -217,10 +221,9 @@ def _split_scans(parts: _Blocks) -> Iterator[Nest]:
         finished[scan] = apply(scan.op, where(follows, previous, const(scan.op.identity(scan.dtype), scan.dtype)), scan)
     yield replace(cut, stores=tuple(totals))
     yield replace(whole, inner=(block,), stores=tuple(carries))
-    is_along = [not store.axes.isdisjoint(whole.inner) for store in whole.stores]
-    yield replace(cut, stores=rewrite_stores([s for s, along in zip(cut.stores, is_along) if along], finished))
-    if not all(is_along):
-        yield replace(whole, inner=(), stores=tuple(s for s, along in zip(whole.stores, is_along) if not along))
+    yield replace(cut, stores=rewrite_stores(parts.along, finished))
+    if last := tuple(store for store in whole.stores if store.axes.isdisjoint(whole.inner)):
+        yield replace(whole, inner=(), stores=last)
 
 
 def _carry_columns(nest: Nest, traits: Traits) -> tuple[Nest, Nest]:
