@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor
 """`(tensor, shape, strides, offset)`: a view that autograd does not know of. The offset is added to the tensor's."""
 data_ptr: Callable[[torch.Tensor], int] = _C.TensorBase.data_ptr
 has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
+quick_version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
+"""As `version_of`, but it raises RuntimeError for an inference tensor."""
 copy_each: Callable[..., Any] = torch._foreach_copy_
 untraced: Callable[[Any], Any] = torch._compile._disable_dynamo
 """As `torch.compiler.disable`, but Dynamo is imported only at the first call."""

@@ -1,6 +1,6 @@
 """From a scheduled program to its artefact."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from stridewise_ir import (
@@ -61,11 +61,11 @@ def build(
     if program.setup:
         setup, program = _split_setup(program)
         frozen = tuple(at for at, x in enumerate(setup.inputs) if x is not None)
-        body = FunctionWriter(setup, names, codes, gpu).write(list(_groups(setup, targets)))
+        body = FunctionWriter(setup, names, codes, gpu).write(_groups(setup, targets))
         lines += [*_function("setup", gpu, body), "", ""]
     overwritten = ((at, program.inputs[at]) for at in program.written_inputs if at in donated)
     padded = tuple(at for at, x in overwritten if isinstance(x, Buffer) and not is_dense(x.whole))
-    body = FunctionWriter(program, names, codes, gpu).write(list(_groups(program, targets)), unguarded, padded)
+    body = FunctionWriter(program, names, codes, gpu).write(_groups(program, targets), unguarded, padded)
     if check:
         body.insert(0, f"{names.bind('check_overlap', check)}(args)")
     lines += _function("run", gpu, body)
@@ -101,7 +101,7 @@ def _split_setup(program: Program) -> tuple[Program, Program]:
     return setup, replace(program, inputs=inputs, setup=())
 
 
-def _groups(program: Program, targets: Mapping[str, Target]) -> Iterator[list[Step]]:
+def _groups(program: Program, targets: Mapping[str, Target]) -> list[list[Step]]:
     """The steps one by one, except that launches which can be chained come together, with the frees among them."""
     planned = {buffer for arena in program.arenas.values() for buffer in arena.offsets}
     existing: set[Variable | None] = {*program.inputs, *planned}
@@ -110,24 +110,23 @@ def _groups(program: Program, targets: Mapping[str, Target]) -> Iterator[list[St
     def nbytes(values: Collection[Buffer | Handle]) -> int:
         return sum(hint(x.nbytes) for x in values if isinstance(x, Buffer) and x not in planned)
 
-    run: list[Step] = []
-    device = None
+    groups: list[list[Step]] = []
+    device = None  # of the last group, if it is a chain
     allocated = freed = peak = 0
     for step in program.steps:
-        if run and isinstance(step, Free):
-            run.append(step)
+        if device and isinstance(step, Free):
             freed += nbytes(step.values)
         elif isinstance(step, Launch) and step.device in chaining and not step.kernel.batched:
             fresh = nbytes([buffer for buffer in step.writes if buffer not in existing])
             raised = allocated + fresh - max(peak, allocated + fresh - freed)
-            if not run or step.device != device or raised > _HOISTING_ALLOWANCE:
-                yield from [run] if run else []
-                run, device, allocated, freed, peak = [], step.device, 0, 0, 0
-            run.append(step)
+            if step.device != device or raised > _HOISTING_ALLOWANCE:
+                groups.append([])
+                device, allocated, freed, peak = step.device, 0, 0, 0
             allocated += fresh
             peak = max(peak, allocated - freed)
         else:
-            yield from [run, [step]] if run else [[step]]
-            run = []
+            groups.append([])
+            device = None
+        groups[-1].append(step)
         existing.update(step.defines)
-    yield from [run] if run else []
+    return groups

@@ -3,13 +3,12 @@
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from ._torch import data_ptr, has_storage, untraced, version_of
+from ._torch import data_ptr, has_storage, quick_version_of, untraced, version_of
 
 _MOST_INSTANCES = 256
 """One graph may serve each layer of a model in turn."""
@@ -33,7 +32,7 @@ class Frozen:
         self._setup, self._run, self._positions = setup, run, positions
         self._tensors: list[int] | None = None
         self._numbers: list[int] = []
-        self._version: Callable[[torch.Tensor], int] = attrgetter("_version")
+        self._version: Callable[[torch.Tensor], int] = quick_version_of
         self._prepared: dict[tuple[Any, ...], _Prepared] = {}
         _watch_optimizers()
         _instances.append(weakref.ref(self, _instances.remove))

@@ -46,9 +46,8 @@ _WAITS = {"wait", "join", "select", "_wait_for_tstate_lock", "_worker", _torch.B
 
 
 def with_cuda_graphs(run: _Run, workload: Workload, always: bool) -> _Run:
-    if always or workload.varying or any(isinstance(x, Symbol) for x in workload.inputs):
-        return Replayer(run, workload, always)
-    return Replayer(run, workload, always) if _is_launch_bound(workload, ()) else run
+    is_dynamic = workload.varying or any(isinstance(x, Symbol) for x in workload.inputs)
+    return Replayer(run, workload, always) if always or is_dynamic or _is_launch_bound(workload, ()) else run
 
 
 def _is_launch_bound(workload: Workload, args: Iterable[Any]) -> bool:
