@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_float, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from stridewise_ir import Indirect, Require, Symbol, hint, size_bound, value_range, volume
+from stridewise_ir import Indirect, Require, Symbol, hint, size_bound, value_range
 
 from . import driver
 from .nest import Nest
@@ -22,7 +22,7 @@ def scratch_bytes(nest: Nest) -> list[int] | None:
     """How much memory each pointer needs at the typical sizes, or None if the kernel is not to be timed."""
     if nest.kernel.batched or any(isinstance(node, Indirect | Require) for node in nest.nodes):
         return None  # made-up data would be neither typical nor safe
-    if hint(volume((*nest.grid, nest.rows, nest.columns))) < _FEWEST_ELEMENTS:
+    if hint(nest.size) < _FEWEST_ELEMENTS:
         return None
     if not all(value_range(s)[0] <= s.hint <= value_range(s)[1] for s in nest.kernel.numbers if isinstance(s, Symbol)):
         return None

@@ -89,6 +89,9 @@ class Nest:
     def nodes(self) -> list[Node]:
         return walk(roots_of(self.stores))
 
+    def count(self, kind: type[Node]) -> int:
+        return sum(isinstance(node, kind) for node in self.nodes)
+
     @cached_property
     def accesses(self) -> list[Access]:
         return _accesses(self.stores)
@@ -105,9 +108,18 @@ class Nest:
         return _vector(self.streams or self.accesses)
 
     @property
+    def size(self) -> Index:
+        return volume((*self.grid, self.rows, self.columns))
+
+    @property
+    def all_rows(self) -> int:
+        """How many rows to choose tiles for, over the whole grid."""
+        return typical(volume(self.grid)) * roomy(self.rows.extent)
+
+    @property
     def elements(self) -> int:
         """How many to choose tiles for."""
-        return typical(volume(self.grid)) * roomy(self.rows.extent) * roomy(self.columns.extent)
+        return self.all_rows * roomy(self.columns.extent)
 
     @cached_property
     def large_streams(self) -> list[Access]:

@@ -4,11 +4,12 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stridewise_ir import DType, Fault, Index, Kernel, Pointer, Reduce, Scalar, ceil_div, const
+from stridewise_ir import DType, Fault, Kernel, Pointer, Reduce, Scalar, const
 
 from .nest import Form, Nest
 from .operators import filled
 from .sweeps import RowWriter
+from .tiling import tile_counts
 from .values import Values
 from .variants import Variant
 
@@ -101,11 +102,8 @@ def _begin(values: Values, names: dict[Any, str], runs: int) -> None:
 def _locate(values: Values) -> str | None:
     """Split the program's number into its place on each axis. Returns its place along the columns."""
     nest, tiling = values.nest, values.variant.tiling
-    counts: dict[str, Index] = {
-        "chunk": ceil_div(nest.columns.extent, tiling.width) if nest.is_pointwise else 1,
-        "tile": 1 if nest.form is Form.CARRIED else ceil_div(nest.rows.extent, tiling.rows),
-        **{f"block{axis.number}": axis.extent for axis in reversed(nest.grid)},
-    }
+    tiles, chunks = tile_counts(nest, tiling)
+    counts = {"chunk": chunks, "tile": tiles, **{f"block{axis.number}": axis.extent for axis in reversed(nest.grid)}}
     varying = [name for name, count in counts.items() if count not in (0, 1)]
     for name in varying[:-1]:
         count = values.operand(counts[name])

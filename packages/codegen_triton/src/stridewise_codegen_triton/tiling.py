@@ -59,11 +59,16 @@ def _clamp(n: int, low: int, high: int) -> int:
     return max(low, min(n, high))
 
 
-def programs(nest: Nest, tiling: Tiling) -> Index:
-    """The size of the launch."""
+def tile_counts(nest: Nest, tiling: Tiling) -> tuple[Index, Index]:
+    """How many programs share out the rows, and how many the columns."""
     down = 1 if nest.form is Form.CARRIED else ceil_div(nest.rows.extent, tiling.rows)
     across = ceil_div(nest.columns.extent, tiling.width) if nest.is_pointwise else 1
-    return product([volume(nest.grid), down, across])
+    return down, across
+
+
+def programs(nest: Nest, tiling: Tiling) -> Index:
+    """The size of the launch."""
+    return product([volume(nest.grid), *tile_counts(nest, tiling)])
 
 
 def choose_tiling(nest: Nest, multiprocessors: int, may_hold: bool, ragged: bool) -> Tiling:
@@ -84,7 +89,7 @@ def choose_tiling(nest: Nest, multiprocessors: int, may_hold: bool, ragged: bool
         return _columns(nest, enough, length)
     if not nest.streams and nest.form is Form.ROWS and typical(nest.columns.extent) >= LONG_PAIRING:
         return _all_pairs(nest, enough)
-    peels = ragged and nest.form is Form.ROWS and not any(isinstance(node, Scan) for node in nest.nodes)
+    peels = ragged and nest.form is Form.ROWS and not nest.count(Scan)
     if length is not None and length <= LONGEST_HELD_ROW and length * _held(nest) <= _MOST_HELD_VALUES:
         held = _held_rows(nest, enough, length, peels)
         return _pipelined(nest, held) if nest.form is Form.CARRIED else held
@@ -93,9 +98,9 @@ def choose_tiling(nest: Nest, multiprocessors: int, may_hold: bool, ragged: bool
 
 def _looped_rows(nest: Nest, enough: int, peels: bool) -> Tiling:
     width = _clamp(power_above(typical(nest.columns.extent)), 256, 4096 if _held(nest) < 4 else 2048)
-    is_busy = roomy(nest.rows.extent) * typical(volume(nest.grid)) >= 4 * enough
+    is_busy = nest.all_rows >= 4 * enough
     per_thread = 16
-    if any(isinstance(node, Scan) for node in nest.nodes):
+    if nest.count(Scan):
         per_thread = 32  # a scan within a thread is cheap
     elif any(nest.columns in store.axes for store in nest.stores):
         per_thread = 8  # few rows are then under way at once, and a second pass finds them in the cache
@@ -127,7 +132,7 @@ def _held(nest: Nest) -> int:
 
 def _block(nest: Nest, enough: int, most: int) -> int:
     """Elements to a program: fewer than `most` where that is needed to occupy the chip."""
-    is_static = isinstance(volume((*nest.grid, nest.rows, nest.columns)), int)  # else later calls may be far larger
+    is_static = isinstance(nest.size, int)  # else later calls may be far larger
     return _clamp(power_above(nest.elements // enough + 1) // 2, 128 if is_static else min(most, 1024), most)
 
 
@@ -187,7 +192,7 @@ def _columns(nest: Nest, enough: int, length: int | None) -> Tiling:
     count = roomy(nest.rows.extent)
     rows = min(power_above(count), 1024)
     depth = power_above(typical(nest.columns.extent))
-    while rows > 32 and typical(volume(nest.grid)) * count < 2 * enough * rows and rows * depth > 256:
+    while rows > 32 and nest.all_rows < 2 * enough * rows and rows * depth > 256:
         rows //= 2
     if depth >= 64:
         rows = min(rows, 64)
@@ -197,11 +202,11 @@ def _columns(nest: Nest, enough: int, length: int | None) -> Tiling:
         tile = rows * depth
     elif count >= 256 * enough and (depth <= 32 or _gathers(nest)):
         return _thread_to_a_row(nest)
-    elif depth >= 128 and typical(volume(nest.grid)) * count < enough * rows // 4:
+    elif depth >= 128 and nest.all_rows < enough * rows // 4:
         rows, tile = min(rows, 8), 2048  # so few programs must not loop for long
     width = min(depth, max(tile // rows, 1))
     loops = length is None or length > width
-    if any(isinstance(node, Scan) for node in nest.nodes):
+    if nest.count(Scan):
         warps = 2
     elif width < 16:
         warps = 4
@@ -210,8 +215,8 @@ def _columns(nest: Nest, enough: int, length: int | None) -> Tiling:
         width = min(depth, 64) if loops else width
     else:
         is_read_only = not any(nest.columns in store.axes for store in nest.stores)
-        sums = sum(isinstance(node, Reduce) for node in nest.nodes)
-        is_busy = typical(volume(nest.grid)) * count >= 8 * enough * rows
+        sums = nest.count(Reduce)
+        is_busy = nest.all_rows >= 8 * enough * rows
         warps = 4 if loops and (is_busy or (is_read_only and max(len(nest.streams), sums) > 1)) else 8
     return Tiling(rows, (width,), _clamp(rows * width // (64 if warps == 16 else 128), 1, warps), loops=loops)
 
@@ -237,14 +242,14 @@ def _all_pairs(nest: Nest, enough: int) -> Tiling:
 def _held_rows(nest: Nest, enough: int, length: int, peels: bool) -> Tiling:
     count = roomy(nest.rows.extent)
     per_thread = 32 if _held(nest) <= 2 else 16
-    if _held(nest) == 1 and length >= 4096 and sum(isinstance(node, Reduce) for node in nest.nodes) > 1:
+    if _held(nest) == 1 and length >= 4096 and nest.count(Reduce) > 1:
         per_thread = 64  # each reduction makes all warps wait
-    if nest.form is Form.ROWS and count * typical(volume(nest.grid)) < 2 * enough:
+    if nest.form is Form.ROWS and nest.all_rows < 2 * enough:
         per_thread = 8  # few rows: what counts is how soon one is done
     warps = _clamp(power_above(length // (WARP * per_thread)), 1, 32)
     aligned = length - length % nest.vector if peels else length
     widths = pieces(aligned, 2 * WARP * warps)
-    if nest.form is Form.ROWS and count >= 4 * enough and not any(isinstance(node, Scan) for node in nest.nodes):
+    if nest.form is Form.ROWS and count >= 4 * enough and not nest.count(Scan):
         if peels and length < _SHORTEST_PEELED:
             return _equal_pieces(nest, enough, length, 1, False)
         has_idle_lanes = warps == 1 and not peels and sum(widths) > length

@@ -17,7 +17,6 @@ from stridewise_ir import (
     stride_along,
     substitute,
     value_range,
-    volume,
     walk,
 )
 
@@ -50,8 +49,7 @@ def variants_of(nest: Nest, multiprocessors: int) -> list[Variant]:
     unproved = tuple((size, NARROW_LIMIT) for size in reaches or () if value_range(size)[1] > NARROW_LIMIT)
     narrow = reaches is not None and all(value_range(size)[0] <= NARROW_LIMIT for size, _ in unproved)
     general = Variant(choose_tiling(nest, multiprocessors, False, False), narrow and not unproved)
-    elements = volume((*nest.grid, nest.rows, nest.columns))
-    if value_range(elements)[1] < _FEWEST_FOR_VECTORS or nest.form is Form.ORDERED:
+    if value_range(nest.size)[1] < _FEWEST_FOR_VECTORS or nest.form is Form.ORDERED:
         return [general]
     aligned = _vector_pointers(nest)
 
