@@ -91,31 +91,8 @@ def choose_tiling(nest: Nest, multiprocessors: int, may_hold: bool, ragged: bool
         return _all_pairs(nest, enough)
     peels = ragged and nest.form is Form.ROWS and not nest.count(Scan)
     if length is not None and length <= LONGEST_HELD_ROW and length * _held(nest) <= _MOST_HELD_VALUES:
-        held = _held_rows(nest, enough, length, peels)
-        return _pipelined(nest, held) if nest.form is Form.CARRIED else held
+        return _carried(nest, enough, length) if nest.form is Form.CARRIED else _held_rows(nest, enough, length, peels)
     return _looped_rows(nest, enough, peels)
-
-
-def _looped_rows(nest: Nest, enough: int, peels: bool) -> Tiling:
-    width = _clamp(power_above(typical(nest.columns.extent)), 256, 4096 if _held(nest) < 4 else 2048)
-    is_busy = nest.all_rows >= 4 * enough
-    per_thread = 16
-    if nest.count(Scan):
-        per_thread = 32  # a scan within a thread is cheap
-    elif any(nest.columns in store.axes for store in nest.stores):
-        per_thread = 8  # few rows are then under way at once, and a second pass finds them in the cache
-    elif is_busy and any(isinstance(node, Apply) and node.op is Op.EXP for node in nest.nodes):
-        per_thread = 32  # the warps of an online softmax wait for each other on every turn
-    elif not is_busy and len(nest.streams) == 1 and typical(nest.columns.extent) >= 8 * width:
-        width *= 2  # few programs must each keep more bytes in flight
-    return Tiling(1, (width,), _clamp(width // (WARP * per_thread), 1, 16), loops=True, peels=peels)
-
-
-def _pipelined(nest: Nest, tiling: Tiling) -> Tiling:
-    """Few programs carry columns, so each must keep many bytes in flight. They wait in shared memory."""
-    if tiling.rows == 1 and tiling.warps <= 2:
-        tiling = replace(tiling, rows=2, warps=2 * tiling.warps)
-    return replace(tiling, stages=1 + min(_SPARE_SHARED_BYTES // (tiling.rows * tiling.width * _bytes(nest)), 2))
 
 
 def _bytes(nest: Nest) -> int:
@@ -136,46 +113,53 @@ def _block(nest: Nest, enough: int, most: int) -> int:
     return _clamp(power_above(nest.elements // enough + 1) // 2, 128 if is_static else min(most, 1024), most)
 
 
+def _gathers(nest: Nest) -> bool:
+    return any(isinstance(node, Indirect) and nest.columns in node.axes for node in nest.nodes)
+
+
+# Pointwise kernels
+
+
+def _pointwise(nest: Nest, enough: int, ragged: bool) -> Tiling:
+    if nest.kernel.batched and nest.columns.extent != 1:
+        return Tiling(1, (1024,), 4)  # each program first searches the table of runs
+    if nest.scattered:
+        return _scattered(nest, enough)
+    arrays = len(nest.streams if ragged else {access.pointer for access in nest.streams})
+    vectors = 2 if arrays <= 3 else 1
+    block = widest = _block(nest, enough, 4 * WARP * min(nest.vector, 8) * vectors)
+    if roomy(nest.rows.extent) > 1 and any(nest.columns in a.axes for a in nest.accesses if a not in nest.streams):
+        widest //= vectors  # values that depend on the column alone are computed once for the rows of a thread
+        if arrays == 1 and len(nest.accesses) > 4:  # an outer product, which mostly loads those
+            block = _block(nest, enough, 2 * block)
+    tiling = _pointwise_tile(nest, block, widest, most_warps=4)
+    return replace(tiling, peels=ragged and tiling.width >= 128)
+
+
+def _scattered(nest: Nest, enough: int) -> Tiling:
+    """The more neighbouring elements a thread takes, the more lines of the cache each scattered load needs."""
+    loads = len(nest.scattered)
+    itemsize = max((access.pointer.dtype.itemsize for access in nest.large_streams), default=1)
+    is_light = loads <= 2 and itemsize <= 4 and not any(store.combine for store in nest.stores)
+    is_flat_gather = roomy(nest.rows.extent) == 1 and _gathers(nest)
+    block = _block(nest, enough, (2048 if is_flat_gather else 1024) if is_light else 512)
+    return _pointwise_tile(nest, block, block, most_warps=8 if loads > 4 else 4)
+
+
+def _pointwise_tile(nest: Nest, block: int, widest: int, most_warps: int) -> Tiling:
+    """Up to `block` elements, in rows of up to `widest`."""
+    rows, length = power_above(roomy(nest.rows.extent)), nest.columns.extent
+    width = min(power_above(roomy(length)), widest) if rows == 1 else _snug(typical(length), widest)
+    rows = min(rows, block // width)
+    return Tiling(rows, (width,), _clamp(rows * width // 64, 1, most_warps))
+
+
 def _snug(extent: int, most: int) -> int:
     """The widest power of two that covers `extent` with few idle lanes."""
     width = min(power_above(extent), most)
     while width > WARP and -extent % width > extent // 8:
         width //= 2
     return width
-
-
-def _pointwise(nest: Nest, enough: int, ragged: bool) -> Tiling:
-    rows, length = power_above(roomy(nest.rows.extent)), nest.columns.extent
-    if nest.kernel.batched and length != 1:
-        return Tiling(1, (1024,), 4)  # each program first searches the table of runs
-    if nest.scattered:
-        return _scattered(nest, enough)
-    arrays = len(nest.streams if ragged else {access.pointer for access in nest.streams})
-    vectors = 2 if arrays <= 3 else 1
-    block = _block(nest, enough, 4 * WARP * min(nest.vector, 8) * vectors)
-    if rows == 1:
-        width = min(power_above(roomy(length)), block)
-    else:
-        # Values that depend on the column alone are computed once for the rows of a thread.
-        shared = any(nest.columns in access.axes for access in nest.accesses if access not in nest.streams)
-        width = _snug(typical(length), max(block // vectors, WARP) if shared else block)
-        if shared and arrays == 1 and len(nest.accesses) > 4:  # an outer product, which mostly loads those
-            block = _block(nest, enough, 2 * block)
-    rows = min(rows, block // width)
-    return Tiling(rows, (width,), _clamp(rows * width // 64, 1, 4), peels=ragged and width >= 128)
-
-
-def _scattered(nest: Nest, enough: int) -> Tiling:
-    """The more neighbouring elements a thread takes, the more lines of the cache each scattered load needs."""
-    loads = len(nest.scattered)
-    widest = max((access.pointer.dtype.itemsize for access in nest.large_streams), default=1)
-    adds = any(store.combine for store in nest.stores)
-    is_light = loads <= 2 and widest <= 4 and not adds
-    rows, length = power_above(roomy(nest.rows.extent)), nest.columns.extent
-    block = _block(nest, enough, (2048 if rows == 1 and _gathers(nest) else 1024) if is_light else 512)
-    width = min(power_above(roomy(length)), block) if rows == 1 else _snug(typical(length), block)
-    rows = min(rows, block // width)
-    return Tiling(rows, (width,), _clamp(rows * width // 64, 1, 8 if loads > 4 else 4))
 
 
 def _transposed(nest: Nest, enough: int) -> Tiling:
@@ -188,41 +172,42 @@ def _transposed(nest: Nest, enough: int) -> Tiling:
     return Tiling(rows, (width,), _clamp(rows * width // (WARP * per_thread), 1, 8))
 
 
+# Rows that lie side by side in memory
+
+
 def _columns(nest: Nest, enough: int, length: int | None) -> Tiling:
-    count = roomy(nest.rows.extent)
-    rows = min(power_above(count), 1024)
     depth = power_above(typical(nest.columns.extent))
-    while rows > 32 and nest.all_rows < 2 * enough * rows and rows * depth > 256:
-        rows //= 2
-    if depth >= 64:
-        rows = min(rows, 64)
-    tile = 256 * min(nest.vector, 8)
-    if depth <= 32 and all(stride_along(access.address, nest.columns) == 1 for access in nest.streams):
-        rows = min(rows, 2 * tile // depth)  # what is read is contiguous along the row, so the tile spans it
-        tile = rows * depth
-    elif count >= 256 * enough and (depth <= 32 or _gathers(nest)):
+    is_contiguous = depth <= 32 and all(stride_along(access.address, nest.columns) == 1 for access in nest.streams)
+    if not is_contiguous and roomy(nest.rows.extent) >= 256 * enough and (depth <= 32 or _gathers(nest)):
         return _thread_to_a_row(nest)
-    elif depth >= 128 and nest.all_rows < enough * rows // 4:
-        rows, tile = min(rows, 8), 2048  # so few programs must not loop for long
-    width = min(depth, max(tile // rows, 1))
+    rows, width = _column_tile(nest, enough, depth, is_contiguous)
     loops = length is None or length > width
     if nest.count(Scan):
         warps = 2
     elif width < 16:
         warps = 4
-    elif typical(nest.rows.extent) % nest.vector and rows > 8:
-        rows, warps = min(rows, 32) if loops else rows, 8 if loops else 16
-        width = min(depth, 64) if loops else width
+    elif typical(nest.rows.extent) % nest.vector and rows > 8:  # the rows make no whole vectors
+        if not loops:
+            return Tiling(rows, (width,), _clamp(rows * width // 64, 1, 16))
+        rows, width, warps = min(rows, 32), min(depth, 64), 8
     else:
         is_read_only = not any(nest.columns in store.axes for store in nest.stores)
-        sums = nest.count(Reduce)
         is_busy = nest.all_rows >= 8 * enough * rows
-        warps = 4 if loops and (is_busy or (is_read_only and max(len(nest.streams), sums) > 1)) else 8
-    return Tiling(rows, (width,), _clamp(rows * width // (64 if warps == 16 else 128), 1, warps), loops=loops)
+        warps = 4 if loops and (is_busy or (is_read_only and max(len(nest.streams), nest.count(Reduce)) > 1)) else 8
+    return Tiling(rows, (width,), _clamp(rows * width // 128, 1, warps), loops=loops)
 
 
-def _gathers(nest: Nest) -> bool:
-    return any(isinstance(node, Indirect) and nest.columns in node.axes for node in nest.nodes)
+def _column_tile(nest: Nest, enough: int, depth: int, is_contiguous: bool) -> tuple[int, int]:
+    """The rows and the width of a tile, for rows of up to `depth` elements."""
+    rows = min(power_above(roomy(nest.rows.extent)), 64 if depth >= 64 else 1024)
+    while rows > 32 and nest.all_rows < 2 * enough * rows and rows * depth > 256:
+        rows //= 2
+    tile = 256 * min(nest.vector, 8)
+    if is_contiguous:
+        return min(rows, 2 * tile // depth), depth  # what is read is contiguous along the row, so the tile spans it
+    if depth >= 128 and nest.all_rows < enough * rows // 4:
+        rows, tile = min(rows, 8), 2048  # so few programs must not loop for long
+    return rows, min(depth, max(tile // rows, 1))
 
 
 def _thread_to_a_row(nest: Nest) -> Tiling:
@@ -233,35 +218,77 @@ def _thread_to_a_row(nest: Nest) -> Tiling:
     return Tiling(512 if _gathers(nest) else 256, (1,), 4, loops=True)
 
 
+# Rows that are contiguous
+
+
 def _all_pairs(nest: Nest, enough: int) -> Tiling:
     """Nothing is read for each pair of row and column, so a thread uses what it loads for many rows."""
     rows = _clamp(power_above(roomy(nest.rows.extent) // (4 * enough)), 1, 16)
     return Tiling(rows, (256,), 4, loops=True)
 
 
+def _looped_rows(nest: Nest, enough: int, peels: bool) -> Tiling:
+    width = _clamp(power_above(typical(nest.columns.extent)), 256, 4096 if _held(nest) < 4 else 2048)
+    is_busy = nest.all_rows >= 4 * enough
+    per_thread = 16
+    if nest.count(Scan):
+        per_thread = 32  # a scan within a thread is cheap
+    elif any(nest.columns in store.axes for store in nest.stores):
+        per_thread = 8  # few rows are then under way at once, and a second pass finds them in the cache
+    elif is_busy and any(isinstance(node, Apply) and node.op is Op.EXP for node in nest.nodes):
+        per_thread = 32  # the warps of an online softmax wait for each other on every turn
+    elif not is_busy and len(nest.streams) == 1 and typical(nest.columns.extent) >= 8 * width:
+        width *= 2  # few programs must each keep more bytes in flight
+    return Tiling(1, (width,), _clamp(width // (WARP * per_thread), 1, 16), loops=True, peels=peels)
+
+
 def _held_rows(nest: Nest, enough: int, length: int, peels: bool) -> Tiling:
     count = roomy(nest.rows.extent)
-    per_thread = 32 if _held(nest) <= 2 else 16
-    if _held(nest) == 1 and length >= 4096 and nest.count(Reduce) > 1:
-        per_thread = 64  # each reduction makes all warps wait
-    if nest.form is Form.ROWS and nest.all_rows < 2 * enough:
-        per_thread = 8  # few rows: what counts is how soon one is done
-    warps = _clamp(power_above(length // (WARP * per_thread)), 1, 32)
+    per_thread = 8 if nest.all_rows < 2 * enough else _per_thread(nest, length)  # few rows must each be done soon
     aligned = length - length % nest.vector if peels else length
-    widths = pieces(aligned, 2 * WARP * warps)
-    if nest.form is Form.ROWS and count >= 4 * enough and not nest.count(Scan):
+    warps = _row_warps(length, per_thread)
+    widths = _pieces(aligned, warps)
+    if count >= 4 * enough and not nest.count(Scan):
         if peels and length < _SHORTEST_PEELED:
             return _equal_pieces(nest, enough, length, 1, False)
         has_idle_lanes = warps == 1 and not peels and sum(widths) > length
         if 0 < length <= _SHORT_ROW or has_idle_lanes or (warps > 1 and len(widths) > 1):
             return _equal_pieces(nest, enough, aligned, min(nest.vector, 8), peels)
-    if length <= 256 or (nest.form is Form.CARRIED and length <= 1024 and length % nest.vector == 0):
-        width = power_above(length)
-        block, warps = (1024, 2) if length <= 256 else (2048, 4)
-        rows = min(power_above(count), max(_block(nest, enough, block) // width, 1))
-        return Tiling(rows, (width,), _clamp(rows * width // 256, 1, warps))
-    rows = 2 if nest.form is Form.ROWS and length * _bytes(nest) <= _FEWEST_BYTES and count >= 16 * enough else 1
+    if length <= 256:
+        return _one_piece(nest, enough, length)
+    rows = 2 if length * _bytes(nest) <= _FEWEST_BYTES and count >= 16 * enough else 1
     return Tiling(rows, widths, warps, peels=peels)
+
+
+def _carried(nest: Nest, enough: int, length: int) -> Tiling:
+    """Few programs carry columns, so each must keep many bytes in flight. They wait in shared memory."""
+    if length <= 256 or (length <= 1024 and length % nest.vector == 0):
+        tiling = _one_piece(nest, enough, length)
+    else:
+        warps = _row_warps(length, _per_thread(nest, length))
+        tiling = Tiling(1, _pieces(length, warps), warps)
+    if tiling.rows == 1 and tiling.warps <= 2:
+        tiling = replace(tiling, rows=2, warps=2 * tiling.warps)
+    return replace(tiling, stages=1 + min(_SPARE_SHARED_BYTES // (tiling.rows * tiling.width * _bytes(nest)), 2))
+
+
+def _per_thread(nest: Nest, length: int) -> int:
+    """The elements of a held row that each thread takes."""
+    if _held(nest) == 1 and length >= 4096 and nest.count(Reduce) > 1:
+        return 64  # each reduction makes all warps wait
+    return 32 if _held(nest) <= 2 else 16
+
+
+def _row_warps(length: int, per_thread: int) -> int:
+    return min(power_above(length // (WARP * per_thread)), 32)
+
+
+def _one_piece(nest: Nest, enough: int, length: int) -> Tiling:
+    """Short rows, several to a program."""
+    width = power_above(length)
+    block, warps = (1024, 2) if length <= 256 else (2048, 4)
+    rows = min(power_above(roomy(nest.rows.extent)), max(_block(nest, enough, block) // width, 1))
+    return Tiling(rows, (width,), _clamp(rows * width // 256, 1, warps))
 
 
 def _equal_pieces(nest: Nest, enough: int, length: int, vector: int, peels: bool) -> Tiling:
@@ -275,10 +302,10 @@ def _equal_pieces(nest: Nest, enough: int, length: int, vector: int, peels: bool
     return Tiling(rows, (width,) * count, _clamp(rows * across // WARP, 1, min(warps, 32)), peels=peels)
 
 
-def pieces(length: int, least: int) -> tuple[int, ...]:
+def _pieces(length: int, warps: int) -> tuple[int, ...]:
     """At most three powers of two that cover `length` with few idle lanes."""
     found: list[int] = []
-    left = length
+    left, least = length, 2 * WARP * warps
     while left > 0:
         width = max(power_above(left), least)
         if len(found) < 2 and width > least and width - left > length // 8:
@@ -286,6 +313,9 @@ def pieces(length: int, least: int) -> tuple[int, ...]:
         found.append(width)
         left -= width
     return tuple(found)
+
+
+# Autotuning
 
 
 def neighbours(nest: Nest, tiling: Tiling) -> list[Tiling]:
