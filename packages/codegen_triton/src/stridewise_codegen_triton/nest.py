@@ -65,7 +65,7 @@ class Access:
 
     @property
     def axes(self) -> frozenset[Axis]:
-        return self.address.axes if isinstance(self.address, Node) else frozenset()
+        return axes_of(self.address)
 
 
 @dataclass(frozen=True)
@@ -133,6 +133,10 @@ class Nest:
         if self.rows.extent == 1 and len(self.streams) > len({access.pointer for access in self.streams}) + 3:
             return self.streams
         return [access for access in self.large_streams if stride_along(access.address, self.columns) != 1]
+
+
+def axes_of(index: Index) -> frozenset[Axis]:
+    return frozenset() if isinstance(index, int) else index.axes
 
 
 def is_atomic(store: Store) -> bool:

@@ -30,20 +30,23 @@ def filled(value: float, dtype: DType, shape: str = "[]") -> str:
     if value == 0 and math.copysign(1, value) < 0:  # Triton drops this sign
         bits = filled(1 << dtype.bits - 1, DType.UINT32, shape).replace("uint32", f"uint{dtype.bits}")
         return f"{bits}.to({type_name(dtype)}, bitcast=True)"
-    return f"tl.full({shape}, {literal(value)}, {type_name(dtype)})"
+    return f"tl.full({shape}, {_literal(value)}, {type_name(dtype)})"
 
 
-def literal(value: float) -> str:
+def _literal(value: float) -> str:
     return repr(value) if math.isfinite(value) else f'float("{value}")'
 
 
-def takes_literal(node: Apply, operand: Expr) -> bool:
-    """Whether Triton gives a bare Python number in this place the right type and value."""
-    if not isinstance(operand, Const) or not (_is_infix(node) or node.op in (Op.WHERE, Op.FMA)):
-        return False
+def bare_number(node: Apply, operand: Expr) -> str | None:
+    """The operand as a Python number, if Triton gives one in this place the right type and value."""
+    if not isinstance(operand, Const) or (node.op in (Op.SHL, Op.SHR) and operand is node.args[0]):
+        return None
     if operand.dtype is DType.FLOAT32:
-        return operand.text == "0.0" or abs(operand.value) >= _SMALLEST_NORMAL
-    return operand.dtype in (DType.INT32, DType.INT64) and _is_infix(node) and abs(operand.value) < 1 << 31
+        is_exact = operand.text == "0.0" or abs(operand.value) >= _SMALLEST_NORMAL
+        fits = is_exact and (_is_infix(node) or node.op in (Op.WHERE, Op.FMA))
+    else:
+        fits = operand.dtype in (DType.INT32, DType.INT64) and _is_infix(node) and abs(operand.value) < 1 << 31
+    return _literal(operand.value) if fits else None
 
 
 def _is_infix(node: Apply) -> bool:

@@ -39,11 +39,16 @@ from stridewise_ir import (
     walk,
 )
 
-from .nest import Nest, is_atomic
-from .operators import filled, literal, roundings, short_nodes, takes_literal, template
+from .nest import Nest, axes_of, is_atomic
+from .operators import bare_number, filled, roundings, short_nodes, template
 from .variants import Variant, is_multiple
 
 _LONGEST_INLINE = 48
+MESSAGES = {
+    Fault.INDEX: "index out of range",
+    Fault.ZERO_DIVISION: "integer division by zero",
+    Fault.VALUE: "a value is not allowed",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +162,7 @@ class Values:
             case Const():
                 return filled(node.value, node.dtype)
             case Load():
-                return self.name("x", self._load(node, node.axes, piece))
+                return self.name("x", self._load(node, piece))
             case Require():
                 return self._require(node, piece)
             case Indirect():
@@ -178,7 +183,7 @@ class Values:
             case Apply():
                 form, loose = template(node, node in self._short)
                 spell = self.operand if loose or form.startswith("{") else self.text
-                operands = [self._literal(node, x) or spell(x, piece) for x in node.args]
+                operands = [bare_number(node, x) or spell(x, piece) for x in node.args]
                 text = form.format(*operands)
             case _:
                 raise TypeError(f"{node} has no value here")
@@ -187,12 +192,6 @@ class Values:
         if loose:
             self._loose.add(text)
         return text
-
-    @staticmethod
-    def _literal(node: Apply, operand: Expr) -> str | None:
-        shifted = node.op in (Op.SHL, Op.SHR) and operand is node.args[0]
-        bare = isinstance(operand, Const) and takes_literal(node, operand) and not shifted
-        return literal(operand.value) if isinstance(operand, Const) and bare else None
 
     def _sum(self, index: Index, piece: Piece | None) -> str:
         """Scalars first and columns last, so that few additions are on whole tiles."""
@@ -248,11 +247,11 @@ class Values:
                 return f"{pointer} + ({self.text(aligned, piece)} + {piece.lanes})"
         return str(pointer) if address == 0 else f"{pointer} + {self.operand(address, piece)}"
 
-    def _load(self, node: Load, axes: frozenset[Axis], piece: Piece | None) -> str:
-        address, mask = self._address(node, piece), self.mask(axes, piece, node.mask)
+    def _load(self, node: Load, piece: Piece | None) -> str:
+        address, mask = self._address(node, piece), self.mask(node.axes, piece, node.mask)
         if mask:
-            along = piece if self.nest.columns in axes else None
-            address = self.spread(address, _axes(node.address), along, self.nest.rows in axes)
+            along = piece if self.nest.columns in node.axes else None
+            address = self.spread(address, axes_of(node.address), along, self.nest.rows in node.axes)
         loaded = f"tl.load({address}{f', {mask}' if mask else ''})"
         return f"{loaded} != 0" if node.dtype is DType.BOOL else loaded
 
@@ -260,7 +259,7 @@ class Values:
         """Write a store, along the columns if there is a piece."""
         nest, dtype = self.nest, store.value.dtype
         rows = nest.rows in store.axes or store.scatters or nest.kernel.serial is None
-        address = self.spread(self._address(store, piece), _axes(store.address), piece, rows)
+        address = self.spread(self._address(store, piece), axes_of(store.address), piece, rows)
         mask = self.mask((nest.rows, nest.columns) if rows else (nest.columns,), piece, store.mask)
         masked = f", {mask}" if mask else ""
         if store.combine is None:
@@ -281,14 +280,3 @@ class Values:
         self.line(f"tl.store({address}, {value}{'.to(tl.uint8)' * (dtype is DType.BOOL)}{masked})")
         if store.combine is not None:
             self.line("tl.debug_barrier()")  # another thread may be the next to read it
-
-
-MESSAGES = {
-    Fault.INDEX: "index out of range",
-    Fault.ZERO_DIVISION: "integer division by zero",
-    Fault.VALUE: "a value is not allowed",
-}
-
-
-def _axes(index: Index) -> frozenset[Axis]:
-    return frozenset() if isinstance(index, int) else index.axes
