@@ -17,8 +17,9 @@ _WORD = ctypes.c_int64
 _Launch = ctypes.CFUNCTYPE(None, _WORD, _WORD, _WORD)
 _Chain = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, ctypes.c_char_p, ctypes.c_char_p)
 
-# A warm process has no Numba, so this one function is written for LLVM. The script is, for each kernel, its
-# address, its count of arguments, and a slot of the frame and an offset for each; a null address ends it.
+# A warm process has no Numba, so this one function is written for LLVM. The script starts with the most words that
+# a launch needs. Then come, for each kernel, its address, its counts of runs and of arguments, and for each argument
+# a slot of the frame and an offset. A null address ends it.
 _CHAIN = """
 define i64 @chain(i64 %pool, i64 %threads, ptr %script, ptr %frame) nounwind {
 entry:

@@ -32,6 +32,7 @@ from stridewise_ir import (
     Scan,
     Store,
     Sum,
+    product,
     stride_along,
     terms,
     total,
@@ -292,8 +293,8 @@ class Emitter:
             return self._find((atom, kind)) or self._named((atom, kind), positions)
         return term if _index_type(atom) == kind else call("cast", term, kind)
 
-    def _index_lanes(self, index: Index, kind: str | None = None) -> Term:
-        return self._spell(index, kind or _index_type(index))
+    def _index_lanes(self, index: Index) -> Term:
+        return self._spell(index, _index_type(index))
 
     def _index_atom(self, node: FloorDiv | Mod | Min | Max) -> Term:
         kind = _index_type(node) if self.varies(node) else None
@@ -324,13 +325,13 @@ class Emitter:
         base = self._known(pointer)
         depths = {atoms: max((self._known(a).depth for a in atoms), default=0) for atoms, _ in terms(address)}
         deepest = max(depths.values(), default=0)
-        steady = total(_monomial(a, n) for a, n in terms(address) if a and depths[a] < deepest)
+        steady = total(product([n, *a]) for a, n in terms(address) if a and depths[a] < deepest)
         if steady != 0:
             key = pointer, steady
             base = self._find(key) or self._named(key, infix(base, "+", self._spell(steady)), "row")
         return base if address == steady else infix(base, "+", self._spell(address - steady))
 
-    def _mask(self, node: Expr | None, mask: Term | None) -> Term | None:
+    def _mask(self, mask: Term | None) -> Term | None:
         """The mask of a vector access: its own, and the end of the axis."""
         count = self._vector.count
         if mask is None or count is None:
@@ -339,14 +340,14 @@ class Emitter:
 
     def _scattered(self, pointer: Any, address: Index) -> tuple[Term, Term]:
         """A pointer, and a vector of offsets from it."""
-        offsets = total(_monomial(a, n) for a, n in terms(address) if any(map(self.varies, a)))
+        offsets = total(product([n, *a]) for a, n in terms(address) if any(map(self.varies, a)))
         return self.place(pointer, address - offsets), self._index_lanes(offsets)
 
     def _load(self, node: Load, mask: Term | None) -> Term:
         address = node.address
         if not self.varies(node):
             return call("load", self.place(node.source, address), mask and 1, mask)
-        width, mask = self._vector.width, self._mask(node.mask, mask)
+        width, mask = self._vector.width, self._mask(mask)
         stride = stride_along(address, self._vector.axis)
         if stride is None:
             return call("gather", *self._scattered(node.source, address), mask)
@@ -384,7 +385,7 @@ class Emitter:
             value = combined(store.combine, self._load(Load(store.target, store.indices, store.mask), mask), value)
         if not any(map(self.varies, store.roots)):
             return call("store", self.place(store.target, address), value, mask)
-        mask = self._mask(store.mask, mask)
+        mask = self._mask(mask)
         if not self.varies(store.value):
             value = call("splat", value, self._vector.width)
         stride = stride_along(address, self._vector.axis)
@@ -396,13 +397,6 @@ class Emitter:
         if stride == 1:
             return call("store", place, value, mask)
         return call("store_strided", place, self.index(stride), value, mask)
-
-
-def _monomial(atoms: Sequence[Any], factor: int) -> Index:
-    result: Index = factor
-    for atom in atoms:
-        result = result * atom
-    return result
 
 
 def _index_type(index: Index) -> str:

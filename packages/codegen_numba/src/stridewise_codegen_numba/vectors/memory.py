@@ -271,7 +271,7 @@ def require(x: Value, holds: Value, faults: Pointer, bit: Value, count: Value | 
 
 
 @contextmanager
-def _steps_to(stop: Value, step: int = 1) -> Iterator[Value]:
+def _steps_to(stop: Value, step: int) -> Iterator[Value]:
     word = int64.llvm()
     with cgutils.for_range_slice(stop.builder, word(0), stop.llvm, word(step)) as (position, _):
         yield Value(stop.code, position, int64, plain=True)
