@@ -50,11 +50,11 @@ class Plan:
     """For each position of all the axes."""
     chunks: Mapping[Axis, int]
     """How much of each outer axis one task covers."""
-    across: Axis | None
+    across: Axis | None = None
     """The axis along which the `transposed` accesses are contiguous."""
-    transposed: tuple[Load | Store, ...]
+    transposed: tuple[Load | Store, ...] = ()
     """Accesses that go through a tile on the stack."""
-    banded: bool
+    banded: bool = False
     """Columns are reduced a few rows at a time across a wide block, so that memory is read in order."""
     streamed: tuple[Store, ...] = ()
     """Results too large for any cache. Writing them past the caches spares reading their old contents."""
@@ -79,28 +79,20 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     axis = min(costs, key=costs.__getitem__)
     work = max(costs[axis], 1) / max(hint(volume(kernel.outer + looped_axes(kernel))), 1)
     if axis is None:
-        return Plan(None, 1, 1, work, _task_chunks(kernel, work, {}), None, (), banded=False)
+        return Plan(None, 1, 1, work, _task_chunks(kernel, work, {}))
 
     width = native * (1 if costs[axis] < 500 or work * native > 240 else 2 if work * native > 60 else 4)
     sums = sum(max(node.dtype.itemsize, 4) for node in kernel.nodes if isinstance(node, Reduce))
     while width > 2 * native and sums * width > machine.registers * machine.vector_bytes:
         width //= 2  # the accumulators would not fit in registers
     across, transposed = tiles[axis]
-    least = {axis: width}
     if across is not None:
-        width = min(width, _TILE)
-        side = 2 * _TILE if typical_bytes(transposed[0]) >= UNCACHED_BYTES // 2 else _TILE
-        least = {axis: side, across: side if axis in kernel.outer else native * 2}
-    streamed = () if across is not None else _too_large_to_cache(kernel, axis)
-    chunks = _task_chunks(kernel, work / (32 if streamed else 1), least)
-    if across is not None:
-        chunks = {a: min(least.get(a, 1), chunks[a]) for a in kernel.outer}
-        for short in () if kernel.inner else (across, axis):
-            if isinstance(short.extent, int) and chunks[short] < short.extent <= _LONGEST_WHOLE_SIDE:
-                chunks[short] = short.extent  # the tile is then one run of memory, and has no thin remainder
-                break
-    banded = across is None and _wants_bands(kernel, accesses, axis, width)
-    return Plan(axis, native, width, work, chunks, across, transposed, banded, streamed)
+        chunks = _tile_chunks(kernel, work, axis, across, native, transposed[0])
+        return Plan(axis, native, min(width, _TILE), work, chunks, across, transposed)
+    streamed = _too_large_to_cache(kernel, axis)
+    chunks = _task_chunks(kernel, work / (32 if streamed else 1), {axis: width})
+    banded = _wants_bands(kernel, accesses, axis, width)
+    return Plan(axis, native, width, work, chunks, banded=banded, streamed=streamed)
 
 
 def _can_vectorise(kernel: Kernel, axis: Axis) -> bool:
@@ -198,6 +190,20 @@ def _operation_cost(node: Node, axis: Axis | None, lanes: int) -> float:
 def _task_chunks(kernel: Kernel, work: float, least: Mapping[Axis, int]) -> dict[Axis, int]:
     row_work = work * max(hint(volume(looped_axes(kernel))), 1)
     return cut(kernel.outer, _TASK_WORK / row_work, least)
+
+
+def _tile_chunks(
+    kernel: Kernel, work: float, axis: Axis, across: Axis, native: int, transposed: Load | Store
+) -> dict[Axis, int]:
+    """A task that transposes covers one tile."""
+    side = 2 * _TILE if typical_bytes(transposed) >= UNCACHED_BYTES // 2 else _TILE
+    sides = {axis: side, across: side if axis in kernel.outer else native * 2}
+    chunks = _task_chunks(kernel, work, sides)
+    chunks = {a: min(sides.get(a, 1), chunks[a]) for a in kernel.outer}
+    for short in () if kernel.inner else (across, axis):
+        if isinstance(short.extent, int) and chunks[short] < short.extent <= _LONGEST_WHOLE_SIDE:
+            return {**chunks, short: short.extent}  # the tile is then one run of memory, and has no thin remainder
+    return chunks
 
 
 def cut(axes: Sequence[Axis], positions: float, units: Mapping[Axis, int]) -> dict[Axis, int]:

@@ -95,9 +95,11 @@ def next_tile(kernel: Kernel, axis: Axis, across: Axis, starts: Mapping[Axis, In
 
 def next_runs(kernel: Kernel, axis: Axis) -> list[Stream]:
     """What to fetch along an outer `axis`: where runs are short and far apart, one that is a few runs ahead."""
+    if kernel.limit is not None:
+        return []
     found = []
     distant = _streams(kernel.nodes, axis, UNCACHED_BYTES)
-    for stream in _streams([*kernel.nodes, *kernel.stores], axis, _CACHED_BYTES) if kernel.limit is None else ():
+    for stream in _streams([*kernel.nodes, *kernel.stores], axis, _CACHED_BYTES):
         itemsize, length = stream.pointer.dtype.itemsize, max(hint(axis.extent), 1)
         others = kernel.inner or [other for other in kernel.outer if other is not axis]
         moving = [other for other in others if stride_along(stream.address, other) != 0]
