@@ -233,6 +233,21 @@ def test_attention(queries, keys, size, causal, masked):
     assert_close(statistics, totals)
 
 
+def test_attention_with_no_heads_does_not_divide_by_zero():
+    numbers = heads, key_heads = Symbol("heads", 0, None, 4), Symbol("key_heads", 0, None, 2)
+    pointers = tuple(Pointer(d, DType.FLOAT32) for d in range(4))
+    tiles = tuple(Tile(p, (1, n, 5, 8), (0, 40, 8, 1)) for p, n in zip(pointers, (heads, key_heads, key_heads)))
+    axes = _, head, i, j = axes_for((1, heads, 5, 8))
+    store = Store(pointers[3], (40 * head + 8 * i + j,), HeadValue(axes, DType.FLOAT32))
+    form = Attention(None, False)
+    kernel = Kernel(axes, (), (store,), pointers, numbers, head=Head(form, tiles))
+    q, k, out = random(1, 4, 5, 8), random(1, 2, 5, 8), blank(1, 4, 5, 8)
+    assert run(TARGET, kernel, q, k, k, out, numbers=(0, 0)) == 0
+    assert np.isnan(out).all()
+    run(TARGET, kernel, q, k, k, out, numbers=(4, 2))
+    assert_close(out, reference(form, q, k, k)[0])
+
+
 @pytest.mark.parametrize("machine", [AVX512, NEON], ids=["avx512", "neon"])
 def test_other_processors_compile(machine):
     x, w, out = laid_out(random(1, 32, 18, 18), CHANNELS_LAST), random(32, 32, 3, 3), blank(1, 32, 16, 16)

@@ -45,6 +45,7 @@ from stridewise_ir import (
     stride_along,
     substitute,
     unflatten,
+    value_range,
     walk,
 )
 
@@ -97,7 +98,10 @@ class _Writer:
                 terms = (" * ".join([str(factor), *map(text, atoms)]) for atoms, factor in node.terms)
                 self.spelled[node] = f"({' + '.join(terms)})"
             elif isinstance(node, FloorDiv | Mod | Min | Max):
-                self.spelled[node] = _BINARY[type(node)].format(text(node.left), text(node.right))
+                right = text(node.right)
+                if isinstance(node, FloorDiv | Mod) and value_range(node.right)[0] <= 0:
+                    right = f"maximum({right}, 1)"  # it is zero only in an empty product, and would trap
+                self.spelled[node] = _BINARY[type(node)].format(text(node.left), right)
         return text(word)
 
     def table(self, name: str, words: Sequence[Word | Scalar | Pointer]) -> Iterator[str]:
