@@ -102,6 +102,25 @@ def test_the_callers_own_backward_pass_still_works():
     assert_close(weight.grad, hidden)
 
 
+@pytest.mark.parametrize("part", [lambda x: x, lambda x: x[1:]], ids=["whole", "view"])
+def test_a_write_in_place_leaves_no_trace_in_autograd(part):
+    weight, scale = torch.randn(5, requires_grad=True), torch.tensor(3.0, requires_grad=True)
+    hidden, plain = weight * 2, torch.ones(5)
+    arguments = part(hidden), part(plain)
+    stridewise.explain(lambda x, y: x.mul_(3) + y.add_(scale), *arguments, options=QUICK)
+    assert not plain.requires_grad
+    arguments[0].sum().backward()
+    assert scale.grad is None
+    assert_close(part(weight.grad), part(torch.full((5,), 2.0)))
+
+
+def test_a_retained_gradient_is_left_unchanged():
+    hidden = torch.randn(5, requires_grad=True) * 2
+    hidden.retain_grad()
+    stridewise.explain(lambda x: x.sin(), hidden, options=QUICK)
+    assert hidden.grad is None
+
+
 def test_an_error_of_the_function_leaves_its_arguments_unchanged():
     def failing(x, i):
         x.add_(1)

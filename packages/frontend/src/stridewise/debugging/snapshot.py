@@ -37,7 +37,12 @@ class Snapshot:
     def _keep_tensor(self, tensor: Tensor) -> None:
         if not tensor.is_inference():
             self._undo.enter_context(_torch.unchanged_version(tensor))
-        if tensor.is_leaf:
+        if tensor._base is None:  # a view takes its history from its base
+            with torch.inference_mode(False), torch.enable_grad():
+                self._undo.callback(
+                    _restore_history, tensor, tensor.grad_fn, None if tensor.is_leaf else tensor.clone()
+                )
+        if tensor.is_leaf or tensor.retains_grad:
             self._undo.callback(setattr, tensor, "grad", tensor.grad)
         if not has_storage(tensor):
             self._undo.callback(_restore_values, tensor, tensor.detach().clone())
@@ -71,7 +76,7 @@ def _reachable(roots: tuple[Any, ...], seen: dict[int, Any]) -> Iterator[Any]:
 
 def _parts(value: Any) -> list[Any]:
     if isinstance(value, Tensor):
-        return [value.grad] if value.is_leaf else []
+        return [value._base, value.grad if value.is_leaf or value.retains_grad else None]
     if isinstance(value, MethodType):
         return [value.__self__]
     if isinstance(value, FunctionType) and not str(value.__module__).startswith("torch."):
@@ -90,6 +95,15 @@ def _restore_container(container: Any, contents: Any) -> None:
     if list(map(id, now)) != list(map(id, before)) and tensors_in(now, before):
         container.clear()
         (container.update if isinstance(container, dict) else container.extend)(contents)
+
+
+def _restore_history(tensor: Tensor, grad_fn: Any, copy: Tensor | None) -> None:
+    """Autograd records a write in place. Gradients go round that record, by way of a copy from before it."""
+    if tensor.grad_fn is not grad_fn:
+        tensor.detach_()
+        if copy is not None:
+            with torch.enable_grad():
+                tensor.copy_(copy)
 
 
 def _restore_layout(tensor: Tensor, original: Tensor) -> None:
