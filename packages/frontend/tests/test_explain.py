@@ -11,7 +11,11 @@ import shutil
 import subprocess
 import sys
 import traceback
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -91,6 +95,28 @@ def test_a_training_step_leaves_tensors_optimizer_and_random_state_unchanged(dev
         assert {"forward", "backward", "inference"} <= {graph.role for graph in report.graphs}
         assert_close(state(), before, rtol=0, atol=0)
         step(x)
+
+
+def test_state_in_partials_slots_deques_and_numpy_is_left_unchanged():
+    @dataclass(slots=True)
+    class Held:
+        value: torch.Tensor
+
+    @torch.compiler.disable
+    def noise(generator):
+        return torch.rand(3, generator=generator) * np.random.rand()
+
+    def step(generator, recent, held):
+        held.value = held.value + noise(generator)
+        recent.append(held.value)
+        return Held(torch.sin(held.value))
+
+    x, generator = torch.zeros(3, requires_grad=True), torch.Generator()
+    held, recent, before = Held(x), deque([x], maxlen=1), (generator.get_state(), np.random.get_state()[1:])
+    report = stridewise.explain(partial(step, generator), recent, held, options=QUICK)
+    assert [graph.role for graph in report.graphs] == ["forward", "backward"]
+    assert held.value is x and recent[0] is x
+    assert_close((generator.get_state(), np.random.get_state()[1:]), before, rtol=0, atol=0)
 
 
 def test_the_callers_own_backward_pass_still_works():

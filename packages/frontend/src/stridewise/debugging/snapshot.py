@@ -2,11 +2,14 @@
 
 import inspect
 import random
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from types import FunctionType, MethodType, ModuleType
+from functools import partial
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,8 +34,11 @@ class Snapshot:
                 self._keep_tensor(value)
             elif isinstance(value, torch.Generator):
                 self._undo.callback(value.set_state, value.get_state())
-            elif isinstance(value, dict | list):
+            elif isinstance(value, dict | list | deque):
                 self._undo.callback(_restore_container, value, dict(value) if isinstance(value, dict) else list(value))
+            for name, held in _slots(value).items():
+                if isinstance(held, Tensor):
+                    self._undo.callback(object.__setattr__, value, name, held)
 
     def _keep_tensor(self, tensor: Tensor) -> None:
         if not tensor.is_inference():
@@ -58,6 +64,7 @@ def restoring() -> Iterator[Snapshot]:
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with ExitStack() as undo, torch.random.fork_rng(gpus):
         undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
         yield Snapshot(undo)
 
 
@@ -79,14 +86,27 @@ def _parts(value: Any) -> list[Any]:
         return [value._base, value.grad if value.is_leaf or value.retains_grad else None]
     if isinstance(value, MethodType):
         return [value.__self__]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
     if isinstance(value, FunctionType) and not str(value.__module__).startswith("torch."):
         with suppress(ValueError):  # a variable of its closure is not bound yet
             names = inspect.getclosurevars(value)
             shared = (x for x in names.globals.values() if not isinstance(x, FunctionType))
             return [*names.nonlocals.values(), *shared, value.__defaults__]
-    if isinstance(value, dict | list | tuple | set):
+    if isinstance(value, dict | list | tuple | set | deque):
         return list(value.values() if isinstance(value, dict) else value)
-    return [] if isinstance(value, type | ModuleType) else [getattr(value, "__dict__", None)]
+    return [] if isinstance(value, type | ModuleType) else [getattr(value, "__dict__", None), *_slots(value).values()]
+
+
+def _slots(value: Any) -> dict[str, Any]:
+    """The attributes that are declared in `__slots__`, and are set."""
+    found = {}
+    for owner in type(value).__mro__:
+        for name, member in vars(owner).items() if "__slots__" in vars(owner) else ():
+            if isinstance(member, MemberDescriptorType):
+                with suppress(AttributeError):
+                    found[name] = member.__get__(value)
+    return found
 
 
 def _restore_container(container: Any, contents: Any) -> None:
