@@ -58,6 +58,14 @@ def test_kernels_lines_boundaries_fallbacks_and_breaks(device):
     assert all(text in str(report) for text in (softmax.name, "(ATen: it has no", f"graph break at {found.line}"))
 
 
+def test_a_backward_pass_inside_the_function_is_one_break():
+    def step(x):
+        x.sin().sum().backward()
+
+    [found] = stridewise.explain(step, torch.ones(3, requires_grad=True), options=QUICK).breaks
+    assert found.line.code == "x.sin().sum().backward()"
+
+
 def test_a_frame_that_dynamo_gave_up_on_is_reported_every_time():
     def halve(x):
         for _ in range(2):

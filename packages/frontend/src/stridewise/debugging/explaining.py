@@ -1,5 +1,6 @@
 """Compiles and runs a function once, and records what became of it."""
 
+import os
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -15,6 +16,8 @@ from ..pipeline import Boxed, Stages
 from .report import Graph, GraphBreak, Line, Report, describe_graph, headline
 from .snapshot import Snapshot, restoring, tensors_in
 from .timing import bandwidth, device_of, time_steps
+
+_OWN_FOLDER = os.path.dirname(_torch.__file__) + os.sep
 
 
 def explain(
@@ -74,9 +77,10 @@ def _run_backward(result: Any, snapshot: Snapshot) -> None:
 
 
 def _distinct(breaks: Sequence[tuple[str, Sequence[traceback.FrameSummary]]]) -> tuple[GraphBreak, ...]:
-    """Dynamo meets one break again in each frame that leads to it."""
+    """Dynamo meets one break again in each frame that leads to it. Breaks in our own code are not the user's."""
     found: dict[object, GraphBreak] = {}
     for reason, stack in breaks:
         line = Line(stack[-1].filename, stack[-1].lineno or 0, stack[-1].line or "") if stack else None
-        found.setdefault((line, headline(reason)), GraphBreak(line, reason.strip()))
+        if line is None or not line.file.startswith(_OWN_FOLDER):
+            found.setdefault((line, headline(reason)), GraphBreak(line, reason.strip()))
     return tuple(found.values())
