@@ -66,6 +66,12 @@ def test_a_backward_pass_inside_the_function_is_one_break():
     assert found.line.code == "x.sin().sum().backward()"
 
 
+def test_the_bytes_moved_follow_sizes_that_depend_on_data():
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        report = stridewise.explain(lambda x: x[x < 5000].sin(), torch.arange(9000.0), options=QUICK)
+    assert report.graphs[0].rows[-1].nbytes == 2 * 5000 * 4
+
+
 def test_a_frame_that_dynamo_gave_up_on_is_reported_every_time():
     def halve(x):
         for _ in range(2):

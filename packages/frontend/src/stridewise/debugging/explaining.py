@@ -15,7 +15,7 @@ from ..options import Options
 from ..pipeline import Boxed, Stages
 from .report import Graph, GraphBreak, Line, Report, describe_graph, headline
 from .snapshot import Snapshot, restoring, tensors_in
-from .timing import bandwidth, device_of, time_steps
+from .timing import bandwidth, device_of, measure_steps
 
 _OWN_FOLDER = os.path.dirname(_torch.__file__) + os.sep
 
@@ -61,8 +61,8 @@ def _measured(graphs: list[Graph], stages: Stages, compiled: Boxed) -> Boxed:
         nonlocal is_first
         if is_first:
             is_first = False
-            seconds = time_steps(stages, args)
-            graphs.append(describe_graph(stages, seconds, bandwidth(device_of(stages), torch.get_num_threads())))
+            measured = measure_steps(stages, args)
+            graphs.append(describe_graph(stages, measured, bandwidth(device_of(stages), torch.get_num_threads())))
         return compiled(args)
 
     return run

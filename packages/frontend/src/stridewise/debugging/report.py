@@ -13,6 +13,7 @@ from stridewise_ir import Buffer, Call, Launch, Product, Step, hint, variables
 
 from ..pipeline import Stages
 from .probes import name_of
+from .timing import bytes_moved
 
 _MOST_PRINTED = 20
 
@@ -118,7 +119,7 @@ class Report:
         return render(self)
 
 
-def describe_graph(stages: Stages, seconds: Mapping[Step, float], bandwidth: float) -> Graph:
+def describe_graph(stages: Stages, measured: Mapping[Step, tuple[float, int]], bandwidth: float) -> Graph:
     program = stages.scheduled
     products = {origin.node for step in stages.lowered.steps if isinstance(step, Product) for origin in step.origins}
     returned = set(variables(program.outputs))
@@ -133,12 +134,12 @@ def describe_graph(stages: Stages, seconds: Mapping[Step, float], bandwidth: flo
         if isinstance(step, Launch):
             if step.kernel not in texts:
                 texts[step.kernel] = str(step.kernel), stages.targets[step.device].source(step.kernel)
-            kind, reason, nbytes, (ir, source) = "kernel", "", hint(step.nbytes), texts[step.kernel]
+            kind, reason, (ir, source) = "kernel", "", texts[step.kernel]
         else:
             is_product = any(origin.node in products for origin in step.origins)
             kind, reason = ("library", "the target leaves this product to it") if is_product else ("aten", step.reason)
-            nbytes, ir, source = sum(hint(x.nbytes) for x in {*reads, *writes}), "", ""
-        taken = seconds.get(step)
+            ir = source = ""
+        taken, nbytes = measured.get(step, (None, hint(bytes_moved(step))))
         row = Row(
             number=len(rows),
             kind=kind,

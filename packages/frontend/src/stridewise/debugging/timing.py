@@ -3,12 +3,12 @@
 import statistics
 import time
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from stridewise_ir import Call, Launch, Step
+from stridewise_ir import Buffer, Call, Index, Launch, Step, total
 
 from .. import _torch
 from ..pipeline import Stages
@@ -48,16 +48,23 @@ def device_of(stages: Stages) -> str:
     return next((device for device in stages.targets if device.startswith("cuda")), "cpu")
 
 
-def time_steps(stages: Stages, args: Sequence[Any]) -> dict[Step, float]:
-    """The median seconds of each kernel and call, allocation included. `args` are not changed."""
+def bytes_moved(step: Launch | Call) -> Index:
+    if isinstance(step, Launch):
+        return step.nbytes
+    if step.function == "operator.getitem":
+        return 0
+    return total(x.nbytes for x in {*step.uses, *step.defines} if isinstance(x, Buffer))
+
+
+def measure_steps(stages: Stages, args: Sequence[Any]) -> dict[Step, tuple[float, int]]:
+    """The median seconds of each kernel and call, allocation included, and its bytes. `args` are not changed."""
     clocks: list[Clock] = []
+    moved: dict[Step, int] = {}  # only a run tells the sizes that depend on data
     probes, steps = Probes(stages), list[Step]()
     mark = probes.call(lambda: clocks[-1].mark())
-    timed = []
     for step in stages.scheduled.steps:
         if isinstance(step, Launch | Call):
-            timed.append(step)
-            steps += [mark, step, mark]
+            steps += [mark, step, mark, probes.call(partial(moved.__setitem__, step), bytes_moved(step))]
         else:
             steps.append(step)
     run = probes.load(steps)
@@ -65,7 +72,8 @@ def time_steps(stages: Stages, args: Sequence[Any]) -> dict[Step, float]:
         inputs = with_copies(args, stages.scheduled.written_inputs)
         clocks.append(Clock(device_of(stages)))
         run(inputs)
-    return dict(zip(timed, map(statistics.median, zip(*(clock.intervals() for clock in clocks[1:])))))
+    times = zip(*(clock.intervals() for clock in clocks[1:]))
+    return {step: (statistics.median(seconds), nbytes) for (step, nbytes), seconds in zip(moved.items(), times)}
 
 
 @cache
