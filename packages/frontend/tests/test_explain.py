@@ -178,6 +178,8 @@ def test_bad_arguments_are_named():
         stridewise.explain(torch.ones(2))
     with pytest.raises(ValueError, match="no option 'frezing'"):
         stridewise.explain(torch.sin, torch.ones(2), options={"frezing": True})
+    with pytest.raises(RuntimeError, match=r"backend='stridewise' raised:\n.* no target 'nubma'"):
+        stridewise.explain(torch.sin, torch.ones(2), options={"target": "nubma"})
 
 
 def test_compiling_does_not_import_the_tools():

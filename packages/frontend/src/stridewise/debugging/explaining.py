@@ -35,6 +35,7 @@ def explain(
     with restoring() as snapshot, _torch.fresh_dynamo() as breaks:
         snapshot.keep(function, args, kwargs)
         backend = partial(_observed_backend, settings, snapshot, graphs)
+        backend.__name__ = "stridewise"  # type: ignore[attr-defined]  # or Dynamo's errors print every graph so far
         result = torch.compile(function, backend=backend, dynamic=False)(*args, **kwargs)
         if not any(graph.role == "backward" for graph in graphs):  # a training step has run its own
             _run_backward(result, snapshot)
