@@ -29,7 +29,6 @@ from stridewise_ir import (
     is_dense,
     is_nonnegative,
     leaves,
-    load,
     positions,
     stride_order,
 )
@@ -37,6 +36,7 @@ from stridewise_ir import (
 from .draft import Draft
 from .registry import Unsupported
 from .tensors import TORCH_DTYPES, is_result_used, shows_layout
+from .views import load_broadcast
 
 At: TypeAlias = tuple[Index, ...]
 """The position of one element."""
@@ -47,7 +47,7 @@ Number: TypeAlias = float | Index | Expr
 
 def read(x: View, at: Sequence[Index], mask: Expr | None = None) -> Expr:
     """An element of `x`, broadcast to the rank of `at`. 16-bit floats come as float32."""
-    return load(x, at[len(at) - len(x.shape) :], mask).to(x.dtype.computed_as)
+    return load_broadcast(x, at, mask).to(x.dtype.computed_as)
 
 
 def number(value: Number, dtype: DType) -> Expr:

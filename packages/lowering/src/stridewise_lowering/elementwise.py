@@ -4,12 +4,13 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, TypeVar
 
-from stridewise_ir import DType, Expr, View, load
+from stridewise_ir import DType, Expr, View
 
 from ._torch import operand_flags
 from .builder import At, Builder, Number, number
 from .registry import lowers
 from .tensors import number_dtype, promote
+from .views import load_broadcast
 
 _F = TypeVar("_F", bound=Callable[..., Expr])
 
@@ -70,7 +71,7 @@ def check_factors(b: Builder, *values: Any) -> None:
 def operand(x: View | Number, at: At, dtype: DType, round_numbers: bool = True) -> Expr:
     """A tensor's element or a number, converted to `dtype` and then widened for arithmetic."""
     if isinstance(x, View):
-        return load(x, at[len(at) - len(x.shape) :]).to(dtype).to(dtype.computed_as)
+        return load_broadcast(x, at).to(dtype).to(dtype.computed_as)
     return number(x, dtype if round_numbers else dtype.computed_as).to(dtype.computed_as)
 
 

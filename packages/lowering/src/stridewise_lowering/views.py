@@ -1,11 +1,12 @@
 """All view operators are one rule: tracing has already worked out where their elements are."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node as GraphNode
 
-from stridewise_ir import Formula, Index, View, exact_quotient, is_nonnegative, product, total
+from stridewise_ir import Expr, Formula, Index, View, exact_quotient, is_nonnegative, load, product, total
 
 from ._torch import aten, expression, named_arguments, operator_name
 from .draft import Draft
@@ -78,3 +79,8 @@ def narrowed(view: View, dim: int, start: Index, length: Index, step: Index = 1)
 def broadcast(view: View, shape: tuple[Index, ...]) -> View:
     kept = [0 if n == 1 else stride for n, stride in zip(view.shape, view.strides)]
     return View(view.buffer, shape, (*[0] * (len(shape) - len(kept)), *kept), view.offset, view.dtype)
+
+
+def load_broadcast(x: View, at: Sequence[Index], mask: Expr | None = None) -> Expr:
+    """An element of `x`, broadcast to the rank of `at`."""
+    return load(x, at[len(at) - len(x.shape) :], mask)

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from stridewise_ir import Const, DType, Expr, Op, View, apply, const, load, where
+from stridewise_ir import Const, DType, Expr, Op, View, apply, const, where
 
 from .._torch import aten, prims
 from ..builder import At, Builder, Number, number
 from ..elementwise import check_factors, elementwise, operand
 from ..registry import Unsupported, lowers
 from ..tensors import TORCH_DTYPES
+from ..views import load_broadcast
 
 
 def is_scalar(x: View | Number) -> bool:
@@ -251,7 +252,7 @@ def nan_to_num(b: Builder, x: Expr, nan: float | None, high: float | None, low: 
 @lowers(aten.where.self)
 def select(b: Builder, condition: View, then: View | Number, otherwise: View | Number) -> View:
     def side(x: View | Number, at: At) -> Expr:
-        return load(x, at[len(at) - len(x.shape) :]).to(b.dtype) if isinstance(x, View) else number(x, b.dtype)
+        return load_broadcast(x, at).to(b.dtype) if isinstance(x, View) else number(x, b.dtype)
 
     return b.define(lambda at: where(operand(condition, at, DType.BOOL), side(then, at), side(otherwise, at)))
 

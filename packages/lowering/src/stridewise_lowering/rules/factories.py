@@ -9,6 +9,7 @@ from stridewise_ir import DType, Expr, Index, Op, View, apply, index_value, load
 from .._torch import aten, prims
 from ..builder import At, Builder, Number, number
 from ..registry import Unsupported, lowers
+from ..views import load_broadcast
 
 
 @lowers(
@@ -24,7 +25,7 @@ from ..registry import Unsupported, lowers
 def duplicate(b: Builder, x: View, *_: Any, **__: Any) -> View:
     if x.buffer.device != b.device and (x.shape or x.buffer.device != "cpu"):
         raise Unsupported("it copies between devices")
-    return b.define(lambda at: load(x, at[len(at) - len(x.shape) :]))
+    return b.define(lambda at: load_broadcast(x, at))
 
 
 @lowers(aten.copy.default)
