@@ -13,6 +13,7 @@ from ..elementwise import check_factors, elementwise, operand
 from ..registry import Unsupported, lowers
 from ..tensors import TORCH_DTYPES
 from ..views import load_broadcast
+from .floats import at_least, at_most, float_bits, fma
 
 
 def is_scalar(x: View | Number) -> bool:
@@ -34,7 +35,7 @@ def _sum(b: Builder, x: View | Number, y: View | Number, alpha: Number, subtract
         if isinstance(scale, Const) and scale.value == 1:
             return left - right if subtract else left + right
         scale = -scale if subtract else scale
-        return apply(Op.FMA, scale, right, left) if b.dtype.is_float else left + scale * right
+        return fma(scale, right, left) if b.dtype.is_float else left + scale * right
 
     return b.define(element)
 
@@ -84,10 +85,6 @@ def sign(x: Expr) -> Expr:
     return x if x.dtype is DType.BOOL else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-def float_bits(x: Expr) -> Expr:
-    return x.bitcast(DType.INT64 if x.dtype is DType.FLOAT64 else DType.INT32)
-
-
 @elementwise(aten.copysign.Tensor, aten.copysign.Scalar)
 def copysign(x: Expr, y: Expr) -> Expr:
     return where(float_bits(y) < 0, -abs(x), abs(x))
@@ -96,7 +93,7 @@ def copysign(x: Expr, y: Expr) -> Expr:
 @elementwise(aten.lerp.Scalar, aten.lerp.Tensor)
 def lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
     is_near_start = abs(weight) < 0.5
-    return apply(Op.FMA, where(is_near_start, weight, weight - 1), end - start, where(is_near_start, start, end))
+    return fma(where(is_near_start, weight, weight - 1), end - start, where(is_near_start, start, end))
 
 
 @elementwise(aten.addcmul.default, with_builder=True, numbers_must_fit=True)
@@ -104,13 +101,13 @@ def addcmul(b: Builder, x: Expr, y: Expr, z: Expr, value: Expr) -> Expr:
     if not x.dtype.is_float:
         return x + value * y * z
     if isinstance(value, Const) and value.value == 1:
-        return apply(Op.FMA, y, z, x)
-    return apply(Op.FMA, value * y, z, x) if b.on_cpu else apply(Op.FMA, value, y * z, x)
+        return fma(y, z, x)
+    return fma(value * y, z, x) if b.on_cpu else fma(value, y * z, x)
 
 
 @elementwise(aten.addcdiv.default, with_builder=True, numbers_must_fit=True)
 def addcdiv(b: Builder, x: Expr, y: Expr, z: Expr, value: Expr) -> Expr:
-    return x + value * y / z if b.on_cpu else apply(Op.FMA, value, y / z, x)
+    return x + value * y / z if b.on_cpu else fma(value, y / z, x)
 
 
 @lowers("prims::fma")
@@ -119,7 +116,7 @@ def multiply_add(b: Builder, x: View, scale: View | Number, y: View) -> View:
 
     def element(at: At) -> Expr:
         left, factor, term = operand(x, at, b.dtype), wide_operand(b, scale, at), operand(y, at, b.dtype)
-        return apply(Op.FMA, left, factor, term) if b.dtype.is_float else left * factor + term
+        return fma(left, factor, term) if b.dtype.is_float else left * factor + term
 
     if b.dtype is DType.BOOL:
         raise Unsupported("it multiplies and adds bools")
@@ -220,7 +217,7 @@ def clamp(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
 
 def _bounded(x: Expr, bound: Expr, op: Op) -> Expr:
     if isinstance(bound, Const) and x.dtype.is_float and not math.isnan(bound.value):
-        return where(x < bound if op is Op.MAXIMUM else x > bound, bound, x)  # keeps the sign of a zero
+        return at_least(x, bound) if op is Op.MAXIMUM else at_most(x, bound)  # keeps the sign of a zero
     return apply(op, x, bound)
 
 

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
-from stridewise_ir import DType, Expr, Index, Op, View, apply, index_value, load, nonnegative, where
+from stridewise_ir import DType, Expr, Index, View, index_value, load, nonnegative, where
 
 from .._torch import aten, prims
 from ..builder import At, Builder, Number, number
 from ..registry import Unsupported, lowers
 from ..views import load_broadcast
+from .floats import fma
 
 
 @lowers(
@@ -111,8 +112,8 @@ def linspace(b: Builder, start: View | Number, end: View | Number, steps: Index,
     def element(at: At) -> Expr:
         first, last = (load(x, ()).to(b.dtype) if isinstance(x, View) else number(x, b.dtype) for x in (start, end))
         step = (last - first) / number(steps - 1, b.dtype)
-        rising = apply(Op.FMA, step, number(at[0], b.dtype), first)
-        falling = apply(Op.FMA, -step, number(steps - 1 - at[0], b.dtype), last)
+        rising = fma(step, number(at[0], b.dtype), first)
+        falling = fma(-step, number(steps - 1 - at[0], b.dtype), last)
         return where(nonnegative(1 - steps), first, where(nonnegative(at[0] - steps // 2), falling, rising))
 
     return b.define(element)

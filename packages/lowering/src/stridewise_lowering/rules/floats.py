@@ -45,17 +45,21 @@ def choose(condition: Expr, then: float, otherwise: float, dtype: DType) -> Expr
     return where(condition, const(then, dtype), otherwise)
 
 
+def float_bits(x: Expr) -> Expr:
+    return x.bitcast(SAME_SIZE_INTEGER[x.dtype.itemsize])
+
+
 def as_odd(value: Expr, x: Expr) -> Expr:
     """`f(x)` for an odd function, given `f(|x|)`."""
-    bits = SAME_SIZE_INTEGER[x.dtype.itemsize]
-    return (value.bitcast(bits) ^ (x.bitcast(bits) & bits.lowest)).bitcast(x.dtype)
+    bits = float_bits(x)
+    return (float_bits(value) ^ (bits & bits.dtype.lowest)).bitcast(x.dtype)
 
 
 def split_exponent(x: Expr) -> tuple[Expr, Expr]:
     """C's `frexp`: a mantissa of magnitude in [0.5, 1), and an integer exponent."""
-    info, integer = limits(x), SAME_SIZE_INTEGER[x.dtype.itemsize]
+    info = limits(x)
     subnormal = abs(x) < float(info.smallest_normal)
-    bits = where(subnormal, x * 2.0**info.nmant, x).bitcast(integer)
+    bits = float_bits(where(subnormal, x * 2.0**info.nmant, x))
     exponent = (bits >> info.nmant & (1 << info.nexp) - 1) + info.minexp
     mantissa = (bits - (exponent << info.nmant)).bitcast(x.dtype)
     ordinary = x.ne(0) & (abs(x) < math.inf)

@@ -11,7 +11,7 @@ from .._torch import aten
 from ..builder import Builder
 from ..elementwise import Promotion, elementwise
 from ..registry import Unsupported, lowers
-from .arithmetic import float_bits
+from .floats import float_bits
 
 
 def _predicate(formula: Callable[..., Expr], *operators: Any) -> None:
