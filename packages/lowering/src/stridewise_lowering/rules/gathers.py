@@ -1,7 +1,7 @@
 """Reads at positions that tensors give. Each position is checked against its own dimension, as in eager."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from stridewise_ir import (
@@ -32,7 +32,7 @@ EMPTY_DIMENSION = "index is out of bounds for a dimension of size 0"
 class Checks:
     """Turns the indices of one element into positions. A bad one becomes 0, and makes `valid` false."""
 
-    valid: Expr = field(default=TRUE)
+    valid: Expr = TRUE
 
     def position(self, index: Expr, size: Index, wraps: bool = False) -> Index:
         index, limit = index.to(DType.INT64), index_value(size)
@@ -57,6 +57,11 @@ class _Clamps(Checks):
         if wraps:  # a negative one has become huge
             index = apply(Op.MINIMUM, index, index + size)
         return apply(Op.MINIMUM, index, size - 1).to(DType.INT64).as_index(size)
+
+
+def checked_index(index: Expr, size: Index) -> Index:
+    """A position that carries its own check. Unlike that of `Checks`, it is lost if an address drops the position."""
+    return require(index, (index >= 0) & (index < number(size, index.dtype)), Fault.INDEX).as_index(size)
 
 
 class Subscript:

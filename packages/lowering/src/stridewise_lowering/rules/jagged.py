@@ -31,11 +31,12 @@ def _locate(offsets: View, row: Index, column: Index, total: Index) -> tuple[Ind
 def jagged_to_padded(
     b: Builder, values: View, offsets: Sequence[View], lengths: Sequence[Index], padding: Number
 ) -> View:
+    starts = _only(offsets)
+
     def element(at: At) -> Expr:
-        position, is_present = _locate(_only(offsets), at[0], at[1], values.shape[0])
+        position, is_present = _locate(starts, at[0], at[1], values.shape[0])
         return where(is_present, load(values, (position, *at[2:]), is_present), number(padding, b.dtype))
 
-    _only(offsets)
     return b.define(element)
 
 

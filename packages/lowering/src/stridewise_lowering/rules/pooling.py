@@ -6,7 +6,6 @@ from typing import Any
 from stridewise_ir import (
     DType,
     Expr,
-    Fault,
     Index,
     Op,
     View,
@@ -16,7 +15,6 @@ from stridewise_ir import (
     is_nonnegative,
     load,
     product,
-    require,
     stride_order,
     unflatten,
     where,
@@ -25,6 +23,7 @@ from stridewise_ir import (
 from .._torch import aten, operator_name
 from ..builder import At, Builder, number, read
 from ..registry import Unsupported, lowers
+from .gathers import checked_index
 from .windows import Adaptive, Sliding, Windows, add_into_planes, each, holders, members
 
 _MOST_GATHERED_WINDOWS = 16
@@ -134,9 +133,7 @@ def _route_to_maxima(b: Builder, grad: View, winners: View, windows: Sequence[Wi
 
 
 def _chosen(winners: View, at: At, plane: At) -> At:
-    flat, size = load(winners, at), product(plane)
-    checked = require(flat, (flat >= 0) & (flat < number(size, flat.dtype)), Fault.INDEX)
-    return unflatten(checked.as_index(size), plane)
+    return unflatten(checked_index(load(winners, at), product(plane)), plane)
 
 
 @lowers(aten.max_unpool2d, aten.max_unpool3d)

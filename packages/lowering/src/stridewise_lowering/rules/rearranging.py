@@ -5,7 +5,6 @@ from functools import partial
 from itertools import accumulate
 
 from stridewise_ir import (
-    TRUE,
     Expr,
     Index,
     View,
@@ -25,6 +24,7 @@ from .._torch import aten, prims
 from ..builder import At, Builder, Number, number, put, wrap_dim
 from ..registry import lowers
 from ..views import narrowed
+from .windows import all_of
 
 _MOST_SELECTED = 4
 """A concatenation of more tensors than this is written piece by piece, rather than selected element by element."""
@@ -58,9 +58,7 @@ def constant_pad(b: Builder, x: View, padding: Sequence[Index], value: Number) -
 
     def element(at: At) -> Expr:
         source = [i - n for i, n in zip(at, before)]
-        inside: Expr = TRUE
-        for i, n in zip(source, x.shape):
-            inside &= within(i, 0, n)
+        inside = all_of(within(i, 0, n) for i, n in zip(source, x.shape))
         return where(inside, load(x, source, inside), number(value, b.dtype))
 
     return b.define(element)

@@ -2,12 +2,13 @@
 
 import math
 
-from stridewise_ir import DType, Expr, Fault, View, const, load, require, value_range, where
+from stridewise_ir import DType, Expr, View, const, load, value_range, where
 
 from .._torch import aten
 from ..builder import At, Builder, Number, number
 from ..elementwise import common_dtype, operand
 from ..registry import Unsupported, lowers
+from .gathers import checked_index
 
 
 @lowers(aten.searchsorted)
@@ -37,9 +38,7 @@ def searchsorted(
             middle = where(searching, (start + stop) >> 1, 0)
             index = middle.as_index(size)
             if sorter is not None:
-                chosen = load(sorter, (*row, index))
-                valid = (chosen >= 0) & (chosen < number(size, chosen.dtype))
-                index = require(chosen, valid, Fault.INDEX).as_index(size)
+                index = checked_index(load(sorter, (*row, index)), size)
             met = operand(sequence, (*row, index), dtype)
             beyond = met > value if right or side == "right" else met >= value
             start, stop = where(searching & ~beyond, middle + 1, start), where(beyond, middle, stop)
