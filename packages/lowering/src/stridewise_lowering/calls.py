@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node as GraphNode
 
-from stridewise_ir import Buffer, Formula, Handle, Scalar, View, dense_strides, leaves, map_leaves
+from stridewise_ir import Buffer, Handle, Scalar, View, dense_strides, leaves, map_leaves
 
 from . import _torch
 from .copies import copy_with_strides
@@ -150,9 +150,3 @@ def _function(draft: Draft, target: Any) -> str | Handle:
     if _torch.is_operator(target) or _torch.is_higher_order(target):
         return "torch.ops." + _torch.operator_name(target).replace("::", ".")
     return "operator.getitem" if target is operator.getitem else draft.constant("function", target)
-
-
-def truth(draft: Draft, stem: str, value: Any) -> Any:
-    """A tensor of one element, or a number, as a bool on the host."""
-    template = "bool({0}.item())" if isinstance(value, View | Handle) else "bool({0})"
-    return draft.scalar(stem, scalar_dtype(True), Formula(template, (value,)))

@@ -24,7 +24,8 @@ def copy_into(draft: Draft, target: View, source: View) -> View:
     """Broadcast and convert `source` into `target`, which is on the same device."""
     if target.buffer.device_type not in draft.devices:
         if target.buffer not in draft.inputs:
-            draft.call("torch.empty_strided", (target.shape, target.strides), target.buffer, kwargs=_like(target))
+            like = {"dtype": TORCH_DTYPES[target.dtype], "device": target.buffer.device}
+            draft.call("torch.empty_strided", (target.shape, target.strides), target.buffer, kwargs=like)
         draft.call("torch.Tensor.copy_", (target, source), writes=(target.buffer,), effect=True)
         return target
     # Along a stride of 0 all elements are one, and it is written once.
@@ -51,7 +52,3 @@ def copy_with_strides(draft: Draft, source: View, strides: Sequence[Index]) -> V
     if all(n == 1 or a == b for n, a, b in zip(source.shape, source.steps, wanted.steps)):
         return wanted
     return private_copy(draft, source, strides)
-
-
-def _like(view: View) -> dict[str, object]:
-    return {"dtype": TORCH_DTYPES[view.dtype], "device": view.buffer.device}

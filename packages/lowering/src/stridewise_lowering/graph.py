@@ -28,7 +28,6 @@ from .views import broadcast, lower_view
 SubgraphCompiler: TypeAlias = Callable[[Program], Callable[[list[Any]], Sequence[Any]]]
 
 _DEVICES = "cpu", "cuda"
-_ALREADY_GUARDED = {aten._assert_tensor_metadata.default}
 
 
 def lower_graph(
@@ -89,6 +88,7 @@ class _Walk:
             return self.constant(node, operator.attrgetter(str(target))(self.graph))
         if node.op != "call_function":
             raise ValueError(f"an ATen graph has no {node.op} nodes")
+        # `map_leaves` turns the immutable lists and dicts of FX into plain ones.
         args, kwargs = map_leaves(lambda x: x, map_arg((node.args, node.kwargs), self.values.__getitem__))
         if target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
@@ -101,7 +101,7 @@ class _Walk:
         if target in (aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default):
             least = kwargs.get("min", None if target is aten.sym_constrain_range.default else 0)
             return scalars.assert_range(draft, args[0], least, kwargs.get("max"))
-        if target in _ALREADY_GUARDED:
+        if target is aten._assert_tensor_metadata.default:  # Dynamo guards it
             return None
         if (number := scalars.host_number(draft, node, args)) is not None:
             return number

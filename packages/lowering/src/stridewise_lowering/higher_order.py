@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx import Node as GraphNode
 
-from stridewise_ir import Handle, View, map_leaves, smaller
+from stridewise_ir import DType, Formula, Handle, View, map_leaves, smaller
 
 from . import _torch
-from .calls import call, call_operator, lower_call, truth, with_needed_strides
+from .calls import call, call_operator, lower_call, with_needed_strides
 from .copies import copy_with_strides, private_copy
 from .draft import Draft
 from .tensors import owners
@@ -62,8 +62,9 @@ def lower_higher_order(
     args, kwargs = map_leaves(handle, args), map_leaves(handle, kwargs)
     if name == "cond":
         branch = Handle(draft.name(f"{node.name}_branch"))
-        choice = [args[2], args[1]], truth(draft, f"{node.name}_test", args[0])
-        draft.call("operator.getitem", choice, branch, reason="it picks a branch")
+        template = "bool({0}.item())" if isinstance(args[0], View | Handle) else "bool({0})"
+        test = draft.scalar(f"{node.name}_test", DType.INT64, Formula(template, (args[0],)))
+        draft.call("operator.getitem", ([args[2], args[1]], test), branch, reason="it picks a branch")
         return _call_body(draft, node, branch, args[3])
     if name.startswith("while_loop"):
         args = draft.constant("test", LoopTest(draft.constants[args[0]])), *args[1:]

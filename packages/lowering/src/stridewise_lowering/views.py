@@ -36,8 +36,6 @@ def check_selection(draft: Draft, index: Index, size: Index) -> None:
 
 def _view_like(draft: Draft, source: View, base: torch.Tensor, traced: torch.Tensor) -> View:
     """Only the distance between the two traced offsets means anything: an input's own is not guarded."""
-    if not draft.can_address(traced):
-        raise Unsupported("kernels cannot address its result")
     dtype = DTYPES[traced.dtype]
     start, base_start = traced.storage_offset(), base.storage_offset()
     offset: Index | None
