@@ -14,10 +14,11 @@ def test_a_quotient_that_rounds_up_to_a_whole_is_floored_below_it(check, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("mode", ["floor", "trunc"])
+@pytest.mark.parametrize("mode", ["floor", "trunc", None])
 def test_a_16_bit_quotient_is_rounded_where_eager_rounds_it(check, mode, dtype):
     def divide(x, y):
-        return [x.div(divisor, rounding_mode=mode) for divisor in (y, y[:1], y[:1].expand_as(y), 0.01)]
+        pairs = (x, y), (x, y[:1]), (x, y[:1].expand_as(y)), (x, 0.01), (20.3, y)
+        return [torch.div(*pair, rounding_mode=mode) for pair in pairs]
 
     x, y = torch.randn(2, 2001).exp().mul(torch.randn(2, 2001)).to(dtype)
     x[0], y[0] = 2.5, 0.01

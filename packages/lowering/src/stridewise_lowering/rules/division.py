@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from stridewise_ir import (
     Const,
+    DType,
     Expr,
     Fault,
     IndexValue,
@@ -24,13 +25,11 @@ from .arithmetic import copysign, is_scalar, wide_operand
 
 @lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode, aten.true_divide)
 def divide(b: Builder, x: View | Number, y: View | Number, rounding_mode: str | None = None) -> View:
-    def rounded(step: Expr) -> Expr:
-        """Eager rounds each step on 16-bit floats, unless it has one divisor for all."""
-        return step if is_scalar(y) or (b.on_cpu and _is_uniform(y)) else step.to(b.dtype).to(step.dtype)
+    # Eager keeps a quotient of 16-bit floats wide if it has one divisor for all.
+    one_divisor = is_scalar(y) or (b.on_cpu and _is_uniform(y))
 
     def element(at: At) -> Expr:
-        left = operand(x, at, b.dtype) if b.on_cpu else wide_operand(b, x, at)
-        right = wide_operand(b, y, at)
+        left, right = operand(x, at, b.dtype), wide_operand(b, y, at)
         if not b.dtype.is_float:
             right = _nonzero(b, right)
             return floor_quotient(left, right) if rounding_mode == "floor" else apply(Op.TRUNC_DIV, left, right)
@@ -39,9 +38,14 @@ def divide(b: Builder, x: View | Number, y: View | Number, rounding_mode: str | 
             return value * (1 / right) if is_scalar(y) and not b.on_cpu else value / right
 
         if rounding_mode == "floor":
-            return where(right.eq(0), left / right, _floored(left, right, over_right, rounded))
+            # A CPU rounds every step or none, and a GPU rounds only the whole part.
+            steps = b.dtype if b.on_cpu and not one_divisor else left.dtype
+            floored = _floored(left, right, over_right, steps, steps if b.on_cpu else b.dtype)
+            return where(right.eq(0), left / right, floored)
         quotient = over_right(left)
-        return quotient if rounding_mode is None else apply(Op.TRUNC, rounded(quotient))
+        if rounding_mode is None:
+            return quotient
+        return apply(Op.TRUNC, quotient if one_divisor else _rounded(quotient, b.dtype))
 
     return b.define(element)
 
@@ -55,12 +59,16 @@ def _is_uniform(x: View | Number) -> bool:
     return not isinstance(x, View) or all(n == 1 or stride == 0 for n, stride in zip(x.shape, x.strides))
 
 
-def _floored(x: Expr, y: Expr, over_y: Callable[[Expr], Expr], rounded: Callable[[Expr], Expr]) -> Expr:
+def _rounded(x: Expr, dtype: DType) -> Expr:
+    return x.to(dtype).to(x.dtype)
+
+
+def _floored(x: Expr, y: Expr, over_y: Callable[[Expr], Expr], step_dtype: DType, whole_dtype: DType) -> Expr:
     """Python's `x // y`. Flooring `x / y` would be wrong where the quotient rounds up to a whole number."""
     rest = apply(Op.FMOD, x, y)
-    near = rounded(over_y(rounded(x - rest)))
-    near = where(_signs_differ(rest, y), rounded(near - 1), near)
-    whole = apply(Op.FLOOR, near)
+    near = _rounded(over_y(_rounded(x - rest, step_dtype)), step_dtype)
+    near = where(_signs_differ(rest, y), _rounded(near - 1, step_dtype), near)
+    whole = _rounded(apply(Op.FLOOR, near), whole_dtype)
     whole = where(near - whole > 0.5, whole + 1, whole)
     return where(near.ne(0), whole, copysign(near, x / y))
 
