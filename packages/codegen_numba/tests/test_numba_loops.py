@@ -1,9 +1,13 @@
 """Every form of kernel, against the interpreter."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from numba_harness import Case
+from numba_harness import TARGET, Case
+from stridewise_codegen_numba import NumbaTarget
+from stridewise_codegen_numba.generator.plan import plan_kernel
 from stridewise_ir import (
     Axis,
     DType,
@@ -331,6 +335,20 @@ def test_large_transpositions_at_the_edges_of_tiles(rows, columns):
     x = case.read(rows * columns, j * i.extent + i) + case.read(rows * columns, i * j.extent + j)
     source = case.check([i, j], [], case.write(rows * columns, i * j.extent + j, x))
     assert "copy_transposed" in source and "prefetch" in source
+
+
+@pytest.mark.parametrize(("cpu", "tile"), [("znver3", [16, 64]), ("haswell", [32, 32])])
+@pytest.mark.parametrize("turned", ["load", "store"])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (17, 64), (129, 70)])
+def test_the_shape_of_a_tile_follows_the_processor(cpu, tile, turned, rows, columns):
+    machine = replace(TARGET.machine, cpu=cpu, features=f"{TARGET.machine.features},-sse4a")
+    case, i, j = sized(True, rows, columns, hints=(1000, 1000))
+    size, straight, crossed = rows * columns, i * j.extent + j, j * i.extent + i
+    other, result = (straight, straight) if turned == "load" else (crossed, straight)
+    store = case.write(size, result, case.read(size, crossed) + case.read(size, other))
+    chunks = plan_kernel(case.kernel([i, j], [], store), machine).chunks
+    assert [chunks[i], chunks[j]] == tile
+    case.check([i, j], [], store, target=NumbaTarget(machine=machine))
 
 
 @pytest.mark.parametrize("columns", [1, 70])

@@ -37,6 +37,10 @@ class Machine:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def is_zen(self) -> bool:
+        return self.cpu.startswith("znver")
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512bw") else 32 if self.has("avx") else 16
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from stridewise_codegen_numba.generator.prefetching import UNCACHED_BYTES, typical_bytes
+from stridewise_codegen_numba.generator.prefetching import SQUARE_TILE_BYTES, UNCACHED_BYTES, typical_bytes
 from stridewise_codegen_numba.generator.unrolling import interleaved
 from stridewise_codegen_numba.machine import Machine
 from stridewise_ir import (
@@ -87,8 +87,9 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
         width //= 2  # the accumulators would not fit in registers
     across, transposed = tiles[axis]
     if across is not None:
-        chunks = _tile_chunks(kernel, work, axis, across, native, transposed[0])
-        return Plan(axis, native, min(width, _TILE), work, chunks, across, transposed)
+        chunks = _tile_chunks(kernel, work, axis, across, native, transposed[0], machine.is_zen)
+        widest = _TILE // 2 if chunks.get(axis) == _TILE // 2 else _TILE
+        return Plan(axis, native, min(width, widest), work, chunks, across, transposed)
     streamed = _too_large_to_cache(kernel, axis)
     chunks = _task_chunks(kernel, work / (32 if streamed else 1), {axis: width})
     banded = _wants_bands(kernel, accesses, axis, width)
@@ -193,11 +194,16 @@ def _task_chunks(kernel: Kernel, work: float, least: Mapping[Axis, int]) -> dict
 
 
 def _tile_chunks(
-    kernel: Kernel, work: float, axis: Axis, across: Axis, native: int, transposed: Load | Store
+    kernel: Kernel, work: float, axis: Axis, across: Axis, native: int, transposed: Load | Store, is_zen: bool
 ) -> dict[Axis, int]:
     """A task that transposes covers one tile."""
-    side = 2 * _TILE if typical_bytes(transposed) >= UNCACHED_BYTES // 2 else _TILE
+    is_large = typical_bytes(transposed) >= SQUARE_TILE_BYTES
+    side = 2 * _TILE if is_large else _TILE
     sides = {axis: side, across: side if axis in kernel.outer else native * 2}
+    if is_zen and not is_large and not kernel.inner:
+        # The next task continues the same rows. AMD's processors keep up with 16 of them, and Intel's prefer squares.
+        rows, columns = (a for a in kernel.outer if a in sides)
+        sides = {rows: _TILE // 2, columns: 2 * _TILE}
     chunks = _task_chunks(kernel, work, sides)
     chunks = {a: min(sides.get(a, 1), chunks[a]) for a in kernel.outer}
     for short in () if kernel.inner else (across, axis):

@@ -31,6 +31,8 @@ _CACHED_BYTES = 1 << 19
 """An operand smaller than this is likely to be in the core's own caches."""
 UNCACHED_BYTES = 1 << 24
 """An operand this large is likely to be in no cache."""
+SQUARE_TILE_BYTES = 1 << 23
+"""An operand this large is transposed in square tiles, which can fetch ahead in both directions."""
 _AHEAD_BYTES = 2048
 _LONGEST_ROW = 1 << 18
 
@@ -79,14 +81,16 @@ def next_row(kernel: Kernel, axis: Axis) -> list[Stream]:
     ]
 
 
-def next_tile(kernel: Kernel, axis: Axis, across: Axis, starts: Mapping[Axis, Index], side: int) -> list[Stream]:
-    """What to fetch in a square tile of a transposition: the next one, whose short runs are all far apart."""
+def next_tile(
+    kernel: Kernel, axis: Axis, across: Axis, starts: Mapping[Axis, Index], sides: Mapping[Axis, int]
+) -> list[Stream]:
+    """What to fetch in a tile of a transposition: the next one, whose short runs are all far apart."""
     accesses: list[Node | Store] = [*kernel.nodes, *kernel.stores]
     mirrored = {axis: starts[axis] + across - starts[across], across: starts[across] + axis - starts[axis]}
     last = next(other for other in reversed(kernel.outer) if other in (axis, across))
     return [
-        Stream(stream.pointer, substitute(stream.address + side * step, turn))
-        for along, turn, least_bytes in ((axis, {}, 2 * _CACHED_BYTES), (across, mirrored, UNCACHED_BYTES // 2))
+        Stream(stream.pointer, substitute(stream.address + sides[last] * step, turn))
+        for along, turn, least_bytes in ((axis, {}, 2 * _CACHED_BYTES), (across, mirrored, SQUARE_TILE_BYTES))
         for stream in _streams(accesses, along, least_bytes)
         if (step := stride_along(stream.address, last)) is not None
         if not any(isinstance(node, Indirect) for node in walk([stream.address]))

@@ -67,7 +67,7 @@ class Task:
             self._prefetches = next_runs(self.kernel, plan.axis)
         elif plan.axis is not None and plan.axis in spans and plan.across is not None and plan.across in spans:
             starts = {axis: span[0] for axis, span in spans.items()}
-            self._prefetches = next_tile(self.kernel, plan.axis, plan.across, starts, plan.chunks[plan.axis])
+            self._prefetches = next_tile(self.kernel, plan.axis, plan.across, starts, plan.chunks)
         code.streamed = {store.target for store in plan.streamed}
         with loops(code, spans, skip=plan.axis):
             if plan.axis is None or plan.axis not in spans:
