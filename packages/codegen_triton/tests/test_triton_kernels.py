@@ -131,6 +131,12 @@ def test_reductions_and_scans(device, dtype, layout):
     check(kernel, device, [data, *outputs], tolerance=1e-4)
 
 
+def test_an_emulated_running_sum_of_equal_terms_does_not_drift():
+    j = Axis(0, 1028)
+    kernel = kernel_of([], [j], [write(1, j, Scan(Op.ADD, (j,), read(0, j, F32)))])
+    check(kernel, "cpu", [np.full(1028, math.sqrt(2), np.float32), noise(1028, F32)], tolerance=2e-6)
+
+
 @on_each_device
 def test_argmax_over_two_axes_and_a_body_that_does_not_vary(device):
     c, n, p = Axis(0, 6), Axis(1, 5), Axis(2, 49)

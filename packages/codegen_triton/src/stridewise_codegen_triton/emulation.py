@@ -122,4 +122,9 @@ def _reduce(x: Any, axis: int, combine: Any, keep_dims: bool = False) -> Any:
 
 def _scan(x: Any, axis: int, combine: Any) -> Any:
     function = np.logaddexp if combine.__name__ == "logaddexp" else _REFERENCES[combine.__name__]
-    return _like(x, function.accumulate(x.handle.data, axis))
+    # A GPU scans as a tree. One element after another, the rounding error would grow with the length.
+    data, step = x.handle.data.swapaxes(0, axis).copy(), 1
+    while step < len(data):
+        data[step:] = function(data[:-step], data[step:])
+        step *= 2
+    return _like(x, data.swapaxes(0, axis))
