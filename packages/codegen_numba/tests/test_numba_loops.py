@@ -344,8 +344,8 @@ def test_the_shape_of_a_tile_follows_the_processor(cpu, tile, turned, rows, colu
     machine = replace(TARGET.machine, cpu=cpu, features=f"{TARGET.machine.features},-sse4a")
     case, i, j = sized(True, rows, columns, hints=(1000, 1000))
     size, straight, crossed = rows * columns, i * j.extent + j, j * i.extent + i
-    other, result = (straight, straight) if turned == "load" else (crossed, straight)
-    store = case.write(size, result, case.read(size, crossed) + case.read(size, other))
+    other = straight if turned == "load" else crossed  # with both loads crossed, the store is the odd one out
+    store = case.write(size, straight, case.read(size, crossed) + case.read(size, other))
     chunks = plan_kernel(case.kernel([i, j], [], store), machine).chunks
     assert [chunks[i], chunks[j]] == tile
     case.check([i, j], [], store, target=NumbaTarget(machine=machine))
