@@ -13,6 +13,7 @@ CALLS = {
     "wide-addend": (torch.addmv, (randn(1), randn(1, 8), randn(8)), (randn(30), randn(1, 8), randn(8))),
     "two-dtypes": (torch.mv, (randn(5, 8), randn(8)), (randn(5, 8), randn(8).double())),
     "integers": (lambda x: x.softmax(0), (randn(40),), (torch.arange(40),)),
+    "pooled-integers": (lambda x: F.max_pool1d(x, 2), (randn(2, 8),), (torch.arange(16).view(2, 8),)),
     "negative": (lambda x, beta: F.smooth_l1_loss(x, -x, beta=beta), (randn(9), 1.0), (randn(9), -1.0)),
     "negative-power": (torch.pow, (torch.arange(9), 3), (torch.arange(9), -2)),
     "wider-target": (

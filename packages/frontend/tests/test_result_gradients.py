@@ -39,6 +39,28 @@ def test_a_result_without_a_gradient_adds_nothing(check, dynamic, verify):
         assert_close(gradients(compiled, inputs, used), gradients(logged, inputs, used), equal_nan=True)
 
 
+def with_constant_gradients(x, w, empty):
+    return torch.cat([empty, x]), empty.repeat(2), w**0, x.sgn() + w.floor(), x.exp()
+
+
+@torch.compiler.nested_compile_region
+def two_heads(x, w):
+    return x * 2, x.sqrt() * w
+
+
+def with_a_region(x, w, empty):
+    first, second = two_heads(x, w)
+    return *two_heads(first, w), second, empty * 2, two_heads(w, x)[0]
+
+
+@pytest.mark.parametrize("function", [with_constant_gradients, with_a_region])
+def test_a_gradient_is_none_exactly_where_eagers_is(check, function):
+    inputs = on(check, torch.arange(4.0), torch.rand(4), torch.ones(0))
+    compiled = check.compile(function)
+    for used in [0], [1], [2], [3], [4], [0, 2]:
+        assert_close(gradients(compiled, inputs, used), gradients(function, inputs, used), equal_nan=True)
+
+
 def test_unused_complex_results_add_nothing(check):
     def function(x):
         z = torch.fft.fft(x)

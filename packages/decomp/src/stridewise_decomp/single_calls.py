@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.fx.node import map_arg
 
 from stridewise_decomp._torch import is_known_contiguous, is_plain_fake
-from stridewise_decomp.calls import is_torchs_own, name_of, pass_through, storages_of, told
+from stridewise_decomp.calls import is_torchs_own, name_of, pass_through, storages_of, tensors_of, told
 from stridewise_decomp.rules.common import require
 
 _ACCUMULATIONS = {"sum", "nansum", "prod", "mean", "nanmean", "cumsum", "cumprod"}
@@ -21,7 +21,7 @@ _FUSED = {torch.mul: "addcmul_", torch.div: "addcdiv_"}
 
 
 def repair_calls(module: GraphModule) -> None:
-    """Keep the dtypes that eager computes in, its refusals of an `out`, and the gradient of a custom function."""
+    """Keep the dtypes that eager computes in, its refusals, and the gradients of custom functions and regions."""
     for part in module.modules():
         if isinstance(part, GraphModule):
             calls = [node for node in part.graph.nodes if is_torchs_own(node)]
@@ -31,6 +31,8 @@ def repair_calls(module: GraphModule) -> None:
                 _rejoin_multiply_add,
                 _refuse_overlapping_out,
                 _refuse_other_dtype,
+                _refuse_pooled_integers,
+                _open_region,
             )
             for call in part.graph.nodes:
                 if name_of(call) == "autograd_function_apply":
@@ -77,6 +79,14 @@ def _refuse_other_dtype(call: Node) -> bool:
     if name_of(call) != "aminmax" or not isinstance(outs, list | tuple):
         return False
     return any(told(out).dtype != x.dtype for out in outs) and _refuse(call, f"expected out of dtype {x.dtype}")
+
+
+def _refuse_pooled_integers(call: Node) -> bool:
+    """Tracing takes the way of `return_indices`, which has kernels for them."""
+    result = told(call)
+    if name_of(call) != "max_pool1d" or not is_plain_fake(result) or result.is_floating_point():
+        return False
+    return result.is_cpu and _refuse(call, f"max_pool1d is not implemented for {result.dtype}")
 
 
 def _refuse(call: Node, message: str) -> bool:
@@ -130,6 +140,16 @@ def _rejoin_multiply_add(call: Node) -> bool:
     write.target, write.args, write.kwargs = _FUSED[product.target], (target, *product.args), {"value": value}
     call.graph.erase_node(call)
     call.graph.erase_node(product)
+    return True
+
+
+def _open_region(call: Node) -> bool:
+    """The backward graph of a `nested_compile_region` would take zeros for a result that gets no gradient."""
+    if name_of(call) != "invoke_subgraph" or sum(x.requires_grad for x in tensors_of(call)) < 2:
+        return False
+    body, _, *operands = call.args
+    assert isinstance(body, Node)
+    call.op, call.target, call.args = "call_module", body.target, tuple(operands)
     return True
 
 

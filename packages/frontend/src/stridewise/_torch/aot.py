@@ -19,7 +19,7 @@ from torch.fx import GraphModule, Node
 from stridewise_decomp import may_overlap_itself
 
 from .autograd_function import mended_functions
-from .python_backwards import noting_python_backwards
+from .autograd_nodes import noting_autograd_nodes
 
 _C: Any = torch._C
 _config: Any = torch._functorch.config
@@ -59,7 +59,7 @@ def aot_autograd(
     settings: dict[str, Any] = {"guess_tangent_strides_as_outputs": _tangents_may_follow_outputs(graph)}
     if _config.backward_pass_autocast == "same_as_forward":
         settings["backward_pass_autocast"] = "off"  # eager's backward pass keeps the dtypes of its forward pass
-    with _config.patch(settings), _inputs_apart(), mended_functions(), noting_python_backwards():
+    with _config.patch(settings), _inputs_apart(), mended_functions(), noting_autograd_nodes():
         return aot_module_simplified(
             graph,
             example_inputs,
