@@ -50,6 +50,20 @@ def test_callers_get_eagers_strides_and_aliases(check, case):
     check(results, arguments)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("convolve", "x", "weight"),
+    [
+        (F.conv2d, torch.randn(1, 1, 2, 9), strided((5, 1, 1, 1), (2, 1, 2, 1))),
+        (F.conv1d, torch.randn(1, 1, 5), strided((4, 1, 1), (2, 1, 2))),
+        (F.conv2d, strided((2, 1, 1, 1), (2, 1, 2, 1)), torch.randn(4, 1, 2, 2)),
+        (F.conv2d, channels_last(2, 1, 3, 4), strided((5, 1, 1, 1), (2, 1, 2, 1))),
+    ],
+)
+def test_convolutions_whose_operands_only_look_channels_last(check, convolve, x, weight, dynamic):
+    check(lambda x, weight: convolve(x, weight, padding=1), (x, weight), dynamic=dynamic, native=False)
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_stride_describes_its_tensor(check, case):
     function, *arguments = CASES[case]

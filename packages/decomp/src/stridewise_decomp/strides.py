@@ -30,6 +30,7 @@ from stridewise_decomp.writes import written_by
 
 EagerOrder = Callable[[Tensor, Any, Any], Order | None]
 """From a call's result, `args` and `kwargs` to the order in memory that eager gives the result, if that is known."""
+_Layout = tuple[list[int], list[int]]
 
 # Their layout follows from the order of their operands' strides, as that of ATen's pointwise operators does.
 _LIKE_POINTWISE = {
@@ -41,6 +42,7 @@ _KEEP_THE_FORMAT_ON_A_CPU = {
     *("roll", "channel_shuffle", "group_norm", "batch_norm"),
     *("reflection_pad2d", "reflection_pad3d", "replication_pad2d", "replication_pad3d"),
 }
+_CONVOLUTIONS = {"convolution", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}
 _CHANGE_STRIDES_IN_PLACE = {"t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_", "set_", "resize_"}
 _SMALL = 3
 
@@ -166,10 +168,23 @@ def _eager_order_of(call: Node) -> EagerOrder | None:
         return None
     if is_plain_fake(first) and _keeps_the_format(name, call, first):
         return lambda result, args, kwargs: format_of(0)(result, args)
-    if name in _LIKE_POINTWISE or is_pointwise(name):
-        function = getattr(Tensor, call.target) if isinstance(call.target, str) else call.target
-        return lambda result, args, kwargs: _tried(function, args, kwargs)
-    return None
+    if name in _CONVOLUTIONS and _may_lose_channels_last(call):
+        layout = _true_layout  # the sizes decide which of ATen's kernels runs
+    elif name in _LIKE_POINTWISE or is_pointwise(name):
+        layout = _small_layout
+    else:
+        return None
+    function = getattr(Tensor, call.target) if isinstance(call.target, str) else call.target
+    return lambda result, args, kwargs: _tried(function, args, kwargs, layout)
+
+
+def _may_lose_channels_last(convolution: Node) -> bool:
+    """A CPU makes the operands dense and judges their format again, which one element a row or group does not show."""
+    result = told(convolution)
+    if not result.is_cpu or is_known_contiguous(result):
+        return False
+    x, weight = map(told, (*convolution.args, convolution.kwargs.get("weight"))[:2])
+    return {*_sizes(weight)[1:]} == {1} or {*_sizes(x)[2:]} == {1}
 
 
 def _keeps_the_format(name: str, call: Node, x: Tensor) -> bool:
@@ -185,8 +200,8 @@ def _keeps_the_format(name: str, call: Node, x: Tensor) -> bool:
     return x.is_cpu and name in _KEEP_THE_FORMAT_ON_A_CPU
 
 
-def _tried(function: Callable[..., Any], args: Any, kwargs: Any) -> Order | None:
-    """The order of the result for small real operands whose strides are ordered alike."""
+def _tried(function: Callable[..., Any], args: Any, kwargs: Any, layout: Callable[[Tensor], _Layout]) -> Order | None:
+    """The order of the result for real operands, each with the `layout` of a traced one."""
     tensors: list[Tensor] = []
     map_aggregate((args, kwargs), lambda x: tensors.append(x) if isinstance(x, Tensor) else None)
     is_subscript = function is operator.getitem
@@ -196,7 +211,7 @@ def _tried(function: Callable[..., Any], args: Any, kwargs: Any) -> Order | None
         return None
     if is_subscript:
         args = args[0], tuple(map(_within_reach, args[1])) if isinstance(args[1], tuple) else args[1]
-    layouts = {id(x): (_small_layout(x), x.dtype) for x in tensors}
+    layouts = {id(x): (layout(x), x.dtype) for x in tensors}
 
     def stand_in(x: Any) -> Any:
         if not isinstance(x, Tensor):
@@ -222,9 +237,13 @@ def _within_reach(index: Any) -> Any:
     return 0 if isinstance(index, int | torch.SymInt) and not isinstance(index, bool) else index
 
 
-def _small_layout(x: Tensor) -> tuple[list[int], list[int]]:
+def _true_layout(x: Tensor) -> _Layout:
+    return _sizes(x), list(map(example_of, x.stride()))
+
+
+def _small_layout(x: Tensor) -> _Layout:
     """Sizes and strides with the same order, ties, zeros and gaps."""
-    sizes, strides = _sizes(x), list(map(example_of, x.stride()))
+    sizes, strides = _true_layout(x)
     small = {0: 0}
     extent = small_extent = 1
     for stride, size in sorted(zip(strides, sizes)):
