@@ -1,6 +1,7 @@
 """Compiling, loading and launching."""
 
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -80,6 +81,22 @@ def test_a_chain_runs_in_order_and_stops_at_a_fault():
     assert x.tolist() == [3, 3, 9, 9, 3, 1, 3, 1]
     assert launch(SHARED, x.ctypes.data, 4, -1.0) == Fault.VALUE
     assert x[6] == 3
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timers")
+def test_a_long_chain_lets_signal_handlers_run_and_then_goes_on():
+    (code,) = TARGET.compile([scaling()])
+    count, length = 2000, 1 << 21
+    launch = TARGET.chain([code] * count, [[(0, 4 * n), (None, length), (1, 0)] for n in range(count)])
+    x, seen = np.ones(count + length, np.float32), []
+    handler = signal.signal(signal.SIGVTALRM, lambda *_: seen.append(x[length]))
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
+        assert launch((0, 1), x.ctypes.data, 1.01) == 0
+    finally:
+        signal.signal(signal.SIGVTALRM, handler)
+    assert 1 < seen[0] < x[length]
+    np.testing.assert_allclose(x[:count], 1.01 ** np.arange(1, count + 1), rtol=1e-3)
 
 
 def test_faults_belong_to_their_own_call():

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import marshal
 import struct
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,23 @@ _Chain = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, ctypes.c_char_p, ctypes.c_char_p)
 # A warm process has no Numba, so this one function is written for LLVM. The script starts with the most words that
 # a launch needs. Then come, for each kernel, its address, its counts of runs and of arguments, and for each argument
 # a slot of the frame and an offset. A null address ends it.
+# Python handles no signal meanwhile. So between kernels, 15 times a second, the chain returns minus its place.
 _CHAIN = """
+declare i32 @now(ptr, i32)
+
+define internal i64 @tick() nounwind {
+  %time = alloca [2 x i64]
+  call i32 @now(ptr %time, i32 1)
+  %seconds = load i64, ptr %time
+  %nanoseconds.at = getelementptr i64, ptr %time, i64 1
+  %nanoseconds = load i32, ptr %nanoseconds.at
+  %fraction = lshr i32 %nanoseconds, 26
+  %low = zext i32 %fraction to i64
+  %high = shl i64 %seconds, 4
+  %tick = or i64 %high, %low
+  ret i64 %tick
+}
+
 define i64 @chain(i64 %pool, i64 %threads, ptr %script, ptr %frame) nounwind {
 entry:
   %room = load i64, ptr %script
@@ -31,15 +48,24 @@ entry:
   store i64 %threads, ptr %threads.at
   store i64 0, ptr %faults.at
   %first = getelementptr i64, ptr %script, i64 1
+  %began = call i64 @tick()
   br label %next
 next:
   %step = phi ptr [%first, %entry], [%wire, %run]
+  %is.late = phi i1 [false, %entry], [%has.ticked, %run]
   %launch = load ptr, ptr %step
   %faults = load i64, ptr %faults.at
   %ended = icmp eq ptr %launch, null
   %failed = icmp ne i64 %faults, 0
   %stop = or i1 %ended, %failed
-  br i1 %stop, label %done, label %kernel
+  br i1 %stop, label %done, label %timely
+timely:
+  br i1 %is.late, label %pause, label %kernel
+pause:
+  %script.address = ptrtoint ptr %script to i64
+  %step.address = ptrtoint ptr %step to i64
+  %place = sub i64 %script.address, %step.address
+  ret i64 %place
 kernel:
   %runs.at = getelementptr i64, ptr %step, i64 1
   %count.at = getelementptr i64, ptr %step, i64 2
@@ -67,6 +93,8 @@ argument:
   br label %check
 run:
   call void %launch(i64 %pool, i64 %threads, ptr %args)
+  %tick = call i64 @tick()
+  %has.ticked = icmp ne i64 %tick, %began
   br label %next
 done:
   ret i64 %faults
@@ -135,7 +163,8 @@ def load(code: bytes) -> Launcher:
 
 @functools.cache
 def _chain_library() -> Library:
-    return Library(_CHAIN, ["chain"])
+    now = ctypes.CDLL("ucrtbase")._timespec64_get if sys.platform == "win32" else ctypes.CDLL(None).timespec_get
+    return Library(_CHAIN, ["chain"], {"now": ctypes.cast(now, ctypes.c_void_p).value or 0})
 
 
 def chain(codes: Sequence[bytes], wiring: Sequence[Sequence[tuple[int | None, int]]]) -> Launcher:
@@ -158,6 +187,9 @@ def chain(codes: Sequence[bytes], wiring: Sequence[Sequence[tuple[int | None, in
     run.libraries = linked  # type: ignore[attr-defined]
 
     def launcher(context: tuple[int, int], *frame: Any) -> int:
-        return run(context[0], context[1], packed, pack(*frame[:used]))  # type: ignore[no-any-return]
+        rest, words = packed, pack(*frame[:used])
+        while (status := run(context[0], context[1], rest, words)) < 0:
+            rest = rest[:8] + rest[-status:]
+        return status  # type: ignore[no-any-return]
 
     return launcher
