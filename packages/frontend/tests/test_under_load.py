@@ -47,6 +47,7 @@ def test_many_threads_call_one_function():
 def test_a_forked_child_calls_what_the_parent_ran_on_threads_and_compiles_more():
     def child():
         assert np.array_equal(compiled(x).numpy(), expected)
+        assert sys.platform != "linux" or len(os.listdir("/proc/self/task")) > 1
         assert torch.compile(lambda x: x * 3 - 7, backend="stridewise")(torch.ones(2)).tolist() == [-4, -4]
 
     threads, x = torch.get_num_threads(), torch.randn(1 << 20)
@@ -58,6 +59,7 @@ def test_a_forked_child_calls_what_the_parent_ran_on_threads_and_compiles_more()
         process.start()
         process.join(120)
         process.kill()
+        assert np.array_equal(compiled(x).numpy(), expected)
     finally:
         torch.set_num_threads(threads)
     assert process.exitcode == 0

@@ -1,3 +1,6 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -11,7 +14,9 @@ def pooled(count=COUNT):
 
 
 def held():
-    return sum(block.nbytes for blocks in memory._thread.pool.blocks.values() for block in blocks)
+    blocks = sum(block.memory.nbytes for alike in memory._pool.blocks.values() for block in alike)
+    assert blocks == memory._pool.held
+    return blocks + sum(arena.nbytes for arena in memory._pool.arenas)
 
 
 @pytest.fixture(autouse=True)
@@ -70,11 +75,75 @@ def test_sizes_that_take_turns_stop_being_allocated(monkeypatch):
 
 
 def test_an_arena_is_shared_grows_and_is_bounded(monkeypatch):
-    monkeypatch.setattr(memory, "_LARGEST_KEPT_ARENA", 4096)
+    monkeypatch.setattr(memory, "_MOST_KEPT", 4096)
     memory.give_back(small := memory.take_arena(1000))
     assert memory.take_arena(10) is small
     assert memory.take_arena(10) is not small
     memory.give_back(small)
     memory.give_back(large := memory.take_arena(5000))
     assert large.nbytes >= 5000
-    assert not memory._thread.idle_arenas
+    assert not memory._pool.arenas
+    for arena in [memory.take_arena(1000) for _ in range(9)]:
+        memory.give_back(arena)
+    assert len(memory._pool.arenas) == 4
+
+
+def call(nbytes):
+    arena = memory.take_arena(nbytes)
+    result = pooled(nbytes)
+    memory.give_back(arena)
+    return result
+
+
+def test_threads_that_take_turns_share_their_memory():
+    threads = [ThreadPoolExecutor(1) for _ in range(4)]
+    for thread in threads:
+        thread.submit(lambda: len(call(COUNT))).result()
+    assert held() == 2 * COUNT
+
+
+def test_threads_never_get_the_same_memory_at_once():
+    def work(number):
+        for _ in range(300):
+            arena, tensor = memory.take_arena(64), pooled()
+            arena.memory[0] = tensor[0] = number
+            time.sleep(0)
+            assert arena.memory[0] == tensor[0] == number
+            memory.give_back(arena)
+
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(work, range(6)))
+
+
+def test_huge_memory_is_kept_from_its_second_use_until_it_is_no_longer_needed():
+    call(memory._HUGE)
+    assert held() == 0
+    call(memory._HUGE)
+    assert held() == 2 * memory._HUGE
+    for _ in range(1000):
+        call(100)
+    assert held() < 1000
+
+
+def test_what_comes_back_after_many_small_calls_is_kept_longer(monkeypatch):
+    def step():
+        call(1 << 20)
+        for _ in range(1500):
+            call(100)
+
+    for _ in range(2):
+        step()
+    monkeypatch.delattr(memory, "_fresh")
+    step()
+
+
+def test_a_call_looks_at_few_blocks_however_many_results_are_kept(monkeypatch):
+    kept = [pooled() for _ in range(2000)]
+    looks, is_idle = [], memory._Block.is_idle
+    monkeypatch.setattr(memory._Block, "is_idle", lambda block: looks.append(block) or is_idle(block))
+    kept += [pooled() for _ in range(500)]
+    assert len(looks) < 500 * 30
+    looks.clear()
+    assert len({pooled().data_ptr() for _ in range(1000)}) < 50
+    assert len(looks) < 1000 * 3
+    assert held() == COUNT

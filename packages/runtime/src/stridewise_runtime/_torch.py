@@ -51,6 +51,7 @@ _SWITCH_NAMES = (
 """Those of `sdpa_kernel` are not among them: they chose an operator during tracing, and it reads none."""
 _SWITCHES = [getattr(_C, name) for name in _SWITCH_NAMES if hasattr(_C, name)]
 _DEVICE_WAITS = "_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice", "_accelerator_emptyCache"
+_OMP_PAUSE_SOFT = 1
 
 PoolId: TypeAlias = tuple[int, int]
 
@@ -169,8 +170,18 @@ def without_wrapper(function: Any) -> Any:
 
 
 @cache
+def _cpu_library() -> ctypes.CDLL:
+    folder = Path(torch.__file__).parent / "lib"
+    return ctypes.CDLL(str(next(p for p in folder.glob("*torch_cpu.*") if p.suffix in (".so", ".dylib", ".dll"))))
+
+
+@cache
 def parallel_for_address() -> int:
     """`torch_parallel_for` of the stable C interface: torch's own thread pool."""
-    folder = Path(torch.__file__).parent / "lib"
-    library = next(p for p in folder.glob("*torch_cpu.*") if p.suffix in (".so", ".dylib", ".dll"))
-    return ctypes.cast(ctypes.CDLL(str(library)).torch_parallel_for, ctypes.c_void_p).value or 0
+    return ctypes.cast(_cpu_library().torch_parallel_for, ctypes.c_void_p).value or 0
+
+
+def end_idle_threads() -> bool:
+    """Ask torch's OpenMP library to let go of the calling thread's helpers until they are needed. True if it did."""
+    pause = getattr(_cpu_library(), "omp_pause_resource_all", None)
+    return pause is not None and torch.backends.openmp.is_available() and pause(_OMP_PAUSE_SOFT) == 0

@@ -2,12 +2,14 @@
 
 import ctypes
 import mmap
+import os
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, TypeAlias
 
 import torch
 
@@ -15,12 +17,18 @@ from ._torch import empty_cpu, reinterpret, storage_users
 
 POOLED_BYTES = 1 << 17
 """From this size on, malloc may hand freed memory back to the system, so we recycle it ourselves."""
-_POOL_LIMIT = 1 << 29
-_LEAST_SLACK, _MOST_SLACK = 1 << 24, 1 << 26
-_MOST_BLOCKS = 512
-_LARGEST_KEPT_ARENA = 1 << 29
+_MOST_KEPT = 1 << 29  # bytes of blocks, and as many of idle arenas
+_HUGE = 1 << 26
+_LEAST_SLACK, _MOST_SLACK = 1 << 24, 1 << 26  # bytes of blocks, beyond the most that were in use at once
+_LEAST_PATIENCE, _MOST_PATIENCE = 1 << 8, 1 << 14  # requests
+_BYTES_PER_PROBE = 1 << 14
+"""Looking at one block for this many bytes costs a tenth of touching them anew, however many blocks there are."""
+_MOST_NOTED = 512
 _MOST_KEPT_LAYOUTS = 256
 _HUGE_PAGE = 1 << 21
+
+_Kind: TypeAlias = tuple[int, torch.dtype, bool]
+"""A block's bytes, its dtype, and whether it is for inference tensors."""
 
 _madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 
@@ -49,6 +57,9 @@ class Arena(dict[torch.dtype, torch.Tensor]):
         self.memory = memory
         self.address = memory.data_ptr()
         self.nbytes = memory.nbytes
+        self.is_kept = False
+        self.needed = 0
+        """When a call last used most of it."""
         self._views: dict[Layouts, list[torch.Tensor]] = {}
 
     def __missing__(self, dtype: torch.dtype) -> torch.Tensor:
@@ -73,7 +84,6 @@ class _Block:
     """An ordinary storage that we hand out again once nothing else refers to it."""
 
     def __init__(self, nbytes: int, dtype: torch.dtype) -> None:
-        self.nbytes = nbytes
         self.memory = _fresh(nbytes // dtype.itemsize, dtype)
         self._storage = self.memory.untyped_storage()
         self._unused = self._references()
@@ -95,78 +105,158 @@ class _Block:
 
 
 class _Pool:
-    """Recycles blocks of equal size. It holds little more than was ever in use at once."""
+    """What the process keeps for later calls: idle arenas, and blocks that it recycles for tensors of equal size.
+
+    Its clock counts requests. Whatever has not been needed for a while is forgotten, so a block that a caller keeps
+    becomes that caller's alone.
+    """
 
     def __init__(self) -> None:
-        self.blocks: dict[tuple[int, torch.dtype, bool], list[_Block]] = {}
+        self.arenas: list[Arena] = []
+        self.blocks: dict[_Kind, OrderedDict[_Block, int]] = {}
+        """When each was last taken, in that order."""
+        self.held = 0
+        self._lock = threading.RLock()
+        self._clock = 0
+        self._patience = _LEAST_PATIENCE
         self._most_in_use = 0
         self._slack = _LEAST_SLACK
-        self._dropped: deque[tuple[int, torch.dtype, bool]] = deque(maxlen=_MOST_BLOCKS)
+        self._probes_earned = 0
+        self._dropped: OrderedDict[_Kind | None, int] = OrderedDict()
+        """When the kinds that were let go had last been needed. None stands for arenas."""
 
-    def take(self, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
+    def take_arena(self, nbytes: int) -> Arena:
+        with self._lock:
+            self.tick()
+            if self.arenas:
+                arena = self.arenas.pop()
+                if nbytes <= arena.nbytes:
+                    if 2 * nbytes >= arena.nbytes:
+                        arena.needed = self._clock
+                    return arena
+                nbytes = max(nbytes, arena.nbytes * 5 // 4)
+            with torch.inference_mode(False):  # an inference tensor could not be written outside that mode
+                arena = Arena(_fresh(max(nbytes, 1) + -max(nbytes, 1) % 64, torch.uint8))
+            arena.needed, arena.is_kept = self._clock, self._is_worth_keeping(None, nbytes)
+            return arena
+
+    def take(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
         kind = nbytes, dtype, torch.is_inference_mode_enabled()
-        for block in self.blocks.get(kind, ()):
-            if block.is_idle() and block.is_intact():
-                return block.memory
-        if kind in self._dropped:  # as in training, where activations and gradients take turns
-            self._dropped.remove(kind)
+        with self._lock:
+            self.tick()
+            if (block := self._idle_block(kind) or self._new_block(kind)) is None:
+                return reinterpret(_fresh(nbytes // dtype.itemsize, dtype), shape, strides, 0)
+            alike = self.blocks[kind]
+            alike[block] = self._clock
+            alike.move_to_end(block)
+            return reinterpret(block.memory, shape, strides, 0)
+
+    def tick(self) -> None:
+        self._clock += 1
+        if not self._clock % _LEAST_PATIENCE:
+            with self._lock:
+                self._forget(self._clock - self._patience)
+
+    def _idle_block(self, kind: _Kind) -> _Block | None:
+        """Temporaries are among the latest taken, and the last step's activations among the earliest."""
+        if alike := self.blocks.get(kind):
+            for end in reversed(alike), alike:
+                for block in islice(end, kind[0] // _BYTES_PER_PROBE):
+                    if block.is_idle() and block.is_intact():
+                        return block
+        return None
+
+    def _new_block(self, kind: _Kind) -> _Block | None:
+        nbytes, dtype, _ = kind
+        if kind in self._dropped and nbytes < _HUGE:  # as in training, where activations and gradients take turns
             self._slack = min(self._slack + nbytes, _MOST_SLACK)
-        if not self._make_room(nbytes):
-            return _fresh(nbytes // dtype.itemsize, dtype)
+        if not (self._is_worth_keeping(kind, nbytes) and self._make_room(nbytes)):
+            return None
         block = _Block(nbytes, dtype)
-        self.blocks[kind] = [*self.blocks.pop(kind, ()), block]
-        return block.memory
+        self.blocks[kind] = self.blocks.pop(kind, OrderedDict())
+        self.held += nbytes
+        return block
+
+    def _is_worth_keeping(self, kind: _Kind | None, nbytes: int) -> bool:
+        """Huge memory is, from the second time that it is asked for. What comes back teaches the pool to wait."""
+        needed = self._dropped.get(kind)
+        if needed is not None and self._clock - needed < _MOST_PATIENCE:
+            self._patience = max(self._patience, self._clock - needed)
+        if needed is not None or nbytes >= _HUGE:
+            self._note_dropped(kind, self._clock)
+        return needed is not None or nbytes < _HUGE
 
     def _make_room(self, nbytes: int) -> bool:
         """Drop idle blocks, oldest kinds first, and say whether a new block may be kept."""
-        blocks = [(kind, block, block.is_idle()) for kind, same in self.blocks.items() for block in same]
-        held, count = nbytes + sum(block.nbytes for _, block, _ in blocks), len(blocks) + 1
-        in_use = held - sum(block.nbytes for _, block, idle in blocks if idle)
-        self._most_in_use = max(self._most_in_use, in_use)
-        allowed = min(self._most_in_use * 9 // 8 + self._slack, _POOL_LIMIT)
-        for kind, block, idle in blocks:
-            if idle and (held > allowed or count > _MOST_BLOCKS or not block.is_intact()):
-                held, count = held - block.nbytes, count - 1
-                self.blocks[kind].remove(block)
-                self._dropped.append(kind)
-                if not self.blocks[kind]:
-                    del self.blocks[kind]
-        return held <= allowed and count <= _MOST_BLOCKS
+        if self.held + nbytes <= self._allowed():
+            return True
+        self._probes_earned += nbytes // _BYTES_PER_PROBE
+        if self._probes_earned < sum(map(len, self.blocks.values())):
+            return False
+        self._probes_earned = 0
+        idle = [(kind, block) for kind, alike in self.blocks.items() for block in alike if block.is_idle()]
+        self._most_in_use = max(self._most_in_use, self.held + nbytes - sum(kind[0] for kind, _ in idle))
+        for kind, block in idle:
+            if self.held + nbytes > self._allowed() or not block.is_intact():
+                self._drop(kind, block)
+        return self.held + nbytes <= self._allowed()
+
+    def _allowed(self) -> int:
+        return min(self._most_in_use * 9 // 8 + self._slack, _MOST_KEPT)
+
+    def _forget(self, before: int) -> None:
+        for arena in self.arenas[:]:
+            if arena.needed < before:
+                self._note_dropped(None, arena.needed)
+        self.arenas = [arena for arena in self.arenas if arena.needed >= before]
+        old = [(kind, block) for kind, alike in self.blocks.items() for block, taken in alike.items() if taken < before]
+        for kind, block in old:
+            self._drop(kind, block)
+        if old:
+            self._most_in_use = min(self._most_in_use, self.held)
+
+    def _drop(self, kind: _Kind, block: _Block) -> None:
+        taken = self.blocks[kind].pop(block)
+        self.held -= kind[0]
+        if block.is_idle():
+            self._note_dropped(kind, taken)
+        if not self.blocks[kind]:
+            del self.blocks[kind]
+
+    def _note_dropped(self, kind: _Kind | None, needed: int) -> None:
+        self._dropped[kind] = needed
+        if len(self._dropped) > _MOST_NOTED:
+            self._dropped.popitem(last=False)
 
 
-class _ThreadMemory(threading.local):
-    def __init__(self) -> None:
-        self.idle_arenas: list[Arena] = []
-        self.pool = _Pool()
-
-
-_thread = _ThreadMemory()
+_pool = _Pool()
 
 
 def take_arena(nbytes: int) -> Arena:
-    """This thread's arena, until it is given back. A program that runs meanwhile gets another."""
-    idle = _thread.idle_arenas
-    if idle:
-        if idle[-1].nbytes >= nbytes:
-            return idle.pop()
-        nbytes = max(nbytes, idle.pop().nbytes * 5 // 4)
-    with torch.inference_mode(False):  # an inference tensor could not be written outside that mode
-        return Arena(_fresh(max(nbytes, 1) + -max(nbytes, 1) % 64, torch.uint8))
+    """An arena that nobody else has until it is given back."""
+    return _pool.take_arena(nbytes)
 
 
 def give_back(arena: Arena) -> None:
-    if arena.nbytes <= _LARGEST_KEPT_ARENA:
-        _thread.idle_arenas.append(arena)
+    idle = _pool.arenas
+    if arena.is_kept and arena.nbytes + (sum(other.nbytes for other in idle) if idle else 0) <= _MOST_KEPT:
+        idle.append(arena)
 
 
 def empty_pooled(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
     """A CPU tensor with a storage of its own, which may have belonged to a tensor that is now dead."""
-    if nbytes < POOLED_BYTES or 0 in shape:
-        return empty_cpu(shape, strides, dtype)
-    return reinterpret(_thread.pool.take(nbytes, dtype), shape, strides, 0)
+    if nbytes >= POOLED_BYTES and 0 not in shape:
+        return _pool.take(shape, strides, dtype, nbytes)
+    if _pool.held > _LEAST_SLACK:
+        _pool.tick()
+    return empty_cpu(shape, strides, dtype)
 
 
 def release_memory() -> None:
-    """Free the CPU memory that the calling thread keeps for later calls."""
-    _thread.idle_arenas = []
-    _thread.pool = _Pool()
+    """Free the CPU memory that is kept for later calls."""
+    global _pool
+    _pool = _Pool()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=release_memory)  # a thread that is gone may hold the lock

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,27 +11,11 @@ from stridewise_ir import DType, Fault
 
 from . import _torch, memory
 from .tensors import conform, require_memory, retype, with_last_gap
+from .threads import cpu_context
 
 
 class IndexFault(IndexError, RuntimeError):
     """An index out of range. Eager raises IndexError for some operators and RuntimeError for others."""
-
-
-_forked = False
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
-
-
-def cpu_context() -> tuple[int, int]:
-    """Torch's thread pool, except in a forked child, where its threads are gone and using it would hang."""
-    return (0, 1) if _forked else (_torch.parallel_for_address(), torch.get_num_threads())
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
