@@ -112,6 +112,35 @@ def test_error_bounds_over_the_whole_range(dtype):
         assert_within(actual, expected, ulps, op.label)
 
 
+@pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.FLOAT64])
+def test_remainders_are_exact_for_any_quotient(dtype):
+    rng = np.random.default_rng(0)
+    any_bits = rng.integers(0, 256, (2, 20_000 * dtype.itemsize), np.uint8).view(dtype.value)
+    divisors = from_floats(rng.standard_normal(20_000), dtype)
+    multiples = divisors * from_floats(np.rint(2 ** rng.uniform(0, 60, 20_000)), dtype)
+    near = [(np.nextafter(multiples, side * multiples), divisors) for side in (0, 1, 2)]
+    ((actual, expected),) = evaluate(np.hstack([any_bits, *near]), dtype, lambda a, b: [apply(Op.FMOD, a, b)])
+    assert_within(actual, expected, 0, "fmod")
+
+
+@pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.FLOAT64])
+def test_powers_up_to_overflow_and_down_to_denormals(dtype):
+    rng, info = np.random.default_rng(0), np.finfo(dtype.value)
+    bases = from_floats(2 ** (rng.standard_normal(30_000) * np.repeat([0.01, 0.5, 20], 10_000)), dtype)
+    exponents = from_floats(rng.uniform(info.minexp - info.nmant, info.maxexp, 30_000) / np.log2(bases), dtype)
+    ((actual, expected),) = evaluate([bases, exponents], dtype, lambda a, b: [apply(Op.POW, a, b)])
+    assert_within(actual, expected, ULPS[Op.POW], "pow")
+
+
+@pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.FLOAT64])
+def test_lgamma_on_both_sides_of_zero(dtype):
+    rng, eps = np.random.default_rng(0), np.finfo(dtype.value).eps
+    x = from_floats(np.concatenate([rng.uniform(-12, 12, 20_000), 2 ** rng.uniform(-120, 120, 5_000)]), dtype)
+    ((actual, expected),) = evaluate([x], dtype, lambda a: [apply(Op.LGAMMA, a)])
+    # The reference's own error is a few units of a float64.
+    np.testing.assert_allclose(actual, expected, 8 * eps, 16 * np.finfo(np.float64).eps)
+
+
 @pytest.mark.parametrize("row", [None, 3], ids=["bodies", "tails"])
 @pytest.mark.parametrize("source", DType)
 def test_casts(source, row):
