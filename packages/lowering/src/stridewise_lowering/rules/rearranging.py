@@ -9,6 +9,7 @@ from stridewise_ir import (
     Index,
     View,
     const,
+    dense_strides,
     flatten,
     load,
     nonnegative,
@@ -79,8 +80,10 @@ def roll(b: Builder, x: View, shifts: Sequence[Index], dims: Sequence[int]) -> V
 
     def element(at: At) -> Expr:
         if not dims or not at:
-            flat = flatten(at, x.shape)
-            return _wrapped(flat, shifts[0], product(x.shape), lambda i, mask: load(x, unflatten(i, x.shape), mask))
+            flat, count = flatten(at, x.shape), product(x.shape)
+            is_row_major = x.strides == dense_strides(x.shape)
+            run = View(x.buffer, (count,), (1,), x.offset, x.dtype) if is_row_major else x
+            return _wrapped(flat, shifts[0], count, lambda i, mask: load(run, unflatten(i, run.shape), mask))
         source = [(i - shift) % n for i, shift, n in zip(at, by, x.shape)]
         last = stride_order(x.strides)[-1]
         return _wrapped(at[last], by[last], x.shape[last], lambda i, mask: load(x, put(source, last, i), mask))
