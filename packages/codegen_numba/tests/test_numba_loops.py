@@ -8,6 +8,7 @@ import pytest
 from numba_harness import TARGET, Case
 from stridewise_codegen_numba import NumbaTarget
 from stridewise_codegen_numba.generator.plan import plan_kernel
+from stridewise_codegen_numba.generator.ragged import with_limit
 from stridewise_ir import (
     Axis,
     DType,
@@ -357,3 +358,40 @@ def test_split_reductions_stop_at_the_limit(columns):
     x = case.read(10001 * columns, (3000 * block + i) * columns + j)
     store = case.write(5 * columns, block * columns + j, Reduce(Op.ADD, (i,), x))
     case.check([block, j], [i], store, limit=10001 - 3000 * block)
+
+
+HIDINGS = {
+    "shown below the length": lambda j, length, x: where(index_value(j) < length, x, 0),
+    "hidden from the length on": lambda j, length, x: where((index_value(j + 3) >= length) | (x > 1), 0, x),
+    "whole rows hidden": lambda j, length, x: where(~(length < 5) & (x < 1), x, 0),
+}
+
+
+@static_and_dynamic
+@pytest.mark.parametrize("columns", [1, 37])
+@pytest.mark.parametrize("hide", HIDINGS.values(), ids=HIDINGS)
+def test_a_row_ends_where_its_mask_hides_the_rest(dynamic, columns, hide):
+    case, i, k, j = sized(dynamic, 7, columns, 300)
+    length = case.read(np.array([0, 1, 299, 300, 301, -(2**63), 2**63 - 1]), i, DType.INT64)
+    x = case.read(7 * 300 * columns, (i * j.extent + j) * k.extent + k)
+    store = case.write(7 * columns, i * k.extent + k, Reduce(Op.ADD, (j,), hide(j, length, x)))
+    case.check([i, k], [j], store)
+    assert with_limit(case.kernel([i, k], [j], store)).limit is not None
+
+
+def test_a_row_goes_on_for_a_check_or_for_another_sum():
+    case, i, j = sized(False, 2, 100)
+    shown = index_value(j) < case.read(np.array([3, 50]), i, DType.INT64)
+    x = case.read(np.arange(200, dtype=np.float32), i * 100 + j)
+    checked = Reduce(Op.ADD, (j,), where(shown, require(x, x < 199, Fault.VALUE), 0))
+    case.check([i], [j], case.write(2, i, checked))
+    case.check([i], [j], case.write(2, i, Reduce(Op.ADD, (j,), where(shown, x, 0)) / Reduce(Op.ADD, (j,), x)))
+
+
+@static_and_dynamic
+def test_the_last_of_colliding_lanes_wins(dynamic):
+    case, i, j = sized(dynamic, 3, 100)
+    column = case.read(np.random.default_rng(0).integers(5, size=300), i * j.extent + j, DType.INT64).as_index(5)
+    store = case.write(15, i * 5 + column, case.read(300, i * j.extent + j), scatters=True)
+    case.check([i], [j], store)
+    assert plan_kernel(case.kernel([i], [j], store), TARGET.machine).axis is not i

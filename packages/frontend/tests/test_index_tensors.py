@@ -123,6 +123,22 @@ def test_a_bad_index_is_refused_though_a_larger_result_drops_its_element(check, 
         check(lambda x, i: drop(x[i]) * 2, (x, tensor([0, 1, 2])), refused=(IndexError, (x, bad)))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_bags_of_very_different_lengths(check, dynamic):
+    def bags(ids, table, edges, weights):
+        weighted = F.embedding_bag(ids, table, edges[:-1], mode="sum", per_sample_weights=weights[ids])
+        return weighted, F.embedding_bag(ids, table, edges, include_last_offset=True, padding_idx=2)
+
+    table, edges, ids = trainable(9, 5), tensor([0, 0, 1, 290, 290, 300]), torch.randint(9, (300,))
+    refused = (IndexError, RuntimeError), (ids.index_fill(0, tensor(295), 9), table, edges, torch.randn(10))
+    check(bags, (ids, table, edges, torch.randn(10)), dynamic=dynamic, refused=refused, native=check.device == "cpu")
+
+
+def test_a_bad_index_is_refused_though_a_second_gather_misses_it(check):
+    x, picks = torch.randn(5), tensor([0, 0, 1, 1])
+    check(lambda x, i, j: x[i][j], (x, tensor([0, 1, 2]), picks), refused=(IndexError, (x, tensor([0, 1, 7]), picks)))
+
+
 def test_offsets_of_bags_must_not_decrease(check):
     table, ids = torch.randn(5, 2), tensor([0, 1, 2, 3])
     refused = RuntimeError, (ids, table, tensor([0, 3, 1]))

@@ -1,4 +1,4 @@
-"""The two operators that decomposed graphs hold besides ATen's, with implementations in ATen."""
+"""The operators that decomposed graphs hold besides ATen's, with implementations in ATen."""
 
 import math
 from collections.abc import Sequence
@@ -33,6 +33,23 @@ def _uniform(seeds: Tensor, which: int, size: Sequence[int], dtype: torch.dtype)
 _uniform.register_fake(lambda seeds, which, size, dtype: seeds.new_empty(size, dtype=dtype))
 
 
+@torch.library.custom_op("stridewise::sum_of_bags", mutates_args=())
+def _sum_of_bags(table: Tensor, indices: Tensor, edges: Tensor, weights: Tensor | None, padding: int) -> Tensor:
+    """For each two neighbouring edges, the weighted sum of the rows that the indices between them name."""
+    wide, padding_idx = _summed_as(table), None if padding < 0 else padding
+    factors = None if weights is None else weights.to(wide)
+    return torch.embedding_bag(table.to(wide), indices, edges, False, 0, False, factors, True, padding_idx)[0]
+
+
+@_sum_of_bags.register_fake
+def _(table: Tensor, indices: Tensor, edges: Tensor, *_: object) -> Tensor:
+    return table.new_empty(edges.shape[0] - 1, table.shape[1], dtype=_summed_as(table))
+
+
+def _summed_as(table: Tensor) -> torch.dtype:
+    return torch.promote_types(table.dtype, torch.float32)
+
+
 def _words(x: Tensor) -> tuple[Tensor, Tensor]:
     return x & _WORD, (x >> 32) & _WORD
 
@@ -53,3 +70,4 @@ def _threefry(key: tuple[Tensor, Tensor], counter: tuple[Tensor, Tensor]) -> tup
 
 restride = torch.ops.stridewise.restride.default
 uniform = torch.ops.stridewise.uniform.default
+sum_of_bags = torch.ops.stridewise.sum_of_bags.default

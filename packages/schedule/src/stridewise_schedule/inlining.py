@@ -11,6 +11,7 @@ from stridewise_ir import (
     Compute,
     Contraction,
     Expr,
+    Indirect,
     Load,
     Origin,
     Program,
@@ -29,6 +30,7 @@ from stridewise_ir import (
     product,
     rewrite_stores,
     substitute,
+    walk,
 )
 
 from .cost import bytes_read, size, work
@@ -165,6 +167,8 @@ def _follows_reduction(source: Variable, elements: int, usage: Usage) -> bool:
 def _reached(access: Load) -> int:
     """About how many elements a load reads. One that is masked counts only if it gets to both ends of each side."""
     assert isinstance(access.source, View)
+    if any(isinstance(node, Indirect) for node in walk(access.indices)):
+        return 0  # a gather may miss any element
     sides = zip(access.indices, access.source.shape, strict=True)
     if access.mask is not None and any(is_nonnegative(at - 1) or is_nonnegative(n - 2 - at) for at, n in sides):
         return 0

@@ -14,6 +14,7 @@ from dataclasses import replace
 from stridewise_codegen_numba.generator.emitter import Emitter, Term, call
 from stridewise_codegen_numba.generator.loops import Tiling, loop
 from stridewise_codegen_numba.generator.plan import THREAD_WORK, Plan, looped_axes, plan_kernel
+from stridewise_codegen_numba.generator.ragged import with_limit
 from stridewise_codegen_numba.generator.spelling import element
 from stridewise_codegen_numba.generator.tasks import WIDEST_BAND, Task
 from stridewise_codegen_numba.generator.unrolling import unrolled
@@ -44,6 +45,7 @@ def generate(kernel: Kernel, machine: Machine) -> str:
     kernel = replace(kernel, stores=tuple(store for store in kernel.stores if store.mask is not FALSE))
     if not kernel.stores or volume(kernel.outer) == 0:
         return module((_LAUNCH, []))
+    kernel = with_limit(kernel)
     forms = [(form, plan_kernel(form, machine)) for form in (kernel, unrolled(kernel)) if form and form.stores]
     kernel, plan = min(forms, key=lambda form: form[1].work * hint(volume(form[0].outer + looped_axes(form[0]))))
     tiling = _tiling(kernel, plan)

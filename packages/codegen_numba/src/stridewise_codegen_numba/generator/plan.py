@@ -100,10 +100,13 @@ def _can_vectorise(kernel: Kernel, axis: Axis) -> bool:
     if axis.extent in (0, 1):
         return False
     if axis in kernel.outer:
-        return kernel.serial is None and (kernel.limit is None or axis is not kernel.outer[0])
+        return kernel.serial is None and not (isinstance(kernel.limit, Node) and axis in kernel.limit.axes)
     strides = [stride_along(store.address, axis) for store in kernel.stores if store.scatters]
-    # Lanes of one scatter must not collide, and must keep their order among the other inner axes.
-    return all(axis is kernel.inner[-1] and isinstance(s, int) and s != 0 for s in strides)
+    # The lanes of a scatter must keep their order among the other inner axes. They may collide if the last just wins.
+    overwrites = len(kernel.stores) == 1 and not kernel.stores[0].combine
+    return all(
+        axis is kernel.inner[-1] and (overwrites if s is None else isinstance(s, int) and s != 0) for s in strides
+    )
 
 
 def _transposable(

@@ -99,8 +99,8 @@ def next_tile(
 
 def next_runs(kernel: Kernel, axis: Axis) -> list[Stream]:
     """What to fetch along an outer `axis`: where runs are short and far apart, one that is a few runs ahead."""
-    if kernel.limit is not None:
-        return []
+    if kernel.limit is not None and not isinstance(kernel.limit, Indirect):
+        return []  # the positions past an uneven block do not exist, unlike those that a mask hides
     found = []
     distant = _streams(kernel.nodes, axis, UNCACHED_BYTES)
     for stream in _streams([*kernel.nodes, *kernel.stores], axis, _CACHED_BYTES):

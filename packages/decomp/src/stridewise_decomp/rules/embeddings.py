@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stridewise_decomp._torch import aten, untraced
+from stridewise_decomp.operators import sum_of_bags
 from stridewise_decomp.registry import decomposes
 from stridewise_decomp.rules.common import cast, count_up_to, is_empty, positions, require, widen
 
@@ -78,22 +79,30 @@ def embedding_bag(
     model, bag_model, size_model, winner_model = untraced(operator, weight, indices, offsets, *settings)
     if indices.ndim != 1 or is_empty(indices) or is_empty(model):
         return NotImplemented
-    require(offsets[:1] == 0, "offsets[0] has to be 0")
-    require(offsets[1:] >= offsets[:-1], "offsets must not decrease")
-    bags = model.shape[0]
+    bags, edges = model.shape[0], torch.cat([offsets, offsets.new_full([1], indices.shape[0])])
+    lengths = edges[1:] - edges[:-1]
+    # A CPU loops over each bag, and checks it on the way. A GPU adds all the rows at once, atomically.
+    goes_by_bags = weight.is_cpu and mode != MAX
+    if not goes_by_bags:
+        require((lengths >= 0) & (offsets[0] == 0), "offsets must start at 0, and neither decrease nor pass the end")
     bag, skipped = _bag_of_each(indices, offsets, bags)
     if padding_idx >= 0:
         skipped = skipped | (indices == padding_idx)
+        sizes = _add_into_zeros(offsets.shape[0], bag, cast(~skipped, size_model.dtype))
+    else:
+        sizes = cast(lengths.masked_fill(positions(lengths, 0) >= bags, 0), size_model.dtype)
     rows = widen(aten.embedding(weight, indices))
-    sizes = _add_into_zeros(offsets.shape[0], bag, cast(~skipped, size_model.dtype))
     if mode == MAX:
         at = _largest_in_bags(rows, bag, skipped, bags).clamp_max(indices.shape[0] - 1)
         is_vacant = sizes[:bags, None] == 0
         result = rows.gather(0, at).masked_fill(is_vacant, 0)
         winners = cast(aten.index(indices, [at]).masked_fill(is_vacant, 0), winner_model.dtype)
     else:
-        rows = rows if per_sample_weights is None else rows * per_sample_weights.unsqueeze(1)
-        result = _add_into_zeros(bags, bag, rows.masked_fill(skipped.unsqueeze(1), 0))
+        if goes_by_bags:
+            result = sum_of_bags(weight, indices, edges[: bags + 1], per_sample_weights, padding_idx)
+        else:
+            rows = rows if per_sample_weights is None else rows * per_sample_weights.unsqueeze(1)
+            result = _add_into_zeros(bags, bag, rows.masked_fill(skipped.unsqueeze(1), 0))
         result = result / sizes[:bags, None].clamp_min(1) if mode == MEAN else result
         winners = sizes.new_zeros(0 if is_empty(winner_model) else bags)
     bag = cast(bag[:0] if is_empty(bag_model) else bag, bag_model.dtype)

@@ -200,26 +200,32 @@ def multi_margin_loss_backward(
     return cast(slopes * (widen(grad).reshape(-1, 1) / count), x.dtype).reshape(x.shape).contiguous()
 
 
-def _label_margins(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each (sample, label, class): the hinge loss, and whether the label is that class.
+def _labels(target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each sample and label: its class, and whether it is listed. For each class too: whether the two are one.
 
-    Also whether each class is among a sample's labels, which end at the first negative one.
+    The labels end at the first negative one. Few are listed, so every sum over them is masked by that.
     """
-    scores, labels = widen(torch.atleast_2d(x)), torch.atleast_2d(target)
-    count, at = scores.shape[1], positions(scores, 1)
-    require(labels >= -1, "argument #2 'target' is out of range")
-    listed = at < torch.where(labels < 0, at, count).amin(1, keepdim=True)
-    names = (labels.unsqueeze(2) == at) & listed.unsqueeze(2)
-    is_target = names.any(1)
-    excess = 1 - scores.gather(1, labels.clamp_min(0)).unsqueeze(2) + scores.unsqueeze(1)
-    counts = listed.unsqueeze(2) & ~is_target.unsqueeze(1) & (excess > 0)
-    return torch.where(counts, excess, 0), names, is_target
+    labels = torch.atleast_2d(target)
+    count, at = labels.shape[1], positions(labels, 1)
+    require((labels >= -1) & (labels < count), "argument #2 'target' is out of range")
+    listed = (at < torch.where(labels < 0, at, count).amin(1, keepdim=True)).unsqueeze(2)
+    return labels.clamp(0, count - 1), listed, listed & (labels.unsqueeze(2) == at)
+
+
+def _label_margins(x: Tensor, classes: Tensor, listed: Tensor, is_target: Tensor) -> tuple[Tensor, Tensor]:
+    """For each sample, label and class: by how much the class comes too near the label, and whether that counts."""
+    scores = widen(torch.atleast_2d(x))
+    chosen = aten._unsafe_index(scores, [positions(scores, 0), classes])
+    excess = 1 - chosen.unsqueeze(2) + scores.unsqueeze(1)
+    return excess, listed & ~is_target.unsqueeze(1) & (excess > 0)
 
 
 @decomposes(aten.multilabel_margin_loss_forward.default)
 def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
-    excess, _, is_target = _label_margins(x, target)
-    losses = (excess.sum([1, 2]) / excess.shape[2]).reshape(x.shape[:-1])
+    classes, listed, names = _labels(target)
+    is_target = torch.where(names, widen(x).new_ones(()), 0).sum(1) > 0
+    excess, counts = _label_margins(x, classes, listed, is_target)
+    losses = torch.where(counts, excess, 0).sum(1).mean(1).reshape(x.shape[:-1])
     return _reduced(losses, reduction, x.dtype), cast(is_target, x.dtype).reshape(target.shape)
 
 
@@ -227,8 +233,9 @@ def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[T
 def multilabel_margin_loss_backward(
     grad: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor
 ) -> Tensor:
-    excess, names, _ = _label_margins(x, target)
-    active = excess.sign()
+    classes, listed, names = _labels(target)
+    excess, counts = _label_margins(x, classes, listed, torch.atleast_2d(is_target) != 0)
+    active = torch.where(counts, excess.new_ones(()), 0)
     slopes = active.sum(1) - torch.where(names, active.sum(2, keepdim=True), 0).sum(1)
     count = slopes.numel() if reduction == MEAN else slopes.shape[1]
     return cast(slopes * (widen(grad).reshape(-1, 1) / count), x.dtype).reshape(x.shape).contiguous()

@@ -1,14 +1,30 @@
-"""Between a jagged tensor, which is rows of values and their offsets, and a padded dense one."""
+"""Jagged tensors, which are rows of values and their offsets: to and from padded dense ones, and sums of bags."""
 
 from collections.abc import Sequence
 
-from stridewise_ir import DType, Expr, Fault, Formula, Index, View, const, index_value, load, require, where
+from stridewise_ir import (
+    DType,
+    Expr,
+    Fault,
+    Formula,
+    Index,
+    Op,
+    Symbol,
+    View,
+    apply,
+    const,
+    hint,
+    index_value,
+    load,
+    require,
+    where,
+)
 
 from .._torch import aten
-from ..builder import At, Builder, Number, number
+from ..builder import At, Builder, Number, number, read
 from ..registry import Unsupported, lowers
 from ..views import narrowed
-from .gathers import Checks
+from .gathers import EMPTY_DIMENSION, Checks
 
 
 def _only(offsets: Sequence[View]) -> View:
@@ -56,3 +72,31 @@ def padded_to_jagged(b: Builder, dense: View, offsets: Sequence[View], total: In
 
     b.scatter(result, dense.shape[2:], (starts.shape[0] - 1, dense.shape[1]), update)
     return result
+
+
+@lowers("stridewise::sum_of_bags")
+def sum_of_bags(b: Builder, table: View, indices: View, edges: View, weights: View | None, padding: int) -> View:
+    """Any bag may hold all the indices, so this is fast only on a target that ends a loop where its mask does."""
+    count = indices.shape[0]
+    longest = Symbol(b.draft.name("longest_bag"), 0, None, max(hint(count) // max(hint(b.shape[0]), 1), 1))
+    b.draft.bind(longest, Formula("{0}", (count,)))
+    b.check_not_empty(table.shape[0], EMPTY_DIMENSION, unless_empty=count)
+
+    def element(at: At) -> Expr:
+        first, start, stop = (load(edges, [i]).to(DType.INT64) for i in (0, at[0], at[0] + 1))
+        is_sound = first.eq(0) & (start >= 0) & (start <= stop) & (stop <= index_value(count))
+        start, length = where(is_sound, start, 0), where(is_sound, stop - start, 0)
+
+        def term(inner: At) -> Expr:
+            exists, checks = index_value(inner[0]) < length, Checks()
+            # It reads on into the next bag, unmasked, so that a target can fetch that bag's rows ahead.
+            position = apply(Op.MINIMUM, start + index_value(inner[0]), index_value(count - 1)).as_index(count)
+            index = load(indices, [position])
+            value = read(table, (checks.position(index, table.shape[0]), at[1]))
+            value = value if weights is None else value * read(weights, [position])
+            wanted = exists if padding < 0 else exists & index.to(DType.INT64).ne(padding)
+            return where(wanted, require(value, checks.valid | ~exists, Fault.INDEX), 0)
+
+        return require(b.reduce(Op.ADD, [longest], term), is_sound, Fault.VALUE)
+
+    return b.define(element)
