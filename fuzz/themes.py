@@ -189,17 +189,22 @@ def large_convolution(b: Builder) -> None:
         taps, stride, dilation = (3, 3), 1, 1
     else:
         groups = b.one_of(1, 1, 1, 2, 4, 24)
-        channels, filters = (1, b.one_of(1, 2)) if groups == 24 else (b.one_of(3, 8, 20, 64), b.one_of(4, 8, 33))
+        channels, filters = (1, b.one_of(1, 1, 2)) if groups == 24 else (b.one_of(3, 8, 20, 64), b.one_of(4, 8, 33))
         taps = b.one_of((1, 1), (3, 3), (3, 3), (5, 5), (7, 7), (1, 3), (2, 2), (3,), (5,))
         stride, dilation = b.one_of(1, 1, 2, 3), b.one_of(1, 1, 2)
     sides = [b.any_sizes([7, 8, 13, 14, 21, 28, 40]) for _ in taps]
     images = [(n, channels * groups, *side) for n, *side in zip(b.any_sizes([1, 2, 3]), *sides)]
     weights, bias = [(filters * groups, channels, *taps)] * CALLS, [(filters * groups,)] * CALLS
-    settings = f"{stride}, {b.one_of(0, 1, 1, 2)}, {dilation}, {groups}"
+    padding = b.one_of(0, 1, 1, 2)
+    settings = f"{stride}, {padding}, {dilation}, {groups}"
+    name = f"F.conv{len(taps)}d"
+    if b.chance(0.3):
+        name, weights = f"F.conv_transpose{len(taps)}d", [(channels * groups, filters, *taps)] * CALLS
+        settings = f"{stride}, {padding}, {b.one_of(0, max(stride, dilation) - 1)}, {groups}, {dilation}"
     if b.chance(0.5):
-        _product(b, f"F.conv{len(taps)}d({{}}, {{}}, {{}}, {settings})", images, weights, bias)
+        _product(b, f"{name}({{}}, {{}}, {{}}, {settings})", images, weights, bias)
     else:
-        _product(b, f"F.conv{len(taps)}d({{}}, {{}}, None, {settings})", images, weights)
+        _product(b, f"{name}({{}}, {{}}, None, {settings})", images, weights)
 
 
 THEMES = {

@@ -1,4 +1,4 @@
-"""Matmuls and convolutions against NumPy in float64."""
+"""Matmuls against NumPy in float64."""
 
 import itertools
 
@@ -145,94 +145,6 @@ def test_bfloat16_is_summed_in_float32(m):
     b, out = laid_out(b, COLUMNS), blank(1, m, 90)
     run(TARGET, kernel_of(Matmul(), [tile(0, a), tile(1, b)], out), a, b, out)
     assert_close(out, reference(Matmul(), *((x.astype(np.uint32) << 16).view(np.float32) for x in (a, b)))[0])
-
-
-CONVOLUTIONS = {
-    "1x1": ((2, 40, 9, 7), (50, 40, 1, 1), Convolution((1, 1), (0, 0), (1, 1), 1)),
-    "1x1 strided": ((1, 700, 9, 7), (20, 700, 1, 1), Convolution((2, 2), (0, 0), (1, 1), 1)),
-    "3x3": ((2, 96, 14, 13), (70, 96, 3, 3), Convolution((1, 1), (1, 1), (1, 1), 1)),
-    "7x7": ((1, 3, 30, 230), (24, 3, 7, 7), Convolution((2, 2), (3, 3), (1, 1), 1)),
-    "patches": ((2, 3, 33, 50), (40, 3, 16, 16), Convolution((16, 16), (1, 2), (1, 1), 1)),
-    "dilated": ((2, 37, 11, 12), (5, 37, 2, 3), Convolution((1, 3), (4, 7), (3, 2), 1)),
-    "grouped": ((2, 24, 8, 9), (60, 8, 3, 3), Convolution((2, 1), (1, 0), (1, 1), 3)),
-}
-
-
-@pytest.mark.parametrize("name", CONVOLUTIONS)
-def test_convolution(name):
-    x_shape, w_shape, form = CONVOLUTIONS[name]
-    x, w = laid_out(random(*x_shape), CHANNELS_LAST), random(*w_shape)
-    expected, _ = reference(form, x, w)
-    cases = [
-        (x, w, 0),
-        (np.ascontiguousarray(x), laid_out(w, CHANNELS_LAST), 0),
-        (x, laid_out(w, (3, 2, 1, 0)), 0),
-    ]
-    if form.groups == 1:
-        cases.append((x, in_panels(w.transpose(2, 3, 1, 0).reshape(1, -1, len(w)), PANEL), PANEL))
-    for threads, (image, weight, panel) in enumerate(cases, 1):
-        out = laid_out(blank(*expected.shape), CHANNELS_LAST)
-        kernel = kernel_of(form, [tile(0, image), tile(1, weight, w.shape, panel)], out)
-        run(TARGET, kernel, image, weight, out, threads=threads)
-        assert_close(out, expected)
-
-
-def by_winograd(x, w, padding=(1, 1), panel=0):
-    """The convolution's result, and what it should be."""
-    form, x = Convolution((1, 1), padding, (1, 1), 1), laid_out(x, CHANNELS_LAST)
-    expected, _ = reference(form, x, w)
-    weight = in_panels(w.transpose(2, 3, 1, 0).reshape(1, -1, len(w)), panel) if panel else w
-    out = laid_out(blank(*expected.shape), CHANNELS_LAST)
-    kernel = kernel_of(form, [tile(0, x), tile(1, weight, w.shape, panel)], out)
-    assert "convolve" in split(kernel, TARGET.machine).linked
-    run(TARGET, kernel, x, weight, out, threads=3)
-    return out, expected
-
-
-@pytest.mark.parametrize(
-    ("x_shape", "filters", "padding"),
-    [((2, 80, 14, 13), 70, (1, 1)), ((1, 64, 9, 301), 64, (0, 2)), ((1, 1024, 16, 16), 72, (1, 1))],
-)
-@pytest.mark.parametrize("panel", [0, PANEL])
-def test_winograd_is_accurate_and_keeps_infinities_in_their_place(x_shape, filters, padding, panel):
-    x = random(*x_shape)
-    x[0, 3, 5, 6] = np.inf
-    out, expected = by_winograd(x, random(filters, x_shape[1], 3, 3), padding, panel)
-    finite = np.isfinite(expected)
-    assert (~finite).sum() == 9 * filters
-    np.testing.assert_array_equal(out[~finite], expected[~finite])
-    assert_close(out[finite], expected[finite])
-    assert np.linalg.norm(out[finite] - expected[finite]) < 1e-6 * np.linalg.norm(expected[finite])
-
-
-@pytest.mark.parametrize("outlier", [1e4, -1e9, 3e38, np.inf, np.nan])
-def test_winograd_changes_no_bit_outside_the_windows_of_an_outlier(outlier):
-    x, w = random(1, 64, 16, 16), random(64, 64, 3, 3) / 24
-    before, _ = by_winograd(x, w)
-    x[0, :, 9, 8] = outlier
-    after, _ = by_winograd(x, w)
-    before[..., 8:11, 7:10] = after[..., 8:11, 7:10] = 0
-    np.testing.assert_array_equal(after, before)
-
-
-@pytest.mark.parametrize("offset", [0, 4096, 60000])
-def test_winograd_sums_whole_numbers_exactly(offset):
-    x, w = np.rint(4 * random(1, 64, 16, 16)) + offset, np.rint(random(64, 64, 3, 3))
-    for taps in w, w - w[..., ::-1]:
-        np.testing.assert_array_equal(*by_winograd(x, taps))
-
-
-@pytest.mark.parametrize(("pixel", "tap"), [(3e38, 1e-4), (1e-4, 3e38)])
-def test_winograd_makes_no_overflow_of_its_own(pixel, tap):
-    x, w = np.full((1, 64, 16, 16), pixel, np.float32), np.full((64, 64, 3, 3), tap, np.float32)
-    np.testing.assert_allclose(*by_winograd(x, w), rtol=2e-5)
-
-
-def test_winograd_ignores_a_huge_pixel_under_a_tap_of_zero():
-    x, w = random(1, 64, 16, 16), random(64, 64, 3, 3)
-    x[0, :, 8], w[:, :, 2] = -1e9, 0
-    out, expected = by_winograd(x, w)
-    assert_close(out[:, :, :8], expected[:, :, :8])
 
 
 @pytest.mark.parametrize("machine", [AVX512, NEON], ids=["avx512", "neon"])

@@ -14,7 +14,7 @@ from stridewise_ir import Convolution, InterpreterTarget, Placement, Traits
 class Thrifty(InterpreterTarget):
     """Pads every odd row, convolves channels-last, and overwrites every dead buffer."""
 
-    traits = Traits(row_alignment=64, largest_planned=0, turns_gradients=True)
+    traits = Traits(row_alignment=64, largest_planned=0)
 
     def place(self, product, frozen):
         return Placement(channels_last=True) if isinstance(product.form, Convolution) else Placement(multiple=16)

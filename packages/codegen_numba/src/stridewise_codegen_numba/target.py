@@ -60,7 +60,7 @@ class NumbaTarget:
 
     def workspace(self, kernel: Kernel) -> Index:
         few = self._few_rows(kernel)
-        return few.workspace if few else 0
+        return few.workspace if few else products.workspace(kernel, self._cores)
 
     def _few_rows(self, kernel: Kernel) -> few_rows.FewRows | None:
         return _as_few_rows(kernel, self.machine, self._cores) if kernel.contractions else None
@@ -79,7 +79,7 @@ class NumbaTarget:
         kernel = without_float8(kernel)
         if kernel.head is None and not kernel.contractions:
             return Job(generate(kernel, self.machine), self.machine), {}
-        parts = products.split(kernel, self.machine)
+        parts = products.split(kernel, self.machine, self._cores)
         linked = {name: (Job(text, self.machine), function) for name, (text, function) in parts.linked.items()}
         for name, generated in parts.generated.items():
             linked[name] = Job(generate(generated, self.machine), self.machine), "launch"

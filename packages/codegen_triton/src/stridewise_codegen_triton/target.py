@@ -88,7 +88,6 @@ class TritonTarget:
             work_per_byte=8.0,
             launch_bytes=1 << 22,
             row_alignment=16,
-            turns_gradients=True,
             shortest_stretch=128,
             samples_centres=True,
             joined_points=1 << 15,

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .convolving import convolve
 from .dtypes import DType
 from .expr import Apply, Const, Contraction, HeadValue, IndexValue, Load, NonNegative, Reduce, Require, Scalar, Scan
 from .index import Axis, FloorDiv, Index, Indirect, Max, Min, Mod, Sum, Symbol
@@ -174,23 +175,14 @@ def grid(sizes: Evaluator, shape: Sequence[Index], strides: Sequence[Index], off
     return np.asarray(sum(steps, np.full(extents, sizes.size(offset))))
 
 
-def multiply(form: Convolution | Attention, operands: Sequence[Any]) -> tuple[Any, Any]:
+def multiply(form: Convolution | Attention, operands: Sequence[Any], shape: Sequence[int] = ()) -> tuple[Any, Any]:
     """The result of a head, and the statistics of attention."""
     with np.errstate(all="ignore"):
         match form:
             case Convolution():
-                return _convolve(form, operands[0], operands[1]), None
+                return convolve(form, operands[0], operands[1], shape), None
             case Attention():
                 return _attend(form, *operands)
-
-
-def _convolve(form: Convolution, x: Any, weight: Any) -> Any:
-    x = np.pad(x, [(0, 0), (0, 0), *((p, p) for p in form.padding)])
-    reach = tuple((k - 1) * d + 1 for k, d in zip(weight.shape[2:], form.dilation))
-    windows = np.lib.stride_tricks.sliding_window_view(x, reach, (2, 3))
-    windows = windows[:, :, *(slice(None, None, step) for step in form.stride + form.dilation)]
-    groups = zip(np.split(windows, form.groups, 1), np.split(weight, form.groups))
-    return np.concatenate([np.einsum("nchwyx,ocyx->nohw", a, b, optimize=True) for a, b in groups], 1)
 
 
 def _attend(form: Attention, q: Any, k: Any, v: Any, mask: Any = 0.0) -> tuple[Any, Any]:
@@ -229,7 +221,7 @@ def run_kernel(kernel: Kernel, numbers: Mapping[Any, Any], memory: Memory) -> in
                 return grid(sizes, tile.shape, tile.strides)
 
             operands = [read_strided(memory, tile.pointer, addresses(tile)) for tile in head.operands]
-            result, statistics = multiply(head.form, operands)
+            result, statistics = multiply(head.form, operands, [len(ranges[axis]) for axis in kernel.outer])
             evaluator.head = result.astype(head.operands[0].pointer.dtype.computed_as.value)
             if head.statistics:
                 write_strided(memory, head.statistics.pointer, addresses(head.statistics), statistics)

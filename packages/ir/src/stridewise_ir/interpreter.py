@@ -104,7 +104,7 @@ class _Machine:
                 self.run(step.as_contraction())
             case Product(form=Convolution() | Attention() as form):
                 operands = [read_strided(self.locate, x, self.addresses(x)) for x in step.operands]
-                result, statistics = multiply(form, operands)
+                result, statistics = multiply(form, operands, self.resolve(step.result.shape))
                 if step.bias is not None:
                     result = result + read_strided(self.locate, step.bias, self.addresses(step.bias))
                 write_strided(self.locate, step.result, self.addresses(step.result), result)

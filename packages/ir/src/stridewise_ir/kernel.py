@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from .dtypes import DType
 from .expr import TRUE, Contraction, Expr, Reduce, Require, Scalar
@@ -71,12 +71,18 @@ class Matmul:
 
 @dataclass(frozen=True)
 class Convolution:
-    """`x[n, c, h, w]` and `weight[o, c / groups, kh, kw]` give `[n, o, oh, ow]`, padded with zeros."""
+    """A sum of products among `x[n, c, *pixel]`, `weight[o, c / groups, *tap]` and `y[n, o, *place]`, in 1-d or 2-d.
 
-    stride: tuple[int, int]
-    padding: tuple[int, int]
-    dilation: tuple[int, int]
+    Three elements belong together if `pixel == place * stride + tap * dilation - padding`. Two of the tensors are the
+    operands, and the sum gives the third. Padding adds no terms, so an infinity never meets it.
+    """
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
     groups: int
+    kind: Literal["forward", "transposed", "weight_gradient"] = "forward"
+    """In this order: `x` and `weight` give `y`; `y` and `weight` give `x`; `x` and `y` give `weight`."""
 
 
 @dataclass(frozen=True)

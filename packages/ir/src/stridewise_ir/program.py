@@ -107,6 +107,8 @@ class Call(Step):
     """It may keep its arguments after it returns, so their memory must be their own."""
     follows_layout: bool = False
     """It takes any strides, and gives channels-last results for such operands, as a convolution's gradient does."""
+    decomposition: tuple[Step, ...] = ()
+    """Before scheduling: steps that give the same results. They replace it if the target generates their products."""
     reason: str = ""
     """Why no generated kernel does this."""
 

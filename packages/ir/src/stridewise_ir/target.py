@@ -42,8 +42,6 @@ class Traits:
     """How many bytes could be moved in the time that one more kernel costs."""
     row_alignment: int = 0
     """Odd rows of a matmul's private operands and results are padded to this many bytes, unless it is 0."""
-    turns_gradients: bool = False
-    """The library's gradients of convolutions are faster channels-last, so activations are saved that way."""
     largest_planned: int = 1 << 24
     """Buffers of more bytes stay out of the arena, so that they can be freed early."""
     carries_in_memory: bool = False
@@ -64,6 +62,10 @@ class Placement:
     """By a kernel, with the pointwise work after it as an epilogue, rather than by the library."""
     channels_last: bool = False
     """For a convolution: give it its input and its result in that layout, and for the library its weight too."""
+    reads_any_layout: bool = False
+    """For a generated convolution: its first operand is not worth a copy that is channels-last."""
+    widened: bool = False
+    """For a generated convolution: give it its first operand as float32."""
     layout: Blocked | None = None
     """For a generated kernel whose second operand is frozen: store that once in this layout."""
     multiple: int = 1

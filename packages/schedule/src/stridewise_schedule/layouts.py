@@ -8,39 +8,33 @@ from stridewise_ir import (
     Buffer,
     Call,
     Compute,
+    Convolution,
+    DType,
     Index,
     Load,
     Placement,
     Product,
     Program,
     Step,
-    Target,
     View,
     dense_strides,
-    hint,
     product,
 )
 
 from .moving import copy_step, is_movable, is_unseen, move_step, moved_program
 from .usage import Usage, is_barrier
 
-_CHANNELS_LAST = (0, 2, 3, 1)
-
 
 def choose_layouts(
     program: Program,
-    targets: Mapping[str, Target],
     placements: Mapping[str, Placement],
     unseen: Collection[int],
     input_strides: Mapping[int, Sequence[int]],
 ) -> Program:
     program = _accept_input_strides(program, input_strides)
-    turns = any(target.traits.turns_gradients for target in targets.values())
-    # Where the library's backward keeps eager's strides, channels-last in its forward would only add copies.
-    wanted = {name for name, p in placements.items() if p.channels_last and (p.generated or turns or not unseen)}
-    gradients = turns and any(isinstance(step, Call) and step.follows_layout for step in program.steps)
-    if wanted or gradients:
-        program = _carry_channels_last(program, wanted, unseen if turns else ())
+    wanted = {name for name, placement in placements.items() if placement.channels_last}
+    if wanted or any(isinstance(step, Call) and step.follows_layout for step in program.steps):
+        program = _carry_channels_last(program, wanted, unseen)
         program = _copy_to_channels_last(program, wanted, placements)
     return program
 
@@ -60,8 +54,12 @@ def _accept_input_strides(program: Program, strides: Mapping[int, Sequence[int]]
     return moved_program(replace(program, inputs=tuple(inputs), steps=(*copies, *program.steps)), moves)
 
 
+def _channels_last(shape: Sequence[Index]) -> tuple[Index, ...]:
+    return dense_strides(shape, (0, *range(2, len(shape)), 1))
+
+
 def _is_channels_last(view: View) -> bool:
-    wanted = dense_strides(view.shape, _CHANNELS_LAST)
+    wanted = _channels_last(view.shape)
     return all(n == 1 or a == b for n, a, b in zip(view.shape, view.steps, wanted))
 
 
@@ -72,7 +70,11 @@ def _has_turned_image(call: Call, is_turned: Callable[[View], bool]) -> bool:
 
 
 def _is_only_channels_last(view: View) -> bool:
-    return len(view.shape) == 4 and view.shape[1] != 1 and view.shape[2:] != (1, 1) and _is_channels_last(view)
+    return product(view.shape[2:]) != 1 and view.shape[1] != 1 and _is_channels_last(view)
+
+
+def _is_weight_gradient(convolution: Product) -> bool:
+    return isinstance(convolution.form, Convolution) and convolution.form.kind == "weight_gradient"
 
 
 def _carry_channels_last(program: Program, convolutions: Collection[str], unseen: Collection[int]) -> Program:
@@ -80,11 +82,14 @@ def _carry_channels_last(program: Program, convolutions: Collection[str], unseen
     usage = Usage(program)
     moves: dict[Buffer, Buffer] = {}
     regrouped: dict[Buffer, tuple[Index, ...]] = {}  # computed from an image of this shape, as inside a group norm
+    results = (step.result for step in program.steps if isinstance(step, Product))
+    ranks = {4, *(len(result.shape) for result in results if result.buffer.name in convolutions)}
 
     def turn(view: View) -> None:
         buffer = view.buffer
-        if len(view.shape) == 4 and view.shape == buffer.shape and buffer not in moves and buffer not in usage.given:
-            new = replace(buffer, strides=dense_strides(buffer.shape, _CHANNELS_LAST))
+        is_image = len(view.shape) in ranks and view.shape == buffer.shape
+        if is_image and buffer not in moves and buffer not in usage.given:
+            new = replace(buffer, strides=_channels_last(buffer.shape))
             products = (step for step in usage.writers[buffer] if isinstance(step, Product))
             is_wanted = all(step.result.buffer.name in convolutions for step in products)
             is_free = buffer not in usage.returned or is_unseen(buffer, new, program, unseen)
@@ -92,13 +97,13 @@ def _carry_channels_last(program: Program, convolutions: Collection[str], unseen
                 moves[buffer] = new
 
     def is_turned(view: Any) -> bool:
-        came_so = view.buffer in usage.given and _is_only_channels_last(view)
+        came_so = view.buffer in usage.given and len(view.shape) in ranks and _is_only_channels_last(view)
         return came_so or (view.buffer in moves and view.shape == view.buffer.shape)
 
     for step in program.steps:
         if isinstance(step, Product) and step.result.buffer.name in convolutions:
             turn(step.operands[0])
-            turn(step.result)
+            turn(step.operands[1] if _is_weight_gradient(step) else step.result)
         elif isinstance(step, Call) and step.follows_layout and _has_turned_image(step, is_turned):
             turn(step.args[0])
             if isinstance(step.results[0], Buffer):
@@ -106,7 +111,8 @@ def _carry_channels_last(program: Program, convolutions: Collection[str], unseen
         elif isinstance(step, Compute):
             sources = [node.source for node in step.nodes if isinstance(node, Load) and isinstance(node.source, View)]
             images = {x.buffer.shape if x.buffer in moves else regrouped.get(x.buffer, ()) for x in sources}
-            if any(map(is_turned, sources)) or step.buffer.shape in images:
+            alike = (x for x in sources if len(x.shape) == len(step.buffer.shape))
+            if any(map(is_turned, alike)) or step.buffer.shape in images:
                 turn(step.buffer.whole)
             elif same := [shape for shape in images if shape and product(shape) == product(step.buffer.shape)]:
                 regrouped[step.buffer] = min(same, key=str)
@@ -117,9 +123,7 @@ def _channels_last_operands(convolution: Product, placement: Placement) -> tuple
     image, weight = convolution.operands[:2]
     if not placement.generated:
         return image, weight
-    # Patches of an image with a few colours are read faster line by line, unless the weight is packed.
-    _, channels, _, across = map(hint, weight.shape)
-    return () if 3 * channels < across and not placement.layout else (image,)
+    return () if placement.reads_any_layout and not placement.widened else (image,)
 
 
 def _copy_to_channels_last(
@@ -127,36 +131,42 @@ def _copy_to_channels_last(
 ) -> Program:
     """Copy whatever operand or result could not be laid out channels-last itself."""
     steps: list[Step] = []
-    copies: dict[View, View] = {}
+    copies: dict[tuple[View, DType], View] = {}
 
-    def turned(view: View, name: str) -> Buffer:
-        return Buffer(name, view.dtype, view.shape, dense_strides(view.shape, _CHANNELS_LAST), view.buffer.device)
+    def turned(view: View, name: str, dtype: DType) -> Buffer:
+        return Buffer(name, dtype, view.shape, _channels_last(view.shape), view.buffer.device)
 
-    def swapped(values: Sequence[Any], operands: Sequence[View], step: Step) -> tuple[Any, ...]:
+    def copied(operands: Sequence[View], step: Step, widened: bool = False) -> dict[View, View]:
+        found = {}
         for number, view in enumerate(operands):
-            if view not in copies and not _is_channels_last(view):
-                copies[view] = turned(view, f"{step.defines[0].name}_operand{number}").whole
-                steps.append(copy_step(copies[view].buffer, view, step.origins))
-        return tuple(copies.get(x, x) if isinstance(x, View) and x in operands else x for x in values)
+            dtype = DType.FLOAT32 if widened else view.dtype
+            if (view, dtype) not in copies and not (_is_channels_last(view) and dtype is view.dtype):
+                copies[view, dtype] = turned(view, f"{step.defines[0].name}_operand{number}", dtype).whole
+                steps.append(copy_step(copies[view, dtype].buffer, view, step.origins))
+            found[view] = copies.get((view, dtype), view)
+        return found
+
+    def swapped(values: Sequence[Any], views: Mapping[View, View]) -> tuple[Any, ...]:
+        return tuple(views.get(x, x) if isinstance(x, View) else x for x in values)
 
     def through_temporaries(call: Call, step: Step) -> tuple[Call, list[Step]]:
         results = [x for x in call.defines if isinstance(x, Buffer) and len(x.shape) == 4]
-        moves = {x: turned(x.whole, f"{x.name}_turned") for x in results if not _is_channels_last(x.whole)}
+        moves = {x: turned(x.whole, f"{x.name}_turned", x.dtype) for x in results if not _is_channels_last(x.whole)}
         return move_step(call, moves), [copy_step(old, new.whole, step.origins) for old, new in moves.items()]
 
     for step in program.steps:
         after: list[Step] = []
         if isinstance(step, Product) and (name := step.result.buffer.name) in convolutions:
-            operands = _channels_last_operands(step, placements[name])
-            library = replace(step.library, args=swapped(step.library.args, operands, step))
+            views = copied(_channels_last_operands(step, placements[name]), step, placements[name].widened)
+            library = replace(step.library, args=swapped(step.library.args, views))
             if not placements[name].generated:  # a kernel's epilogue stores in any layout
                 library, after = through_temporaries(library, step)
-            step = replace(step, operands=swapped(step.operands, operands, step), library=library)
+            step = replace(step, operands=swapped(step.operands, views), library=library)
         elif isinstance(step, Call) and step.follows_layout and _has_turned_image(step, _is_only_channels_last):
-            step, after = through_temporaries(replace(step, args=swapped(step.args, step.args[:3], step)), step)
+            step, after = through_temporaries(replace(step, args=swapped(step.args, copied(step.args[:3], step))), step)
         elif is_barrier(step):
             copies = {}
         else:
-            copies = {view: copy for view, copy in copies.items() if view.buffer not in step.defines}
+            copies = {key: copy for key, copy in copies.items() if key[0].buffer not in step.defines}
         steps += [step, *after]
     return replace(program, steps=tuple(steps))

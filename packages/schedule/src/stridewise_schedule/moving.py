@@ -39,7 +39,7 @@ _S = TypeVar("_S", bound=Step)
 def copy_step(target: Buffer, source: View, origins: tuple[Origin, ...] = ()) -> Compute:
     axes = axes_for(source.shape)
     at = positions(axes)
-    return Compute(axes, Store(target.whole, at, load(source, at)), origins=origins)
+    return Compute(axes, Store(target.whole, at, load(source, at).to(target.dtype)), origins=origins)
 
 
 def moved_view(view: View, new: Buffer) -> View | None:

@@ -14,7 +14,7 @@ from .lifetimes import plan_memory
 from .ordering import order
 from .overwriting import overwrite_dead_buffers
 from .padding import pad_products
-from .products import expand_sums, place_products, resolve_products
+from .products import decompose_calls, expand_sums, place_products, resolve_products
 from .rereading import transpose_reread
 from .unrolling import unroll_short_reductions
 from .usage import prune
@@ -37,10 +37,10 @@ def schedule(
     with the gap after each of their rows, the last included.
     `unseen` outputs may get padded strides, and `input_strides` says which inputs arrive with such.
     """
-    program = update_in_place(prune(program))
+    program = update_in_place(prune(decompose_calls(program, targets)))
     steady = _buffers_at(program, frozen)
     placements = place_products(program, targets, frozen_steps(program, steady)[1])
-    program = choose_layouts(expand_sums(program, placements), targets, placements, unseen, input_strides or {})
+    program = choose_layouts(expand_sums(program, placements), placements, unseen, input_strides or {})
     if pad_strides:
         program = pad_products(program, targets, placements, unseen)
     program = unroll_short_reductions(resolve_products(program, placements))

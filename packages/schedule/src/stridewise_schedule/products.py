@@ -108,6 +108,25 @@ class Headed(Step):
         return tuple(view.buffer for view in (self.product.result, self.product.statistics) if view is not None)
 
 
+def decompose_calls(program: Program, targets: Mapping[str, Target]) -> Program:
+    """A call stays whole if any of its products would go to the library: it may share work between them."""
+
+    def is_generated(product: Product) -> bool:
+        target = targets.get(product.result.buffer.device_type)
+        placement = target.place(product, False) if target else Placement()
+        return placement.generated or placement.as_sum
+
+    steps: list[Step] = []
+    for step in program.steps:
+        if not isinstance(step, Call) or not step.decomposition:
+            steps.append(step)
+        elif all(is_generated(part) for part in step.decomposition if isinstance(part, Product)):
+            steps += step.decomposition
+        else:
+            steps.append(replace(step, decomposition=()))
+    return replace(program, steps=tuple(steps))
+
+
 def place_products(
     program: Program, targets: Mapping[str, Target], frozen: Collection[Variable]
 ) -> dict[str, Placement]:

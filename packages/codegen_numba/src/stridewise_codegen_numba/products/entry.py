@@ -20,7 +20,7 @@ _IMPORTS = (
     "from math import inf, nan",
     f"from {NATIVE}.intrinsics import stack_words, write_words",
     f"from {NATIVE}.records import *",
-    "from stridewise_codegen_numba.vectors import pointer, uint8",
+    "from stridewise_codegen_numba.vectors import float32, pointer, uint8",
 )
 
 
@@ -75,6 +75,9 @@ class Entry:
         given = ", ".join(f"{field}={self.text(value)}" for field, value in fields.items() if value is not None)
         self._lines.append(f"{name} = {kind}({given})")
         return name
+
+    def line(self, text: str) -> None:
+        self._lines.append(text)
 
     def generate(self, name: str, kernel: Kernel) -> str:
         """The name of a kernel of this product's own."""

@@ -8,6 +8,8 @@ TALL, SHORT = 6, 4
 """The heights of register tiles. Two short ones avoid a tall one that is mostly empty."""
 UNROLL = 4
 """The steps of depth in one turn of a tile's loop."""
+PATCH_STRIP = 192
+"""The most places of a convolution that are multiplied at a time. Among so many, those at a border fill tiles too."""
 DOT_ROWS, DOT_COLUMNS = 4, 3
 LONGEST_COPIED_DEPTH = 640
 LARGEST_HEAD = 384

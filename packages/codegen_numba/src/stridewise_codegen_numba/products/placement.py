@@ -41,19 +41,8 @@ def place(product: Product, frozen: bool, machine: Machine) -> Placement:
             fits = all(isinstance(n, int) and 0 < n <= LARGEST_HEAD for n in sizes)
             masks = all(x.dtype in (dtype, DType.FLOAT32) for x in product.operands[3:])
             return Placement(generated=fits and masks)
-        case Convolution(groups=groups):
-            shape = product.operands[1].shape
-            if not all(isinstance(n, int) and n > 0 for n in shape):
-                return _LIBRARY
-            filters, channels, *taps = map(hint, shape)
-            if math.prod(taps) > LONGEST_COPIED_DEPTH:
-                return _LIBRARY
-            if groups == filters > 1 and channels == 1 and math.prod(taps) <= _MOST_SUMMED_TAPS:
-                return Placement(as_sum=True)
-            if groups > 1 and min(filters // groups, channels) < _NARROWEST_GROUP:
-                return Placement(channels_last=True)
-            layout = Blocked((0, 2, 3, 1), 0, geometry.panel) if packs and groups == 1 else None
-            return Placement(generated=True, channels_last=True, layout=layout)
+        case Convolution() as form:
+            return _place_convolution(product, form, packs, geometry)
         case _:
             (batches, m, depth), n = map(hint, product.operands[0].shape), hint(product.result.shape[2])
             is_tiny = batches >= 64 and m * n * depth <= _LARGEST_SUMMED
@@ -66,6 +55,43 @@ def place(product: Product, frozen: bool, machine: Machine) -> Placement:
             layout = panels(geometry) if packs and not streams and n > geometry.few else None
             # The panels are packed once for many rows, and so is the left operand if it is the one that streams.
             return Placement(generated=True, layout=layout, evaluations=(int(m > n and not layout), 1))
+
+
+def is_depthwise(form: Convolution, channels: Index, filters: Index) -> bool:
+    return channels == filters == form.groups > 1
+
+
+def is_pointwise(form: Convolution, window: Sequence[Index]) -> bool:
+    return {*window, *form.stride} == {1} and not any(form.padding)
+
+
+def _place_convolution(product: Product, form: Convolution, packs: bool, geometry: Geometry) -> Placement:
+    image, is_gradient = product.operands[0], form.kind == "weight_gradient"
+    shape = (product.result if is_gradient else product.operands[1]).shape
+    if not all(isinstance(n, int) and n > 0 for n in shape):
+        return _LIBRARY
+    filters, channels, *window = map(hint, shape)
+    if math.prod(window) > LONGEST_COPIED_DEPTH:
+        return _LIBRARY
+    depthwise = is_depthwise(form, channels * form.groups, filters)
+    if depthwise and form.kind == "forward" and len(window) == 2 and math.prod(window) <= _MOST_SUMMED_TAPS:
+        return Placement(as_sum=True)
+    if form.groups > 1 and not depthwise and min(filters // form.groups, channels) < _NARROWEST_GROUP:
+        return Placement(channels_last=len(window) == 2)
+    layout = None
+    if packs and form.groups == 1 and not is_gradient:
+        columns = int(form.kind == "transposed")
+        layout = Blocked((columns, *range(2, len(shape)), 1 - columns), columns, geometry.panel)
+    # Patches of an image with a few colours are read faster line by line, unless the weight is packed.
+    has_few_colours = form.kind == "forward" and 3 * channels < window[-1] and not layout
+    is_matmul = is_pointwise(form, window) and not (depthwise or is_gradient)
+    return Placement(
+        generated=True,
+        channels_last=True,
+        reads_any_layout=(is_gradient or has_few_colours) and not depthwise,
+        widened=image.dtype.is_half and not (is_matmul and image.shape[2:] == product.result.shape[2:]),
+        layout=layout,
+    )
 
 
 def _library_wins(matmul: Product, machine: Machine) -> bool:

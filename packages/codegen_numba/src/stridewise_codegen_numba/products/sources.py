@@ -8,12 +8,14 @@ from stridewise_ir import DType
 NATIVE = "stridewise_codegen_numba.products.native"
 _EXPORTS = {
     "attention": ["attention"],
-    "convolution": ["gather_rows", "gather_panels"],
+    "convolution": ["find_spans", "multiply_patches", "gather_panels"],
     "decoding": ["decode"],
     "matmul": ["matmul", "multiply_part"],
     "packing": ["copy", "pack", "dots"],
+    "patch_tiles": ["multiply_tiles"],
     "threads": ["share"],
     "tiles": ["multiply"],
+    "weight_gradient": ["weight_gradient"],
     "winograd": ["convolve"],
 }
 

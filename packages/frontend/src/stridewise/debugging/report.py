@@ -121,7 +121,8 @@ class Report:
 
 def describe_graph(stages: Stages, measured: Mapping[Step, tuple[float, int]], bandwidth: float) -> Graph:
     program = stages.scheduled
-    products = {origin.node for step in stages.lowered.steps if isinstance(step, Product) for origin in step.origins}
+    lowered = (x for step in stages.lowered.steps for x in (step.decomposition if isinstance(step, Call) else [step]))
+    products = {origin.node for step in lowered if isinstance(step, Product) for origin in step.origins}
     returned = set(variables(program.outputs))
     writers: dict[Buffer, Row] = {}
     texts: dict[object, tuple[str, str]] = {}

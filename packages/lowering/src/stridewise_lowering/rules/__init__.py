@@ -4,6 +4,7 @@ from . import (  # noqa: F401
     activations,
     arithmetic,
     borders,
+    convolutions,
     division,
     elementary,
     factories,

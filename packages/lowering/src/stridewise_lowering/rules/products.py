@@ -1,10 +1,10 @@
-"""Matrix products, convolutions and attention. Each carries the library's call, for a target that leaves it."""
+"""Matrix products and attention. Each carries the library's call, for a target that leaves it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from stridewise_ir import Attention, Call, Convolution, DType, Index, Matmul, Product, View
+from stridewise_ir import Attention, Call, DType, Index, Matmul, Product, View
 
 from .._torch import aten
 from ..builder import Builder, Number
@@ -63,28 +63,6 @@ def addmm(b: Builder, bias: View, left: View, right: View, beta: Number, alpha: 
     if alpha != 1 or beta != 1:
         raise Unsupported("the library scales this product")
     return _matmul(b, "torch.addmm" if len(left.shape) == 2 else "torch.baddbmm", left, right, bias)
-
-
-@lowers(aten.convolution.default)
-def convolution(b: Builder, x: View, weight: View, bias: View | None, *settings: Any) -> View:
-    stride, padding, dilation, transposed, _, groups = settings
-    if transposed or len(x.shape) != 4 or len(weight.shape) != 4:
-        raise Unsupported("the library computes transposed, 1-d and 3-d convolutions")
-    if not all(isinstance(n, int) for n in (*stride, *padding, *dilation, groups)):
-        raise Unsupported("its stride, padding or groups are not fixed")
-    _check_plain([x, weight] if bias is None else [x, weight, bias])
-    result, origins = b.results[0].whole, b.draft.origins
-    args = x, weight, bias, *settings
-    library = Call("torch.convolution", args, results=result.buffer, reason=_REASON, origins=origins)
-    if bias is not None:
-        bias = View(bias.buffer, result.shape, (0, bias.strides[0], 0, 0), bias.offset, bias.dtype)
-    form = Convolution(_pair(stride), _pair(padding), _pair(dilation), groups)
-    b.draft.steps.append(Product(form, (x, weight), result, library, bias, origins=origins))
-    return result
-
-
-def _pair(values: Sequence[int]) -> tuple[int, int]:
-    return values[0], values[-1]
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)

@@ -1,75 +1,167 @@
-"""The two matrices of a convolution, a block at a time."""
+"""A convolution as a matmul of pixels by filters, whose left operand is the image itself.
+
+Near a border, or between the pixels that a transposed convolution spreads out, a place uses only some of the taps.
+Places that use the same ones are multiplied together, by just those. So no zero stands in for a missing pixel, where
+it would cost time and make a NaN of an infinite weight.
+"""
 
 from __future__ import annotations
 
-from stridewise_codegen_numba.products.native.intrinsics import FLOAT_SIZE, as_bytes, ceil_div, round_up, splat_float
-from stridewise_codegen_numba.products.native.records import Block, Matmul
+from dataclasses import dataclass
+
+from stridewise_codegen_numba.products.geometry import PATCH_STRIP
+from stridewise_codegen_numba.products.native.intrinsics import (
+    FLOAT_SIZE,
+    as_bytes,
+    as_words,
+    ceil_div,
+    read_word,
+    record_at,
+    round_up,
+    stack_words,
+    write_words,
+)
+from stridewise_codegen_numba.products.native.records import Block, Convolution, Matmul, Patches, Side
 from stridewise_codegen_numba.products.native.settings import LANES
-from stridewise_codegen_numba.vectors.annotations import Bytes, Floats
-from stridewise_codegen_numba.vectors.memory import store
+from stridewise_codegen_numba.vectors.annotations import Bytes, Floats, Record, Words
 
-WIDEST_JOINED_BAND = 31
-
-
-def clear(target: Floats, stride: int, rows: int, columns: int) -> None:
-    for row in range(rows):
-        for column in range(0, columns, LANES):
-            store(target + row * stride + column, splat_float(0.0))
+ROW_WORDS = 2 * PATCH_STRIP
 
 
-def gather_rows(problem: Matmul, block: Block, strip: Floats, images: Bytes, first_pixel: int, first_k: int) -> None:
-    """Fill the left operand of a `Block` with what some pixels of the result see. Copies overshoot only forwards."""
-    left = problem.left
+@dataclass(kw_only=True)
+class Span(Record):
+    """Places along a side that use the same taps. They lie `phases` apart."""
+
+    place: int
+    places: int
+    tap: int
+    taps: int
+    pixel: int
+    """What the first tap reads at the first place."""
+
+
+SPAN_WORDS = len(Span.__annotations__)
+
+
+def pixels_a_place(convolution: Convolution, side: Side) -> int:
+    """From one place of a span to the next."""
+    return 1 if convolution.is_transposed else side.stride
+
+
+def find_spans(convolution: Convolution, side: Side, room: Words) -> None:
+    """In its phase, each tap starts one span and ends one. So `room` is for `2 * taps + phases` of them."""
+    side.spans = room
+    step = pixels_a_place(convolution, side)
+    reaches = stack_words(3 * side.taps)
+    for phase in range(min(side.phases, side.places)):
+        places = ceil_div(side.places - phase, side.phases)
+        for tap in range(side.taps):
+            reach = tap * side.dilation
+            pixel = reach - side.padding
+            is_used = True
+            if convolution.is_transposed:  # raised by a multiple of the stride, to divide no negative number
+                raised = phase + side.padding + reach * (side.stride - 1)
+                pixel = raised // side.stride - reach
+                is_used = raised % side.stride == 0
+            stop = ceil_div(max(0, side.size - pixel), step) if is_used else 0
+            write_words(reaches + 3 * tap, pixel, ceil_div(max(0, -pixel), step), stop)
+        done = 0
+        while done < places:
+            first = 0
+            taps = 0
+            end = places
+            for tap in range(side.taps):
+                start = read_word(reaches + 3 * tap + 1)
+                stop = read_word(reaches + 3 * tap + 2)
+                if start <= done < stop:
+                    first = first if taps else tap
+                    taps += 1
+                    end = min(end, stop)
+                elif done < start < stop:
+                    end = min(end, start)
+            pixel = read_word(reaches + 3 * first) + done * step
+            write_words(room + SPAN_WORDS * side.span_count, phase + done * side.phases, end - done, first, taps, pixel)
+            side.span_count += 1
+            done = end
+
+
+def places_before(side: Side, span: Span, place: int) -> int:
+    gap = max(0, place - span.place)
+    return min(span.places, gap if side.phases == 1 else ceil_div(gap, side.phases))
+
+
+def list_lines(convolution: Convolution, span: Span, first: int, count: int, lines: Words) -> int:
+    """Two words for each line of a span that meets a strip: where its pixels are, and its first row in the strip."""
+    down = convolution.down
+    width = convolution.across.places
+    top = first // width
+    bottom = ceil_div(first + count, width)
+    step = pixels_a_place(convolution, down)
+    found = 0
+    for image in range(top // down.places, ceil_div(bottom, down.places)):
+        above = image * down.places
+        for y in range(places_before(down, span, top - above), places_before(down, span, bottom - above)):
+            offset = image * convolution.image_stride + (span.pixel + y * step) * down.pixel_stride
+            write_words(lines + 2 * found, offset, (above + span.place + y * down.phases) * width - first)
+            found += 1
+    return found
+
+
+def list_rows(convolution: Convolution, span: Span, lines: Words, line_count: int, count: int, rows: Words) -> int:
+    across = convolution.across
+    step = pixels_a_place(convolution, across) * across.pixel_stride
+    found = 0
+    for line in range(line_count):
+        offset = read_word(lines + 2 * line) + span.pixel * across.pixel_stride
+        row = read_word(lines + 2 * line + 1)
+        for x in range(places_before(across, span, -row), places_before(across, span, count - row)):
+            write_words(rows + 2 * found, offset + x * step, row + span.place + x * across.phases)
+            found += 1
+    return found
+
+
+def list_segments(problem: Matmul, patches: Patches, lines: Span, places: Span, first_k: int, depth: int) -> None:
+    """The parts of a block of the depth that are under the taps of two spans."""
     down = problem.convolution.down
     across = problem.convolution.across
     band = problem.convolution.band
-    stride = block.left_stride // FLOAT_SIZE
-    taps = down.taps * across.taps
-    run_stride = across.pixel_stride if band == 1 else left.column_stride
-    # Where no tap falls into the padding, a line of taps may be one run of memory.
-    can_join = across.dilation == 1 and across.pixel_stride == band * run_stride and band <= WIDEST_JOINED_BAND
-    done = 0
-    while done < block.rows:  # a line of the result at a time
-        x = (first_pixel + done) % across.result_size
-        line = (first_pixel + done) // across.result_size
-        count = min(across.result_size - x, block.rows - done)
-        image = images + line // down.result_size * problem.convolution.image_stride
-        top = line % down.result_size * down.stride - down.padding
-        leftmost = x * across.stride - across.padding
-        inside = ceil_div(max(0, across.size - across.taps + 1 - leftmost), across.stride)
-        if can_join and leftmost < 0:
-            count = min(count, ceil_div(-leftmost, across.stride))
-        joined = can_join and leftmost >= 0 and inside > 0
-        if joined:
-            count = min(count, inside)
-        k = first_k
-        while k < first_k + block.depth:
-            tap = k // band % taps
-            channel = k // (band * taps) * band + k % band
-            length = (across.taps - tap % across.taps if joined else 1) * band - k % band
-            length = min(length, first_k + block.depth - k)
-            y = top + tap // across.taps * down.dilation
-            start = leftmost + tap % across.taps * across.dilation
-            low = min(count, ceil_div(max(0, -start), across.stride))
-            high = min(count, ceil_div(max(0, across.size - start), across.stride))
-            if y < 0 or y >= down.size or high < low:
-                high = low
-            target = strip + done * stride + (k - first_k)
-            source = image + y * down.pixel_stride + (start + low * across.stride) * across.pixel_stride
-            source += channel * left.column_stride
-            clear(target, stride, low, length)
-            left.copy(
-                target + low * stride,
-                stride,
-                source,
-                across.stride * across.pixel_stride,
-                run_stride,
-                high - low,
-                length,
-            )
-            clear(target + high * stride, stride, count - high, length)
-            k += length
-        done += count
+    channel_stride = problem.left.column_stride
+    shift = across.tap_shift * across.pixel_stride
+    patches.step = shift if band == 1 else channel_stride
+    joined = max(1, places.taps) if across.tap_period == 1 and shift == band * patches.step else 1
+    band_depth = band * down.taps * across.taps
+    found = 0
+    for number in range(first_k // band_depth, ceil_div(first_k + depth, band_depth)):
+        for y in range(lines.taps):
+            first_tap = (lines.tap + y * down.tap_period) * across.taps + places.tap
+            offset = number * band * channel_stride + y * down.tap_shift * down.pixel_stride
+            for x in range(0, places.taps, joined):
+                k = number * band_depth + (first_tap + x * across.tap_period) * band - first_k
+                start = max(k, 0)
+                length = min(k + joined * band, depth) - start
+                if length > 0:
+                    write_words(
+                        patches.segments + 3 * found, offset + x * shift + (start - k) * patches.step, start, length
+                    )
+                    found += 1
+    patches.segment_count = found
+
+
+def multiply_patches(problem: Matmul, block: Block, first: int, first_k: int, spare: Floats) -> None:
+    """Multiply a `Block` whose rows are the places from `first` on, and whose `left` is the first image."""
+    convolution = problem.convolution
+    lines = stack_words(ROW_WORDS)
+    patches = Patches(rows=stack_words(ROW_WORDS), segments=as_words(spare), step=0)
+    for y in range(convolution.down.span_count):
+        down = record_at(Span, convolution.down.spans + SPAN_WORDS * y)
+        line_count = list_lines(convolution, down, first, block.rows, lines)
+        for x in range(convolution.across.span_count if line_count else 0):
+            across = record_at(Span, convolution.across.spans + SPAN_WORDS * x)
+            patches.row_count = list_rows(convolution, across, lines, line_count, block.rows, patches.rows)
+            if patches.row_count:
+                list_segments(problem, patches, down, across, first_k, block.depth)
+                if patches.segment_count or not block.accumulate:
+                    convolution.multiply(block, patches)
 
 
 def gather_panels(problem: Matmul, block: Block, filters: Bytes, first_k: int, spare: Floats) -> None:
@@ -78,24 +170,28 @@ def gather_panels(problem: Matmul, block: Block, filters: Bytes, first_k: int, s
     down = problem.convolution.down
     across = problem.convolution.across
     band = problem.convolution.band
-    channel_stride = problem.convolution.filter_channel_stride
+    channel_stride = problem.convolution.right_stride
+    copy_floats = problem.routines.copy_floats
     taps = down.taps * across.taps
     width = block.panel_width
+    # What is contiguous is transposed at once, and then sorted by tap: a whole band, or else the taps of a channel.
+    run = 0 if right.row_stride == 0 else band if channel_stride == taps * right.row_stride else 1
     for column in range(0, block.columns, width):
         columns = min(width, block.columns - column)
+        lanes = round_up(columns, LANES)
         for k in range(0, block.depth, band * taps):
             source = filters + column * right.column_stride + (first_k + k) // taps * channel_stride
             panel = block.panels + column // width * block.panel_stride + k * width
-            if right.row_stride:  # a filter is contiguous: transpose the band at once, then sort it by tap
-                right.copy(spare, width, source, right.row_stride, right.column_stride, band * taps, columns)
+            if run:
+                for channel in range(0, band, run):
+                    start = source + channel * channel_stride
+                    target = spare + channel * taps * width
+                    right.copy(target, width, start, right.row_stride, right.column_stride, run * taps, columns)
             for tap in range(taps):
                 target = panel + tap * band * width
-                if right.row_stride:
+                if run:
                     start = as_bytes(spare + tap * width)
-                    stride = FLOAT_SIZE * taps * width
-                    problem.routines.copy_floats(
-                        target, width, start, stride, FLOAT_SIZE, band, round_up(columns, LANES)
-                    )
+                    copy_floats(target, width, start, FLOAT_SIZE * taps * width, FLOAT_SIZE, band, lanes)
                 else:
-                    start = source + tap // across.taps * down.tap_stride + tap % across.taps * across.tap_stride
+                    start = source + tap // across.taps * down.right_stride + tap % across.taps * across.right_stride
                     right.copy(target, width, start, channel_stride, right.column_stride, band, columns)

@@ -53,6 +53,11 @@ def as_bytes(at: Floats) -> Bytes:
 
 
 @primitive
+def as_words(at: Floats) -> Words:
+    return Words(at.code, at.llvm, int64)
+
+
+@primitive
 def record_at(record: type[AnyRecord], at: Words) -> AnyRecord:
     return assume(AnyRecord, RecordValue(at.code, at.llvm, RecordType(record)))
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from stridewise_codegen_numba.products.geometry import LONGEST_COPIED_DEPTH, SHORT, TALL, UNROLL
+from stridewise_codegen_numba.products.geometry import LONGEST_COPIED_DEPTH, PATCH_STRIP, SHORT, TALL, UNROLL
 from stridewise_codegen_numba.products.native.intrinsics import (
     FLOAT_SIZE,
     LINE_FLOATS,
@@ -34,6 +34,7 @@ ROW_UNIT = 24
 NARROWEST_UNIT = 32
 NARROWEST_BLOCK = 64
 WIDEST_BLOCK = 1024
+WIDEST_PATCH_BLOCK = 256
 LONGEST_DEPTH = 4096
 SMALL_BYTES = 16 * 1024
 SUMS_FLOATS = 128 * 1024
@@ -56,6 +57,7 @@ class Blocking(Record):
     uses_dots: bool = False
     left_in_place: bool = False
     right_in_place: bool = False
+    strip_rows: int = 0
     row_span: int = 0
     column_span: int = 0
     depth_span: int = 0
@@ -71,20 +73,22 @@ def plan_blocks(problem: Matmul, blocking: Blocking, block: Block, rows: int, co
     left = problem.left
     right = problem.right
     depth = max(1, problem.depth)
-    plain_left = left.column_stride == left.element_size and not left.compute and not problem.routines.gather_rows
-    plain_right = not problem.prepacked and not right.compute and not problem.routines.gather_panels
+    has_patches = bool(problem.routines.multiply_patches)
+    plain_left = left.column_stride == left.element_size and not left.compute and not has_patches
+    plain_right = not problem.prepacked and not right.compute and not problem.routines.gather_panels and not has_patches
     uses_dots = plain_left and plain_right and problem.columns <= FEW_COLUMNS
-    left_in_place = uses_dots or (plain_left and left.element_size == FLOAT_SIZE)
+    left_in_place = uses_dots or has_patches or (plain_left and left.element_size == FLOAT_SIZE)
     is_small = depth * right.row_stride <= SMALL_BYTES
     along_lanes = plain_right and right.element_size == FLOAT_SIZE and right.column_stride == FLOAT_SIZE
     right_in_place = along_lanes and problem.columns > FEW_COLUMNS and (problem.rows <= 2 * TALL or is_small)
-    width = WIDEST_PANEL if not problem.prepacked and PANEL < columns <= WIDEST_PANEL else PANEL
+    width = WIDEST_PANEL if not (problem.prepacked or has_patches) and PANEL < columns <= WIDEST_PANEL else PANEL
 
     # Panels that stream share the cache with the next ones. A block is wide if its rows are copied
     # for it, or if its width is the length of the runs that it is read in.
     room = PANEL_FLOATS if problem.rows >= problem.columns else PANEL_FLOATS // 2
     least = NARROWEST_BLOCK if left_in_place and right.column_stride != right.element_size else 2 * NARROWEST_BLOCK
-    column_span = even_span(columns, min(WIDEST_BLOCK, max(least, room // depth)), width)
+    widest = WIDEST_PATCH_BLOCK if has_patches else WIDEST_BLOCK
+    column_span = even_span(columns, min(widest, max(least, room // depth)), width)
     longest = LONGEST_DEPTH if left_in_place else LONGEST_COPIED_DEPTH
     longest = min(longest, room // min(column_span, round_up(columns, LANES)))
     if right_in_place and not is_small:  # memory gives a few long runs much faster than many short ones
@@ -98,17 +102,18 @@ def plan_blocks(problem: Matmul, blocking: Blocking, block: Block, rows: int, co
     blocking.uses_dots = uses_dots
     blocking.left_in_place = left_in_place
     blocking.right_in_place = right_in_place
-    blocking.row_span = even_span(rows, SUMS_FLOATS // block.sums_stride, STRIP) if depth > depth_span else rows
+    blocking.strip_rows = strip = PATCH_STRIP if has_patches else STRIP
+    blocking.row_span = even_span(rows, SUMS_FLOATS // block.sums_stride, strip) if depth > depth_span else rows
     blocking.column_span = column_span
     blocking.depth_span = depth_span
     blocking.padded_depth = round_up(depth_span, LINE_FLOATS) + LINE_FLOATS
 
 
 def reserve_blocks(problem: Matmul, worker: Worker, blocking: Blocking, block: Block) -> bool:
-    is_staged = not blocking.left_in_place or problem.right.computes_transposed or bool(problem.routines.gather_panels)
+    is_staged = not blocking.left_in_place or problem.right.computes_transposed or bool(problem.convolution)
     panels = 0 if problem.prepacked else blocking.padded_depth * blocking.column_span
     strip = (STRIP + LANES) * max(blocking.padded_depth if is_staged else 0, blocking.column_span)
-    rows = blocking.row_span if problem.depth > blocking.depth_span else STRIP
+    rows = blocking.row_span if problem.depth > blocking.depth_span else blocking.strip_rows
     if not reserve(worker, panels + strip + (rows + TALL) * block.sums_stride):
         return False
     blocking.panels = worker.scratch.start
@@ -185,11 +190,8 @@ def fetch_rows(problem: Matmul, worker: Worker, blocking: Blocking, block: Block
         return
     block.left = as_bytes(blocking.strip)
     block.left_stride = FLOAT_SIZE * blocking.padded_depth
-    gather_rows = problem.routines.gather_rows
     if left.compute:
         run_on(left.compute, worker, blocking.strip, blocking.padded_depth, row, block.rows, k, block.depth)
-    elif gather_rows:
-        gather_rows(problem, block, blocking.strip, start, row, k)
     else:
         left.copy(
             blocking.strip, blocking.padded_depth, source, left.row_stride, left.column_stride, block.rows, block.depth
@@ -220,6 +222,11 @@ def prefetch_panels(
     if problem.prepacked:
         stride = FLOAT_SIZE * block.panel_stride
         plan_prefetch(block, start, depth * right.row_stride, stride, ceil_div(columns, PANEL), turns)
+    elif problem.routines.gather_panels and problem.convolution.right_stride > right.column_stride:
+        taps = problem.convolution.down.taps * problem.convolution.across.taps
+        stride = problem.convolution.right_stride
+        start += k // taps * stride - k * right.row_stride
+        plan_prefetch(block, start, columns * right.column_stride, stride, depth // taps, turns)
     else:
         prefetch_operand(block, right, start, depth, columns, turns)
 
@@ -251,18 +258,23 @@ def multiply_strips(
     multiply = problem.routines.dots if blocking.uses_dots else problem.routines.multiply
     block.accumulate = k > 0
     block.results_stride = result.row_stride if result and is_last else 0
-    for row in range(top, bottom, STRIP):
-        block.rows = min(STRIP, bottom - row)
+    multiply_patches = problem.routines.multiply_patches
+    for row in range(top, bottom, blocking.strip_rows):
+        block.rows = min(blocking.strip_rows, bottom - row)
         block.sums = blocking.sums + (0 if k == 0 and is_last else (row - top) * block.sums_stride)
         if result:
             block.results = result.address + batch * result.batch_stride + row * result.row_stride + FLOAT_SIZE * column
-        fetch_rows(problem, worker, blocking, block, row, k)
-        if problem.rows >= problem.columns:
-            next_row = row + (2 * height if blocking.left_in_place else STRIP)
-            ahead = left.address + batch * left.batch_stride + next_row * left.row_stride + k * left.column_stride
-            runs = 0 if problem.routines.gather_rows else block.rows
-            prefetch_operand(block, left, ahead, runs, block.depth, turns * ceil_div(block.rows, height))
-        multiply(block)
+        if multiply_patches:
+            channel = column if problem.convolution.is_depthwise else 0
+            block.left = left.address + batch * left.batch_stride + FLOAT_SIZE * channel
+            multiply_patches(problem, block, row, k, blocking.strip)
+        else:
+            fetch_rows(problem, worker, blocking, block, row, k)
+            if problem.rows >= problem.columns:
+                next_row = row + (2 * height if blocking.left_in_place else STRIP)
+                ahead = left.address + batch * left.batch_stride + next_row * left.row_stride + k * left.column_stride
+                prefetch_operand(block, left, ahead, block.rows, block.depth, turns * ceil_div(block.rows, height))
+            multiply(block)
         if is_last:
             finish(problem, worker, blocking, block, row, column)
 
@@ -315,18 +327,15 @@ def matmul(problem: Matmul) -> None:
     work = problem.batches * (rows + 8) * (columns + 8) * (problem.depth + 8)
     workers = max(1, min(problem.launch.threads, work // LEAST_WORK))
     packs = not problem.prepacked
-    gathers = bool(problem.routines.gather_rows)
     unit = max(PANEL, NARROWEST_UNIT)
     # Units run along the operand that streams, unless each range of rows would pack the panels all over again.
-    repacks = packs and not gathers and problem.depth * columns > PANEL_FLOATS
+    repacks = packs and problem.depth * columns > PANEL_FLOATS
     by_rows = rows >= columns and not (repacks and rows < ROWS_THAT_REPAY * workers and columns >= 2 * unit * workers)
     if by_rows:
         unit = ROW_UNIT
     elif packs and rows <= SHORT and problem.right.column_stride == problem.right.element_size:
         # Memory bounds this, and a unit's length is that of the runs that are read.
         unit = even_span(columns, ceil_div(columns, ceil_div(workers, problem.batches)), unit)
-    elif packs and gathers:  # each unit gathers all the rows
-        unit = even_span(columns, min(2 * NARROWEST_BLOCK, ceil_div(columns, workers)), unit)
 
     partition = Partition(problem=problem, by_rows=by_rows, length=unit)
     along = problem.batches * ceil_div(rows if by_rows else columns, unit)

@@ -99,22 +99,43 @@ def _left_rows(block: Block, row: Value, height: int, element: Element) -> list[
     return [pointer(left + minimum(row + r, last) * stride, element) for r in range(height)]
 
 
-def _deposit(block: Block, corner: Floats, sums: list[list[Value]]) -> None:
+def deposit(block: Block, rows: list[Floats], sums: list[list[Value]]) -> None:
     """Store the sums of a tile, or add them to what is there."""
-    stride = block.sums_stride
     accumulate: Int = block.accumulate
     places = [
-        (pointer(corner + r * stride + c * x.lanes, x.element), x)
-        for r, line in enumerate(sums)
+        (pointer(row + c * x.lanes, x.element), x)
+        for row, line in zip(rows, sums, strict=True)
         for c, x in enumerate(line)
     ]
-    with corner.code.builder.if_else(accumulate.llvm) as (later, first):
+    with rows[0].code.builder.if_else(accumulate.llvm) as (later, first):
         with later:
             for at, x in places:
                 store(at, x + load(at, x.lanes))
         with first:
             for at, x in places:
                 store(at, x)
+
+
+class Prefetcher:
+    """Works through the runs that a `Block` is to prefetch, a little in each turn of a tile's loop."""
+
+    def __init__(self, block: Block, per_turn: int) -> None:
+        self.block, self.per_turn, self.ahead = block, per_turn, Variable(block.ahead)
+        self.pace = minimum(ceil_div(block.ahead_pace, block.ahead.code.constant(per_turn, int64)), 64)
+
+    def step(self, offset: int) -> None:
+        if offset % (UNROLL // self.per_turn) == 0:
+            prefetch(self.ahead.get(), 2)
+            self.ahead.set(self.ahead.get() + self.pace)
+
+    def end_turn(self) -> None:
+        block = self.block
+        with when(address_of(self.ahead.get()) >= address_of(block.ahead_end), likely=False):
+            block.ahead_end = run_end = block.ahead_end + block.ahead_stride
+            self.ahead.set(run_end - block.ahead_run)
+
+    def save(self) -> None:
+        self.block.ahead = self.ahead.get()
 
 
 def _tiles(
@@ -134,12 +155,11 @@ def _tiles(
     lanes, depth = geometry.lanes, block.depth
     packed = height == TALL or vectors > geometry.vectors
     depth_stride = lanes * max(vectors, geometry.vectors) if packed else block.depth_stride
-    prefetches = 1 if packed and lanes < 16 else UNROLL
-    pace = minimum(ceil_div(block.ahead_pace, code.constant(prefetches, int64)), 64)
+    prefetcher = Prefetcher(block, 1 if packed and lanes < 16 else UNROLL)
     cell = float32 if element == float32 else int32
     rows = _left_rows(block, row, height, cell)
     first_sums = block.sums + row * block.sums_stride
-    next_panel, ahead = Variable(panel), Variable(block.ahead)
+    next_panel = Variable(panel)
 
     def step(k: Value, line: Floats) -> None:
         across = [load(pointer(line + c * lanes, cell), lanes) for c in range(vectors)]
@@ -160,19 +180,16 @@ def _tiles(
         whole = depth & -UNROLL
         with loop(0, whole, UNROLL) as k:
             for offset in range(UNROLL):
-                if offset % (UNROLL // prefetches) == 0:
-                    prefetch(ahead.get(), 2)
-                    ahead.set(ahead.get() + pace)
+                prefetcher.step(offset)
                 step(k + offset, line.get() + offset * depth_stride)
             line.set(line.get() + UNROLL * depth_stride)
-            with when(address_of(ahead.get()) >= address_of(block.ahead_end), likely=False):
-                block.ahead_end = run_end = block.ahead_end + block.ahead_stride
-                ahead.set(run_end - block.ahead_run)
+            prefetcher.end_turn()
         with loop(whole, depth, 1) as k:
             step(k, line.get())
             line.set(line.get() + depth_stride)
-        _deposit(block, first_sums + column, [[total.get() for total in totals] for totals in sums])
-    block.ahead = ahead.get()
+        corners = [first_sums + column + r * block.sums_stride for r in range(height)]
+        deposit(block, corners, [[total.get() for total in totals] for totals in sums])
+    prefetcher.save()
 
 
 @primitive
@@ -223,5 +240,5 @@ def dot_tile(block: Block, row: Int, column: Int, width: int, element: Element) 
             step(k + offset)
     with loop(whole, depth, lanes) as k:
         step(k, depth - k)
-    corner = block.sums + row * block.sums_stride + column
-    _deposit(block, corner, [[fold(total.get(), add) for total in totals] for totals in sums])
+    corners = [block.sums + (row + r) * block.sums_stride + column for r in range(DOT_ROWS)]
+    deposit(block, corners, [[fold(total.get(), add) for total in totals] for totals in sums])

@@ -45,6 +45,20 @@ class Block(Record):
 
 
 @dataclass(kw_only=True)
+class Patches(Record):
+    """A left operand that is read in place, in pieces. Its rows all have the same segments of the depth."""
+
+    rows: Words
+    """Two words for each row: how many bytes it lies from the block's `left`, and its row in the sums."""
+    segments: Words
+    """Three words for each segment: its bytes from the start of a row, its first row in the panels, and its depth."""
+    step: int
+    """The bytes from one element of a segment to the next."""
+    row_count: int = 0
+    segment_count: int = 0
+
+
+@dataclass(kw_only=True)
 class Operand(Record):
     """A batch of matrices of any dtype."""
 
@@ -124,16 +138,27 @@ class Launch(Record):
 
 @dataclass(kw_only=True)
 class Side(Record):
-    """A convolution along its height or its width. The strides of pixels and taps count bytes."""
+    """A convolution along its height or its width. Strides in memory count bytes."""
 
     size: int
-    result_size: int
+    """Of the left operand."""
+    places: int
+    """Of the result, or for a weight's gradient of the right operand."""
     taps: int
     stride: int
     padding: int
     dilation: int
     pixel_stride: int
-    tap_stride: int
+    right_stride: int
+    """From tap to tap of a weight, or from place to place of a gradient."""
+    phases: int = 1
+    """A transposed convolution uses the same taps only at every so many places."""
+    tap_period: int = 1
+    """It uses only every so many taps at one place."""
+    tap_shift: int = 0
+    """How many pixels lie between two taps that one place uses."""
+    spans: Words = UNSET
+    span_count: int = 0
 
 
 @dataclass(kw_only=True)
@@ -143,8 +168,13 @@ class Convolution(Record):
     down: Side
     across: Side
     image_stride: int
-    filter_channel_stride: int
-    band: int
+    right_stride: int
+    """From channel to channel of a weight, or from image to image of a gradient."""
+    band: int = 0
+    is_transposed: bool = False
+    is_depthwise: bool = False
+    """Each column has a left operand of its own, which follows that of the one before in memory."""
+    multiply: Callable[[Block, Patches], None] = UNSET
 
 
 @dataclass(kw_only=True)
@@ -152,9 +182,9 @@ class MatmulRoutines(Record):
     multiply: Callable[[Block], None]
     dots: Callable[[Block], None]
     copy_floats: Copy
-    gather_rows: Callable[[Matmul, Block, Floats, Bytes, int, int], None] | None = None
+    multiply_patches: Callable[[Matmul, Block, int, int, Floats], None] | None = None
     gather_panels: Callable[[Matmul, Block, Bytes, int, Floats], None] | None = None
-    """These stand in for copying blocks of `left` and `right`, if those are not matrices."""
+    """These stand in for `multiply` and for `right.pack`, if the operands are not matrices."""
 
 
 @dataclass(kw_only=True)
@@ -178,6 +208,24 @@ class Matmul(Record):
     result: Operand | None = None
     """Where the epilogue will write, if it writes rows of float32: only ever prefetched."""
     convolution: Convolution = UNSET
+
+
+@dataclass(kw_only=True)
+class WeightGradient(Record):
+    """A matmul of channels by filters for each tap. A unit is a block of a group's channels by one of its filters."""
+
+    problem: Matmul
+    channel_span: int
+    channel_blocks: int
+    column_span: int
+    column_blocks: int
+    units: int
+    unit_floats: int
+    is_by_tap: bool
+    """The epilogue's columns run over the taps and then the channels, and not the other way round."""
+    parts: int
+    """Of the depth."""
+    partial_sums: Floats = UNSET
 
 
 @dataclass(kw_only=True)

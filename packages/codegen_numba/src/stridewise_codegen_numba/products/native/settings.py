@@ -15,6 +15,8 @@ ELEMENT: Element = setting()
 ELEMENT_SIZE: int = setting()
 IS_OFFSET: int = setting()
 """As in `Cells`."""
+IS_DEPTHWISE: int = setting()
+"""As in `Convolution`."""
 
 KEY_SIZE: int = setting()
 VALUE_SIZE: int = setting()

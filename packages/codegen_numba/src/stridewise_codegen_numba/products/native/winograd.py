@@ -72,14 +72,16 @@ def transform_tiles(
     convolution = winograd.problem.convolution
     down = convolution.down
     across = convolution.across
+    above = 2 - down.padding if convolution.is_transposed else down.padding
+    before = 2 - across.padding if convolution.is_transposed else across.padding
     pixels = stack_words(POINTS)
     for channel in range(0, winograd.channels, LANES):
         store(zeros + channel, splat_float(0.0))
     for tile in range(first, first + count):
         line = tile // winograd.tiles_across
         image = winograd.problem.left.address + line // winograd.tiles_down * convolution.image_stride
-        top = line % winograd.tiles_down * 2 - down.padding
-        leftmost = tile % winograd.tiles_across * 2 - across.padding
+        top = line % winograd.tiles_down * 2 - above
+        leftmost = tile % winograd.tiles_across * 2 - before
         for y in range(top, top + 4):
             for x in range(leftmost, leftmost + 4):
                 is_inside = 0 <= y < down.size and 0 <= x < across.size
@@ -98,11 +100,19 @@ def transform_filters(winograd: Winograd, block: Block, target: Floats, source: 
     taps = as_floats(source)
     tap_stride = winograd.channels * PANEL
     channel_stride = PANEL
+    convolution = winograd.problem.convolution
     if not winograd.problem.prepacked:
-        right.copy(spare, PANEL, source, FLOAT_SIZE, right.column_stride, TAPS * block.depth, block.columns)
+        run = 1 if convolution.is_transposed else block.depth
+        for channel in range(0, block.depth, run):
+            start = source + channel * convolution.right_stride
+            copied = spare + channel * TAPS * PANEL
+            right.copy(copied, PANEL, start, right.element_size, right.column_stride, TAPS * run, block.columns)
         taps = spare
         tap_stride = PANEL
         channel_stride = TAPS * PANEL
+    if convolution.is_transposed:  # it is the convolution with the taps in reverse
+        taps += (TAPS - 1) * tap_stride
+        tap_stride = -tap_stride
     for channel in range(block.depth):
         for column in range(0, block.columns, LANES):
             at = target + channel * PANEL + column
@@ -132,8 +142,8 @@ def finish_tiles(
     spare: Floats,
 ) -> None:
     """Turn the sums of some tiles into pixels, and hand each line of those to the epilogue."""
-    height = winograd.problem.convolution.down.result_size
-    width = winograd.problem.convolution.across.result_size
+    height = winograd.problem.convolution.down.places
+    width = winograd.problem.convolution.across.places
     columns = block.columns
     line_stride = 2 * PANEL * MOST_TILES + LINE_FLOATS
     tile = first
@@ -175,7 +185,7 @@ def convolve_units(winograd: Winograd, worker: Worker, first_unit: int, last_uni
     filters_stride = CHANNEL_SPAN * PANEL + LINE_FLOATS
     sums_stride = (winograd.tile_span + TALL) * PANEL + LINE_FLOATS
     tiles_size = ceil_div(channels, CHANNEL_SPAN) * POINTS * tiles_stride
-    spare_size = max(channels, max(TAPS * CHANNEL_SPAN, 4 * MOST_TILES + 1) * PANEL)
+    spare_size = max(channels, max(TAPS * CHANNEL_SPAN + LANES, 4 * MOST_TILES + 1) * PANEL)
     if not reserve(worker, tiles_size + POINTS * (filters_stride + sums_stride) + spare_size):
         return
     tiles = worker.scratch.start
@@ -183,8 +193,14 @@ def convolve_units(winograd: Winograd, worker: Worker, first_unit: int, last_uni
     sums = filters + POINTS * filters_stride
     spare = sums + POINTS * sums_stride
     panels = ceil_div(problem.columns, PANEL)
-    channel_bytes = FLOAT_SIZE * (PANEL if problem.prepacked else TAPS)
+    channel_bytes = FLOAT_SIZE * PANEL if problem.prepacked else problem.convolution.right_stride
+    run = CHANNEL_SPAN * channel_bytes
     run_stride = channel_bytes * channels if problem.prepacked else right.column_stride
+    runs = TAPS if problem.prepacked else PANEL
+    if problem.convolution.is_transposed and not problem.prepacked:
+        run = PANEL * right.column_stride
+        run_stride = channel_bytes
+        runs = CHANNEL_SPAN
     block = Block(sums_stride=PANEL, depth_stride=PANEL, left_stride=FLOAT_SIZE * CHANNEL_SPAN, panel_width=PANEL)
 
     for unit in range(first_unit, last_unit):
@@ -208,9 +224,7 @@ def convolve_units(winograd: Winograd, worker: Worker, first_unit: int, last_uni
                 else start + PANEL * right.column_stride
             )
             turns = POINTS * ceil_div(block.rows, TALL) * (block.depth // UNROLL)
-            plan_prefetch(
-                block, ahead, CHANNEL_SPAN * channel_bytes, run_stride, TAPS if problem.prepacked else PANEL, turns
-            )
+            plan_prefetch(block, ahead, run, run_stride, runs, turns)
             for point in range(POINTS):
                 block.left = as_bytes(tiles + (channel // CHANNEL_SPAN * POINTS + point) * tiles_stride)
                 block.panels = filters + point * filters_stride
@@ -222,8 +236,8 @@ def convolve_units(winograd: Winograd, worker: Worker, first_unit: int, last_uni
 def convolve(problem: Matmul, sum_directly: DirectSum) -> None:
     if problem.rows == 0:
         return
-    height = problem.convolution.down.result_size
-    width = problem.convolution.across.result_size
+    height = problem.convolution.down.places
+    width = problem.convolution.across.places
     tiles = problem.rows // (height * width) * ceil_div(height, 2) * ceil_div(width, 2)
     channels = problem.depth // TAPS
     panels = ceil_div(problem.columns, PANEL)

@@ -1,0 +1,181 @@
+"""The gradient of a convolution's weight: for each tap, a matmul of channels by filters whose depth is the places.
+
+A tap is multiplied only at the places where it meets a pixel. The image is read in place, and a chunk of the result's
+gradient is packed once for all the taps. Where the result is small, the depth is cut into parts for the threads. The
+sizes alone decide on those, and they are added in order.
+"""
+
+from __future__ import annotations
+
+from stridewise_codegen_numba.products.native.intrinsics import (
+    FLOAT_SIZE,
+    LINE_FLOATS,
+    as_bytes,
+    as_words,
+    ceil_div,
+    even_span,
+    load_floats,
+    read_word,
+    round_up,
+    write_words,
+)
+from stridewise_codegen_numba.products.native.records import Block, Matmul, Patches, WeightGradient, Worker
+from stridewise_codegen_numba.products.native.scratch import reserve
+from stridewise_codegen_numba.products.native.settings import LANES, PANEL
+from stridewise_codegen_numba.products.native.windows import run_on
+from stridewise_codegen_numba.vectors.annotations import Bytes, Floats, Words
+from stridewise_codegen_numba.vectors.memory import store
+
+CHUNK = 128
+LINE_WORDS = 5
+LEAST_WORK = 1 << 18
+
+
+def fetch_chunk(problem: Matmul, block: Block, gradient: Bytes, first: int, lines: Words) -> int:
+    """Pack the places from `first` on. List each line's image, its `y`, its range of `x`, and its row in the panels."""
+    right = problem.right
+    down = problem.convolution.down
+    across = problem.convolution.across
+    panels = block.panels
+    count = block.depth
+    x = first % across.places
+    y = first // across.places % down.places
+    image = first // across.places // down.places
+    found = 0
+    done = 0
+    while done < count:
+        block.panels = panels + done * PANEL
+        block.depth = min(across.places - x, count - done)
+        source = gradient + image * problem.convolution.right_stride + y * down.right_stride + x * across.right_stride
+        right.pack(block, source, across.right_stride, right.column_stride)
+        write_words(lines + LINE_WORDS * found, image, y, x, x + block.depth, done)
+        found += 1
+        done += block.depth
+        x = 0
+        y += 1
+        if y == down.places:
+            y = 0
+            image += 1
+    block.panels = panels
+    return found
+
+
+def list_segments(problem: Matmul, patches: Patches, lines: Words, line_count: int, tap_y: int, tap_x: int) -> None:
+    """The places of a chunk at which a tap meets a pixel."""
+    down = problem.convolution.down
+    across = problem.convolution.across
+    above = tap_y * down.dilation - down.padding
+    before = tap_x * across.dilation - across.padding
+    low = ceil_div(max(0, -before), across.stride)
+    high = ceil_div(max(0, across.size - before), across.stride)
+    found = 0
+    for number in range(line_count):
+        line = lines + LINE_WORDS * number
+        y = read_word(line + 1) * down.stride + above
+        start = max(low, read_word(line + 2))
+        length = min(high, read_word(line + 3)) - start
+        if 0 <= y < down.size and length > 0:
+            offset = read_word(line) * problem.convolution.image_stride + y * down.pixel_stride
+            offset += (start * across.stride + before) * across.pixel_stride
+            write_words(patches.segments + 3 * found, offset, read_word(line + 4) + start - read_word(line + 2), length)
+            found += 1
+    patches.segment_count = found
+
+
+def finish(plan: WeightGradient, worker: Worker, sums: Floats, spare: Floats, unit: int) -> None:
+    """Hand a unit's sums to the epilogue, whose rows are filters and whose columns are channels and taps."""
+    problem = plan.problem
+    taps = problem.convolution.down.taps * problem.convolution.across.taps
+    column = unit % plan.column_blocks * plan.column_span
+    channel = unit // plan.column_blocks % plan.channel_blocks * plan.channel_span
+    columns = min(plan.column_span, problem.columns - column)
+    channels = min(plan.channel_span, problem.rows - channel)
+    worker.window.batch = unit // (plan.column_blocks * plan.channel_blocks)
+    length = channels if plan.is_by_tap else channels * taps
+    stride = round_up(length, LINE_FLOATS) + LINE_FLOATS
+    for tap in range(taps if plan.is_by_tap else 1):
+        first = tap * problem.rows + channel if plan.is_by_tap else channel * taps
+        for lane in range(0, columns, LANES):
+            count = min(LANES, columns - lane)
+            source = as_bytes(sums + tap * plan.channel_span * plan.column_span + lane)
+            problem.routines.copy_floats(
+                spare, stride, source, FLOAT_SIZE, FLOAT_SIZE * plan.column_span, count, length
+            )
+            run_on(worker.epilogue, worker, spare, stride, column + lane, count, first, length)
+
+
+def finishing_floats(plan: WeightGradient) -> int:
+    length: int = round_up(plan.unit_floats // plan.column_span, LINE_FLOATS)
+    return LANES * (length + LINE_FLOATS)
+
+
+def sum_part(plan: WeightGradient, worker: Worker, number: int) -> None:
+    problem = plan.problem
+    left = problem.left
+    convolution = problem.convolution
+    across = convolution.across
+    taps = convolution.down.taps * across.taps
+    unit = number % plan.units
+    column = unit % plan.column_blocks * plan.column_span
+    channel = unit // plan.column_blocks % plan.channel_blocks * plan.channel_span
+    group = unit // (plan.column_blocks * plan.channel_blocks)
+    image = left.address + group * left.batch_stride + channel * left.column_stride
+    gradient = problem.right.address + group * problem.right.batch_stride + column * problem.right.column_stride
+
+    panel_stride = (CHUNK + LANES) * PANEL
+    spare = worker.scratch.start + plan.unit_floats
+    sums = worker.scratch.start if plan.parts == 1 else plan.partial_sums + number * plan.unit_floats
+    block = Block(panels=spare + finishing_floats(plan), panel_width=PANEL, panel_stride=panel_stride)
+    block.left = image + (FLOAT_SIZE * column if convolution.is_depthwise else 0)
+    block.columns = min(plan.column_span, problem.columns - column)
+    block.sums_stride = plan.column_span * (1 if plan.is_by_tap else taps)
+    lines = as_words(block.panels + plan.column_span // PANEL * panel_stride)
+    segments = lines + LINE_WORDS * CHUNK
+    patches = Patches(rows=segments + 3 * CHUNK, segments=segments, step=across.stride * across.pixel_stride)
+    patches.row_count = min(plan.channel_span, problem.rows - channel)
+    for row in range(patches.row_count):
+        write_words(patches.rows + 2 * row, row * left.column_stride, row)
+
+    begin = problem.depth * (number // plan.units) // plan.parts
+    end = problem.depth * (number // plan.units + 1) // plan.parts
+    chunk = even_span(max(1, end - begin), CHUNK, 1)
+    for first in range(begin, max(begin + 1, end), chunk):
+        block.depth = min(chunk, end - first)
+        block.accumulate = first > begin
+        line_count = fetch_chunk(problem, block, gradient, first, lines) if block.depth else 0
+        for tap in range(taps):
+            list_segments(problem, patches, lines, line_count, tap // across.taps, tap % across.taps)
+            block.sums = sums + tap * plan.column_span * (plan.channel_span if plan.is_by_tap else 1)
+            if patches.segment_count or not block.accumulate:
+                convolution.multiply(block, patches)
+    if plan.parts == 1:
+        finish(plan, worker, sums, spare, unit)
+
+
+def sum_parts(plan: WeightGradient, worker: Worker, first: int, last: int) -> None:
+    table_words = (LINE_WORDS + 3) * CHUNK + 2 * plan.channel_span
+    if reserve(
+        worker, plan.unit_floats + finishing_floats(plan) + (CHUNK + LANES) * plan.column_span + 2 * table_words
+    ):
+        for number in range(first, last):
+            sum_part(plan, worker, number)
+
+
+def add_parts(plan: WeightGradient, worker: Worker, first: int, last: int) -> None:
+    if reserve(worker, finishing_floats(plan)):
+        for unit in range(first, last):
+            sums = plan.partial_sums + unit * plan.unit_floats
+            for part in range(1, plan.parts):
+                more = sums + part * plan.units * plan.unit_floats
+                for at in range(0, plan.unit_floats, LANES):
+                    store(sums + at, load_floats(sums + at) + load_floats(more + at))
+            finish(plan, worker, sums, worker.scratch.start, unit)
+
+
+def weight_gradient(plan: WeightGradient) -> None:
+    launch = plan.problem.launch
+    floats = plan.units * plan.unit_floats
+    workers = max(1, min(launch.threads, floats * (plan.problem.depth + 16) // LEAST_WORK))
+    launch.share(launch, workers, plan.units * plan.parts, sum_parts, plan)
+    if plan.parts > 1:
+        launch.share(launch, workers, plan.units, add_parts, plan)

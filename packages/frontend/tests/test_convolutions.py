@@ -1,0 +1,97 @@
+"""Convolutions of every kind and their gradients, as the CPU generates them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import stridewise
+from against_eager import INF, NAN, Checker, trainable
+
+CPU = Checker("cpu", {"target": "numba"})
+CONVOLUTIONS = {
+    "strided": (lambda *x: F.conv2d(*x, stride=2, padding=1), (2, 10, 9, 8), (24, 10, 3, 3), 24),
+    "grouped": (lambda *x: F.conv2d(*x, padding=(3, 0), dilation=2, groups=2), (2, 32, 6, 7), (32, 16, 3, 2), 32),
+    "depthwise": (lambda *x: F.conv2d(*x, stride=2, padding=2, groups=20), (3, 20, 9, 10), (20, 1, 5, 5), 20),
+    "1-d": (lambda *x: F.conv1d(*x, stride=3, padding=2), (2, 8, 700), (20, 8, 5), 20),
+    "transposed": (lambda *x: F.conv_transpose2d(*x, 2, 1, 1), (2, 12, 5, 6), (12, 20, 3, 3), 20),
+    "1-d transposed": (lambda *x: F.conv_transpose1d(*x, 2, 3, 2, 1, 3), (2, 12, 50), (12, 20, 4), 20),
+}
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+
+
+def operands(name, dtype=torch.float32):
+    _, image, weight, filters = CONVOLUTIONS[name]
+    return tuple((torch.randint(-2, 3, shape) / 4).to(dtype).requires_grad_() for shape in (image, weight, (filters,)))
+
+
+@pytest.mark.parametrize("target", ["numba", "interpreter"])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_values_and_gradients(name, target):
+    Checker("cpu", {"target": target})(lambda *x: CONVOLUTIONS[name][0](*x).relu(), operands(name))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("strided", torch.bfloat16), ("depthwise", torch.float16)])
+def test_16_bit_floats_round_once(name, dtype):
+    def results(function, arguments):
+        result = function(*arguments)
+        return result, *torch.autograd.grad(result, arguments, torch.ones_like(result))
+
+    function, narrow = CONVOLUTIONS[name][0], operands(name, dtype)
+    expected = results(function, [x.detach().double().requires_grad_() for x in narrow])
+    torch.testing.assert_close(results(CPU.compile(function), narrow), [x.to(dtype) for x in expected])
+
+
+def test_a_network_trains_at_any_size():
+    def network(x, first, depthwise, last):
+        hidden = F.conv2d(F.conv2d(x, first, stride=2, padding=1).tanh(), depthwise, padding=2, groups=16)
+        return F.conv_transpose2d(hidden.sin(), last, stride=2)
+
+    weights = [trainable(*shape, scale=0.1) for shape in [(16, 3, 3, 3), (16, 1, 5, 5), (16, 8, 2, 2)]]
+    images = [trainable(*shape) for shape in [(2, 3, 9, 12), (4, 3, 37, 30), (5, 3, 4, 6)]]
+    for x in images:
+        for dimension in (0, 2, 3):
+            torch._dynamo.mark_dynamic(x, dimension)
+    compiled = CPU.compile(network)
+    for x in images:
+        got, expected = (torch.autograd.grad(f(x, *weights).sum(), [x, *weights]) for f in (compiled, network))
+        torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-3)
+
+
+def test_gradients_stay_channels_last_and_take_their_neighbours_in():
+    def network(x, first, second):
+        return F.conv2d(F.conv2d(x, first, padding=1).relu(), second, stride=2).relu().sum()
+
+    _, backward = stridewise.explain(network, torch.randn(2, 16, 9, 9), *(trainable(16, 16, 3, 3) for _ in "ab")).graphs
+    assert {row.kind for row in backward.rows} == {"kernel"}
+    [transposed] = [row for row in backward.rows if "transposed" in row.ir]
+    assert "threshold_backward" in transposed.name
+    assert len(backward.rows) == 4  # the last ReLU's gradient, that of the hidden image, and those of two weights
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+def test_an_outlier_reaches_only_the_gradients_that_depend_on_it(groups):
+    x, weight, tangent = trainable(2, 16, 8, 8), trainable(16, 16 // groups, 3, 3), torch.randn(2, 16, 4, 4)
+    tangent[0, 5, 0, 0] = NAN  # its first row and column of taps fall on the padding
+    weight.data[0, 0, 0, 0] = INF  # it meets only odd pixels, and not the last ones
+    result = CPU.compile(lambda x, weight: F.conv2d(x, weight, None, 2, 1, 1, groups))(x, weight)
+    of_x, of_weight = (~gradient.isfinite() for gradient in torch.autograd.grad(result, (x, weight), tangent))
+    assert of_weight[5, :, 1:, 1:].all()
+    assert of_weight.sum() == 4 * 16 // groups
+    assert of_x[1, 0, 1:6:2, 1:6:2].all()
+    assert of_x[1].sum() == 9
+
+
+def test_the_library_gives_all_the_gradients_that_it_keeps_in_one_call():
+    _, backward = stridewise.explain(CONVOLUTIONS["strided"][0], *operands("strided", torch.float64)).graphs
+    assert [row.kind for row in backward.rows] == ["library"]
+
+
+@pytest.mark.parametrize("settings", [{"output_padding": 2, "stride": 2}, {"bias": torch.ones(7)}])
+def test_what_eager_refuses_is_refused(settings):
+    with pytest.raises(RuntimeError):
+        CPU.compile(lambda x, w: F.conv_transpose1d(x, w, **settings))(torch.ones(1, 8, 9), torch.ones(8, 8, 3))
