@@ -63,19 +63,22 @@ def _axes(old: Sequence[int], new: Sequence[int], scales: Sequence[float | None]
     return [_Axis(*sizes, device) for sizes in itertools.zip_longest(old[2:], new, given)]
 
 
-def _picked(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
-    spread = [along(index, dim, len(indices)) for dim, index in enumerate(indices)]
-    picked: Tensor = aten._unsafe_index(x, [None, None, *spread])
-    return picked
+def _subscript(dim: int, indices: Sequence[Tensor]) -> list[Tensor | None]:
+    """An index for each dimension from `dim` on, in all their combinations."""
+    return [*[None] * dim, *(along(index, number, len(indices)) for number, index in enumerate(indices))]
 
 
-def _added_along(dim: int, size: int, parts: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-    """The sum of the slices of some tensors, each at the position that its index gives."""
-    model = parts[0][1]
-    total = in_format_of(model, model.new_zeros([*model.shape[:dim], size, *model.shape[dim + 1 :]]))
-    for index, values in parts:
-        total = aten._unsafe_index_put(total, [*[None] * dim, index], values, True)
-    return total
+def _added(model: Tensor, dim: int, sizes: Sequence[int], subscript: Sequence[Tensor | None], values: Tensor) -> Any:
+    """The sum of `values` at their places, in a tensor like `model` but for these sizes from `dim` on."""
+    zeros = model.new_zeros([*model.shape[:dim], *sizes, *model.shape[dim + len(sizes) :]])
+    return aten._unsafe_index_put(in_format_of(model, zeros), subscript, values, True)
+
+
+def _in_turn(axes: Sequence[_Axis]) -> list[tuple[int, _Axis]]:
+    """The dimensions in a gradient's order. A CPU does the last element by element, so before any that add elements."""
+    pairs = list(enumerate(axes, 2))
+    late = {dim for dim, axis in pairs[:-1] if axis.device.type == "cpu" and statically_known_true(axis.new < axis.old)}
+    return sorted(pairs, key=lambda pair: pair[0] in late)
 
 
 # The nearest element
@@ -92,7 +95,11 @@ def nearest(shift: float, x: Tensor, size: Sequence[int], *scales: float | None)
     rounds_either_way = x.dtype == torch.float64 and x.is_cpu and not all(axis.whole_factor for axis in axes)
     if is_empty(x) or rounds_either_way or any(axis.is_disputed for axis in axes):
         return NotImplemented
-    return in_format_of(x, _picked(x, [_nearest_index(axis, shift) for axis in axes]))
+    if x.is_cpu and all(factors := [axis.whole_factor for axis in axes]):  # shuffles, in place of gathers
+        spaced = x[(..., *[slice(None), None] * len(axes))]
+        copies = spaced.expand(*x.shape[:2], *(n for factor in factors for n in (-1, factor or 1)))
+        return in_format_of(x, copies.clone(memory_format=torch.contiguous_format).view(*x.shape[:2], *size))
+    return in_format_of(x, aten._unsafe_index(x, _subscript(2, [_nearest_index(axis, shift) for axis in axes])))
 
 
 def _sum_of_runs(grad: Tensor, dim: int, axis: _Axis, shift: float) -> Tensor:
@@ -111,13 +118,14 @@ def nearest_backward(shift: float, grad: Tensor, size: Sequence[int], old: Seque
     if is_empty(grad) or any(axis.is_disputed for axis in axes):
         return NotImplemented
     total = widen(grad)
-    for dim, axis in enumerate(axes, 2):
-        if factor := axis.whole_factor:
-            total = total.unflatten(dim, (axis.old, factor)).sum(dim + 1)
-        elif grad.is_cpu:
-            total = _added_along(dim, axis.old, [(_nearest_index(axis, shift), total)])
-        else:
-            total = _sum_of_runs(total, dim, axis, shift)
+    if grad.is_cpu and not all(axis.whole_factor for axis in axes):
+        total = _added(total, 2, old[2:], _subscript(2, [_nearest_index(axis, shift) for axis in axes]), total)
+    else:
+        for dim, axis in enumerate(axes, 2):
+            if factor := axis.whole_factor:
+                total = total.unflatten(dim, (axis.old, factor)).sum(dim + 1)
+            else:
+                total = _sum_of_runs(total, dim, axis, shift)
     total = cast(total, grad.dtype)
     return in_format_of(grad, total) if len(axes) == 2 else total.contiguous()
 
@@ -171,15 +179,19 @@ def mixed(taps_of: Any, x: Tensor, size: Sequence[int], align_corners: bool, *sc
         return in_format_of(x, x.clone())
     taps = [taps_of(axis, align_corners, torch.promote_types(x.dtype, torch.float32)) for axis in axes]
 
-    def mix(*chosen: Tensor) -> Tensor:
-        dim = len(chosen)
-        if dim == len(axes):
-            return widen(_picked(x, chosen))
-        return functools.reduce(
-            torch.add, (mix(*chosen, at) * along(weight, dim, len(axes)) for at, weight in taps[dim])
-        )
+    def mix(source: Tensor, dims: range, *chosen: Tensor) -> Tensor:
+        if len(chosen) == len(dims):
+            return widen(aten._unsafe_index(source, _subscript(dims[0], chosen)))
+        dim = dims[len(chosen)]
+        terms = (mix(source, dims, *chosen, at) * along(weight, dim, x.ndim) for at, weight in taps[dim - 2])
+        return functools.reduce(torch.add, terms)
 
-    return in_format_of(x, cast(mix(), x.dtype))
+    # A CPU gathers along rows once, and then mixes whole rows.
+    if x.is_cpu and len(axes) > 1 and statically_known_true(x.stride(-1) == 1):
+        result = mix(mix(x, range(x.ndim - 1, x.ndim)), range(2, x.ndim - 1))
+    else:
+        result = mix(x, range(2, x.ndim))
+    return in_format_of(x, cast(result, x.dtype))
 
 
 def mixed_backward(
@@ -190,9 +202,10 @@ def mixed_backward(
     axes = _axes(old, size, scales, grad.device)
     is_copy = (taps_of is _cubic_taps or not grad.is_cpu) and all(axis.is_unchanged for axis in axes)
     total = grad.clone() if is_copy else widen(grad)
-    for dim, axis in enumerate(() if is_copy else axes, 2):
-        taps = taps_of(axis, align_corners, total.dtype)
-        total = _added_along(dim, axis.old, [(at, total * along(weight, dim, grad.ndim)) for at, weight in taps])
+    for dim, axis in [] if is_copy else _in_turn(axes):
+        at, weights = (torch.stack(parts, 1) for parts in zip(*taps_of(axis, align_corners, total.dtype)))
+        shares = total.unsqueeze(dim + 1) * weights[(..., *[None] * (grad.ndim - dim - 1))]
+        total = _added(total, dim, [axis.old], [*[None] * dim, at], shares)
     total = cast(total, grad.dtype)
     return total.contiguous() if taps_of is _cubic_taps else in_format_of(grad, total)
 
