@@ -216,6 +216,9 @@ def load_strided(source: Pointer, stride: Value, lanes: int, mask: Value | None 
             low, high = load(source, span, mask), load(source + (last + 1 - span), span, mask)
             picks = [k * step if k < half else 2 * span - 1 - last + k * step for k in range(lanes)]
             return low.shuffle(picks, high)
+    elif stride.known == -1 and size >= 4 and not code.machine.is_arm:
+        wanted = part(Value(code, _lane_mask(code, mask, lanes), boolean, lanes), lanes - 1, lanes, -1)
+        return part(load(source - (lanes - 1), lanes, wanted), lanes - 1, lanes, -1)
     elif stride.known in (2, 3, 4) and size >= 4 and not code.machine.is_arm:
         step, wanted = int(stride.known), Value(code, _lane_mask(code, mask, lanes), boolean, lanes).convert(int32)
         spread = interleave(wanted, *[code.constant(0, int32, lanes)] * (step - 1)) != 0

@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 
-from stridewise_ir import FALSE, Expr, Index, View, const, larger, load, smaller, where, within
+from stridewise_ir import FALSE, Expr, Index, View, const, larger, load, smaller, stride_order, where, within
 
 from .._torch import aten
-from ..builder import At, Builder, read
+from ..builder import At, Builder, put, read
 from ..registry import lowers
 from .windows import add_into_planes, all_of
 
@@ -57,16 +58,23 @@ def reflection_pad_backward(b: Builder, grad: View, x: View, padding: Sequence[I
         places = [(i, 0, size), (-i, 1, size), (2 * (size - 1) - i, 0, size - 1)]
         return [(j + shift, within(i, low, high) & within(j + shift, 0, padded)) for j, low, high in places]
 
-    def element(at: At) -> Expr:
+    def folded(source: View, dims: range, at: At) -> Expr:
         total: Expr = const(0, b.dtype.computed_as)
-        options = map(images, at[-rank:], _shifts(padding), x.shape[-rank:], grad.shape[-rank:])
+        options = (images(at[d], _shifts(padding)[d], x.shape[d], source.shape[d]) for d in dims)
         for choice in itertools.product(*options):
             indices, masks = zip(*choice)
             if (exists := all_of(masks)) is not FALSE:
-                total = total + where(exists, read(grad, at[:-rank] + indices, exists), 0)
+                total = total + where(
+                    exists, read(source, (*at[: dims[0]], *indices, *at[dims[0] :][len(dims) :]), exists), 0
+                )
         return total
 
-    return b.define(element)
+    dims = range(-rank, 0)
+    while b.on_cpu and rank == 3 and len(dims) > 1:  # nine terms in three passes are quicker than 27 in one
+        shape = put(grad.shape, len(x.shape) + dims[0], x.shape[dims[0]])
+        part = b.allocate(shape, b.dtype.computed_as, stride_order(b.results[0].strides))
+        grad, dims = b.fill(part, partial(folded, grad, dims[:1])), dims[1:]
+    return b.define(partial(folded, grad, dims))
 
 
 @lowers(aten.replication_pad1d_backward, aten.replication_pad2d_backward, aten.replication_pad3d_backward)

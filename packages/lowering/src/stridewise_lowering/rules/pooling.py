@@ -27,8 +27,8 @@ from .gathers import checked_index
 from .windows import Adaptive, Sliding, Windows, add_into_planes, each, holders, members
 
 _MOST_GATHERED_WINDOWS = 16
-_MOST_GATHERED_SHARE = 12
-"""With more elements than this for each window, a CPU does better to visit only the maxima."""
+_MOST_VISITS = 20
+"""If a gather would visit each window more often than this, a CPU does better to go to the maxima alone."""
 
 
 def spatial_rank(b: Builder) -> int:
@@ -120,8 +120,8 @@ def adaptive_max_pool_backward(b: Builder, grad: View, x: View, winners: View) -
 def _route_to_maxima(b: Builder, grad: View, winners: View, windows: Sequence[Windows]) -> View:
     rank, overlaps = len(windows), [w.overlap for w in windows]
     plane = b.shape[-rank:]
-    is_sparse = hint(product(plane)) > _MOST_GATHERED_SHARE * hint(product(grad.shape[-rank:]))
-    if hint(product(overlaps)) > _MOST_GATHERED_WINDOWS or (b.on_cpu and is_sparse):
+    is_wasteful = hint(product(overlaps) * product(plane)) > _MOST_VISITS * hint(product(grad.shape[-rank:]))
+    if hint(product(overlaps)) > _MOST_GATHERED_WINDOWS or (b.on_cpu and is_wasteful):
         return add_into_planes(
             b, rank, grad.shape[-rank:], lambda i, j: (_chosen(winners, i + j, plane), read(grad, i + j), None)
         )
