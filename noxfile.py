@@ -222,3 +222,10 @@ def bench(session: nox.Session) -> None:
     """Time eager, Inductor and stridewise, and write the manual's tables. See `-- --help`."""
     install_bundle(session, "bench")
     session.run("python", "-m", "benchmarks", *session.posargs)
+
+
+@nox.session(default=False, requires=["torch"], allow_parallel=False)
+def cliffs(session: nox.Session) -> None:
+    """Time every generated operator against eager, and list the slow ones. See `-- --help`."""
+    install_bundle(session, "bench")
+    session.run("python", "-m", "benchmarks.operators", *session.posargs)

@@ -60,6 +60,7 @@ KERNELS: dict[str, Callable[[Maker], Job]] = {}
 MODELS: dict[str, Callable[[Maker], Job]] = {}
 DECODING: dict[str, Callable[[Maker], Job]] = {}
 PREFILL: dict[str, Callable[[Maker], Job]] = {}
+CLIFFS: dict[str, Callable[[Maker], Job]] = {}
 OTHERS: dict[str, Callable[[Maker], Job]] = {}
 
 
@@ -69,7 +70,7 @@ def among(group):
 
 def make(name: str, device: str) -> Job:
     torch.manual_seed(0)
-    return (KERNELS | MODELS | DECODING | PREFILL | OTHERS)[name](Maker(device))
+    return (KERNELS | MODELS | DECODING | PREFILL | CLIFFS | OTHERS)[name](Maker(device))
 
 
 def training(function: Callable, *arguments: torch.Tensor) -> Job:
@@ -311,6 +312,66 @@ def prefill_int4(m):
 @among(PREFILL)
 def prefill_int8_activations(m):
     return prefill(m, Int8Activations, tolerance=0.1)
+
+
+def upsampling(m: Maker, mode: str, scale: int, batch: int, channels: int, side: int) -> Job:
+    images = m.normal(batch * m.either(1, 16), channels, side, side).float()
+    return training(lambda x: F.interpolate(x, scale_factor=scale, mode=mode), images)
+
+
+@among(CLIFFS)
+def nearest_train(m):
+    return upsampling(m, "nearest", 2, batch=4, channels=64, side=64)
+
+
+@among(CLIFFS)
+def bilinear_train(m):
+    return upsampling(m, "bilinear", 8, batch=2, channels=21, side=32)
+
+
+@among(CLIFFS)
+def bicubic_train(m):
+    return upsampling(m, "bicubic", 2, batch=2, channels=8, side=64)
+
+
+def spread_out(m: Maker, dtype=torch.float32) -> torch.Tensor:
+    return m.normal(m.either(2**20, 2**25)).to(dtype) * 10
+
+
+@among(CLIFFS)
+def float_remainder(m):
+    return Job(lambda angle: angle % 6.28, [spread_out(m)])
+
+
+@among(CLIFFS)
+def float64_gelu(m):
+    return Job(lambda x: F.gelu(x), [spread_out(m, torch.float64)])
+
+
+@among(CLIFFS)
+def float32_lgamma(m):
+    return Job(lambda x: torch.lgamma(0.1 + x.abs()), [spread_out(m)])
+
+
+@among(CLIFFS)
+def embedding_bags(m):
+    ids = m.integers(50000, 40 * m.either(2048, 65536))
+    starts = torch.arange(0, len(ids), 40, device=m.device)
+    return Job(lambda ids, table: F.embedding_bag(ids, table, starts, mode="sum"), [ids, m.normal(50000, 64)])
+
+
+@among(CLIFFS)
+def label_margins(m):
+    labels = m.integers(1000, 64, 1000)
+    labels[:, 3:] = -1
+    return Job(lambda scores: F.multilabel_margin_loss(scores, labels), [m.normal(64, 1000).float()])
+
+
+@among(CLIFFS)
+def grid_warp(m):
+    images = m.normal(m.either(4, 64), 32, 96, 96).float()
+    grid = images.new_empty(len(images), 96, 96, 2).uniform_(-1, 1)
+    return Job(lambda x, grid: F.grid_sample(x, grid, align_corners=False), [images, grid])
 
 
 @among(OTHERS)

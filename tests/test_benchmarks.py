@@ -1,11 +1,15 @@
 """The benchmarks' checks and reports. Nothing here depends on how long anything takes."""
 
+import re
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks import language, report, studies, timing
+from benchmarks import language, operator_cases, operators, report, studies, timing
+from stridewise_decomp import decomposition_table
+from stridewise_lowering import lowered_operators
 
 ROOT = Path(__file__).parent.parent
 RESULTS = {
@@ -66,3 +70,37 @@ def test_a_wrong_result_gets_no_time(monkeypatch):
     monkeypatch.setitem(studies.CONTENDERS, "wrong", {"backend": doubling})
     with pytest.raises(timing.WrongResult):
         timing.Race("column_sum", ["wrong"], "cpu")
+
+
+# Other spellings of what the cases time, what only tracing or a GPU makes, and operators that do no work.
+UNTIMED = re.compile(
+    r"prims::|stridewise::|_foreach_|(?<!index)(?<!_to)_copy$|_functional$|::_(unsafe|native_batch|batch)_|cudnn|miopen"
+    r"|_scaled_dot_product|jagged|_fused_rms|::(empty|batch_norm_backward|true_divide|_int_mm|_assert_async)"
+    r"|::_(addmm_activation|chunk_cat|safe_softmax|transformer)"
+)
+
+
+def test_the_sweep_has_a_case_for_every_operator():
+    def stem(name):
+        return re.sub(r"(?<!_)_$", "", name.partition(".")[0])
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            missing.discard(stem(operator.name()))
+            return operator(*args, **kwargs or {})
+
+    missing = set(map(stem, [*lowered_operators(), *(operator.name() for operator in decomposition_table())]))
+    for case in (case for cases in operator_cases.KINDS.values() for case in cases):
+        function, arguments = operator_cases.build(case, operator_cases.Form((1, 8, 8, 8)), "cpu")
+        with Recording():
+            function(*arguments)
+            if not re.search("floor_divide|heaviside", case) and (step := operators.step_of(function, arguments, True)):
+                step()
+    assert not {name for name in missing if not UNTIMED.search(name)}
+
+
+def test_the_sweep_times_what_has_a_gradient(monkeypatch):
+    monkeypatch.setitem(operator_cases.FORMS, "tiny", operator_cases.Form((1, 2, 3, 4)))
+    eager, _ = operators.measure("x.sin()", "tiny", True, "cpu")
+    assert eager > 0
+    assert operators.measure("x.isnan()", "tiny", True, "cpu") is None
