@@ -3,6 +3,7 @@ from textwrap import dedent
 import pytest
 
 from stridewise_ir import Call, Free, Op, Placement, Symbol, Traits, apply
+from stridewise_schedule import footprint
 from tensor_programs import Machine, Tape, launches, narrow, permute, reshape
 
 
@@ -40,6 +41,36 @@ def test_a_norm_between_pointwise_work_is_one_kernel(rows, length):
     total = t.map(lambda x, y: x + y, t.input(rows, 6, length), t.input(rows, 6, length))
     normal = normalise(t, reshape(total, (rows * 6, length)), 1)
     assert len(launches(t.check(total, t.map(lambda x, w: x * w, normal, t.input(length))))) == 1
+
+
+def peak_bytes(program):
+    alive, peak = set(), 0
+    for step in program.steps:
+        alive = alive - set(step.values) if isinstance(step, Free) else alive | set(step.defines)
+        peak = max(peak, sum(buffer.nbytes for buffer in alive))
+    return peak
+
+
+def running_sum(t, x):
+    total = t.matmul(x, t.input(4, 64))
+    for _ in range(30):
+        total = t.map(lambda total, term: total + term, total, t.map(exp, t.matmul(x, t.input(4, 64))))
+    return total
+
+
+def one_operand_of_many_results(t, x):
+    wide = t.matmul(x, t.input(4, 64))
+    scaled = (t.map(lambda x, gain: exp(x * gain), wide, t.input(64)) for _ in range(30))
+    return t.map(lambda *parts: sum(parts[1:], parts[0]), *(t.matmul(y, t.input(64, 1)) for y in scaled))
+
+
+@pytest.mark.parametrize("generated", [False, True])
+@pytest.mark.parametrize("function", [running_sum, one_operand_of_many_results])
+def test_fusion_keeps_the_peak_of_memory_near_that_of_the_traced_order(function, generated, monkeypatch):
+    monkeypatch.setattr(footprint, "_NEGLIGIBLE_BYTES", 0)
+    t = Tape()
+    program = t.check(function(t, t.input(128, 4)), machine=Machine(placement=Placement(generated=generated)))
+    assert peak_bytes(program) <= 4 * 128 * 64 * 4
 
 
 def test_equal_layers_share_a_kernel_and_an_arena():

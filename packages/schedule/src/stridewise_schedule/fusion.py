@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from stridewise_ir import Assert, Buffer, Call, Compute, Require, Step, Target, Traits, Variable, blaming
 
 from .cost import size
+from .footprint import NEVER, Footprint, Life
 from .loops import arrange, refine
 from .merging import Refusal, is_small, merge, merge_independent, runs_down_columns, shared_input
 from .nests import Nest, buffer_of
@@ -26,6 +27,8 @@ class Task:
 
     work: Nest | Step
     position: int
+    time: int
+    """About where it will run: work that it took in may have to wait for later steps."""
     before: set[Task] = field(default_factory=set)
     after: set[Task] = field(default_factory=set)
     members: int = 0
@@ -47,9 +50,10 @@ def fuse(
     targets: Mapping[str, Target],
     inputs: Collection[Variable | None],
     kept: Collection[Variable | None],
+    memory_limit: float,
 ) -> list[Task]:
     """`kept` are the buffers that must be stored even if no later step reads them."""
-    graph = _Graph(targets, set(inputs))
+    graph = _Graph(targets, set(inputs), Footprint(steps, set(inputs), kept, memory_limit))
     for step in steps:
         with blaming("fusion", step.origins):
             graph.fuse_with_neighbours(graph.add(step), crosswise=False)
@@ -65,7 +69,8 @@ def fuse(
 
 
 class _Graph:
-    def __init__(self, targets: Mapping[str, Target], inputs: set[Variable | None]) -> None:
+    def __init__(self, targets: Mapping[str, Target], inputs: set[Variable | None], footprint: Footprint) -> None:
+        self.footprint = footprint
         self.targets = targets
         self.inputs = inputs
         self.tasks: list[Task] = []
@@ -79,7 +84,7 @@ class _Graph:
 
     def add(self, step: Step) -> Task:
         position = len(self.tasks)
-        task = Task(refine(Nest.of(step)) if isinstance(step, Compute | Headed) else step, position)
+        task = Task(refine(Nest.of(step)) if isinstance(step, Compute | Headed) else step, position, position)
         reads = [storage for variable in step.uses for storage in storages(variable)]
         changed = step.writes if isinstance(step, Call) else step.defines
         writes = [*step.defines, *(storage for variable in changed for storage in storages(variable))]
@@ -191,10 +196,24 @@ class _Graph:
         reduces = merged.inner and not merged.is_anchored
         if reduces and not crosswise and not can_split(merged) and blocks_wanted(arrange(merged), traits) > 1:
             return Refusal("the reduction has too few rows to fill the machine, so it is cut into blocks")
+        if not self.footprint.change(self._lives_if_merged(first, second, merged)):
+            return Refusal("too much memory would be in use at once")
         return merged
+
+    def _lives_if_merged(self, first: Task, second: Task, merged: Nest) -> dict[Buffer, Life]:
+        """Operands wait for the kernel, its results come with it, and those that only it reads are never stored."""
+        time = _time_if_merged(first, second)
+        lives = self.footprint.lasting_until(merged.reads, time + 1)
+        for buffer in merged.writes:
+            if (life := self.footprint.lives.get(buffer, NEVER)) != NEVER and life.start in (first.time, second.time):
+                readers = (reader.current for reader in self.readers.get(buffer, ()))
+                is_internal = life.stop <= len(self.tasks) and all(x in (first, second) for x in readers)
+                lives[buffer] = NEVER if is_internal else Life(time, max(life.stop, time + 1))
+        return lives
 
     @staticmethod
     def _unite(first: Task, second: Task, nest: Nest) -> Task:
+        first.time = _time_if_merged(first, second)
         second.merged_into = first
         first.work = nest
         first.position = min(first.position, second.position)
@@ -215,6 +234,12 @@ class _Graph:
                 task.ancestors |= inherited
                 pending += task.after
         return first
+
+
+def _time_if_merged(first: Task, second: Task) -> int:
+    """A task runs as soon after its earliest member as all that it needs has run."""
+    needed = (other.time + 1 for other in first.before | second.before if other not in (first, second))
+    return min(max([min(first.time, second.time), *needed]), max(first.time, second.time))
 
 
 def _are_rows_and_columns(a: Nest, b: Nest, traits: Traits) -> bool:

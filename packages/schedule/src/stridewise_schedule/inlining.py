@@ -34,6 +34,7 @@ from stridewise_ir import (
 )
 
 from .cost import bytes_read, size, work
+from .footprint import NEVER, Footprint
 from .nests import buffer_of
 from .products import Headed, Relayout, Tiled
 from .usage import Usage, axes_of_result, is_barrier, storages
@@ -58,9 +59,12 @@ class _Definition:
         return masked(value, access.mask)
 
 
-def inline(program: Program, targets: Mapping[str, Target], frozen: Collection[Variable]) -> Program:
+def inline(
+    program: Program, targets: Mapping[str, Target], frozen: Collection[Variable], memory_limit: float
+) -> Program:
     """Inlined steps stay in the program, for `prune` to drop if no reader is left."""
     usage = Usage(program)
+    footprint = Footprint(program.steps, usage.given, usage.returned, memory_limit)
     unpacking = _on_the_way_to_operands(program, usage)
     definitions: dict[Variable, _Definition] = {}
     versions: Counter[Variable] = Counter()
@@ -82,7 +86,10 @@ def inline(program: Program, targets: Mapping[str, Target], frozen: Collection[V
                 step = _expand(step, usable)
             traits = targets[step.buffer.device_type].traits
             if is_blank or (
-                defines and not step.inner and _is_cheaper_inline(step, usage, traits, step.buffer in unpacking)
+                defines
+                and not step.inner
+                and _is_cheaper_inline(step, usage, traits, step.buffer in unpacking)
+                and _fits_in_memory(step, footprint)
             ):
                 seen = {storage: versions[storage] for variable in step.uses for storage in storages(variable)}
                 faults = any(isinstance(node, Require) for node in step.nodes)
@@ -93,6 +100,12 @@ def inline(program: Program, targets: Mapping[str, Target], frozen: Collection[V
                 definitions.clear()
         steps.append(step)
     return replace(program, steps=tuple(steps))
+
+
+def _fits_in_memory(step: Compute, footprint: Footprint) -> bool:
+    """What an inlined step reads lives until its last reader. If that fits, the footprint now counts it so."""
+    stop = footprint.lives[step.buffer].stop
+    return footprint.change(footprint.lasting_until(step.uses, stop) | {step.buffer: NEVER})
 
 
 def _is_never_written(step: Compute, usage: Usage) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from stridewise_ir import Buffer, Program, Step, Target, Variable, variables
 
+from .footprint import memory_limit
 from .freezing import frozen_steps
 from .fusion import fuse
 from .in_place import update_in_place
@@ -44,7 +45,8 @@ def schedule(
     if pad_strides:
         program = pad_products(program, targets, placements, unseen)
     program = unroll_short_reductions(resolve_products(program, placements))
-    program = transpose_reread(prune(inline(program, targets, frozen_steps(program, steady)[1])), targets)
+    limit = memory_limit(program)
+    program = transpose_reread(prune(inline(program, targets, frozen_steps(program, steady)[1], limit)), targets)
 
     once = frozen_steps(program, steady)[0]
     setup = [step for step in program.steps if step in once]
@@ -53,7 +55,7 @@ def schedule(
     from_setup = {variable for step in steps for variable in step.uses}
 
     def as_launches(steps: list[Step], kept: set[Variable | None]) -> tuple[Step, ...]:
-        return order(fuse(steps, targets, program.inputs, kept), targets, kept)
+        return order(fuse(steps, targets, program.inputs, kept, limit), targets, kept)
 
     program = replace(program, setup=as_launches(setup, lasting | from_setup), steps=as_launches(steps, lasting))
     return plan_memory(overwrite_dead_buffers(program, targets, _buffers_at(program, donated)), targets)
