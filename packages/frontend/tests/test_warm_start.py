@@ -52,6 +52,14 @@ def pair(*shape, **settings):
     return torch.randn(shape, **settings), torch.randn(shape)
 
 
+def test_a_stored_graph_is_planned_again_for_far_larger_sizes_and_keeps_that_plan(start, monkeypatch):
+    small, large = pair(3, 4, requires_grad=True), pair(700, 500, requires_grad=True)
+    assert start(scaled, small, dynamic=True) == "miss"
+    assert start(scaled, small, large, dynamic=True) == "hit"
+    monkeypatch.delattr("stridewise.finishing.schedule")
+    assert start(scaled, small, large, dynamic=True) == "hit"
+
+
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_a_hit_neither_traces_nor_compiles(start, monkeypatch, requires_grad):
     call = pair(4, 4, requires_grad=requires_grad)

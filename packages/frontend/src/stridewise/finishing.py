@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 from torch.fx import GraphModule
@@ -16,6 +17,7 @@ from .boundary import Boundary, Role, report_strides
 from .caches import kernel_cache
 from .compiled import Boxed, CompiledGraph, fingerprints_of, matching_targets
 from .options import Options
+from .replanning import with_replanning
 from .targets import device_type
 
 
@@ -50,6 +52,17 @@ class Finishing:
 
     def __call__(self, lowered: Program, missing: Collection[int] = (), absent: Collection[str] = ()) -> Boxed:
         """`missing` are the positions of gradients that the program does without."""
+        first = self._finish(lowered, missing, absent)
+        if set(self.targets) != {"cpu"}:  # a later call on a GPU may be part of the user's own capture
+            return first
+        later = replace(self, boundary=replace(self.boundary, unseen=()))  # strides are reported only once
+        return with_replanning(first, self.for_later(lowered), partial(later._finish, missing=missing, absent=absent))
+
+    def for_later(self, lowered: Program) -> Program:
+        """Without what only an observer needs, since it may be pickled."""
+        return lowered if self.observed else replace(lowered, sources={})
+
+    def _finish(self, lowered: Program, missing: Collection[int], absent: Collection[str]) -> Boxed:
         boundary = replace(self.boundary, gradients=[at for at in self.boundary.gradients if at not in missing])
         log_stage("lowered", self.role, lowered)
         scheduled = schedule(

@@ -74,6 +74,9 @@ class Symbol(Symbolic):
     high: int | None
     hint: int
 
+    def _ordered_by(self, fields: tuple[Any, ...]) -> tuple[Any, ...]:
+        return fields[:3]  # so a program keeps its form under other hints
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Axis(Symbolic):

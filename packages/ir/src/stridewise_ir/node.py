@@ -41,6 +41,10 @@ class Node(metaclass=_Interning):
     def _free_axes(self, below: frozenset[Any]) -> frozenset[Any]:
         return below
 
+    def _ordered_by(self, fields: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The fields that go into the digest."""
+        return fields
+
     def rebuild(self, new: Callable[[Any], Any]) -> Any:
         """This node, simplified, with `new(operand)` in place of each operand."""
         return self
@@ -51,7 +55,7 @@ class Node(metaclass=_Interning):
         for child in children:
             if not child.axes <= below:
                 below = below | child.axes if below else child.axes
-        digest = _digest((type(self).__name__, *fields))
+        digest = _digest((type(self).__name__, *self._ordered_by(fields)))
         vars(self).update(_fields=fields, children=children, digest=digest)
         vars(self)["axes"] = self._free_axes(below)
 

@@ -38,9 +38,7 @@ class Footprint:
             for x in (*step.defines, *step.uses):
                 if isinstance(x, Buffer) and (x in self.lives or (x in step.defines and not (x in given or x.aliases))):
                     self.lives[x] = Life(self.lives.get(x, Life(at, at)).start, at + 1)
-        for x in kept:
-            if isinstance(x, Buffer) and x in self.lives:
-                self.lives[x] = Life(self.lives[x].start, len(steps) + 1)
+        self.lives |= self.lasting_until(kept, len(steps) + 1)
         changes = np.zeros(len(steps) + 2)
         for buffer, life in self.lives.items():
             changes[list(life)] += hint(buffer.nbytes), -hint(buffer.nbytes)
@@ -50,7 +48,7 @@ class Footprint:
     def peak(self) -> float:
         return float(self._alive.max())
 
-    def lasting_until(self, buffers: Collection[Variable], stop: int) -> dict[Buffer, Life]:
+    def lasting_until(self, buffers: Collection[Variable | None], stop: int) -> dict[Buffer, Life]:
         """The lives of those buffers that would have to grow."""
         known = (x for x in buffers if isinstance(x, Buffer) and x in self.lives)
         return {x: Life(self.lives[x].start, stop) for x in known if 0 < self.lives[x].stop < stop}
