@@ -180,11 +180,9 @@ def _eager_order_of(call: Node) -> EagerOrder | None:
 
 def _may_lose_channels_last(convolution: Node) -> bool:
     """A CPU makes the operands dense and judges their format again, which one element a row or group does not show."""
-    result = told(convolution)
-    if not result.is_cpu or is_known_contiguous(result):
-        return False
     x, weight = map(told, (*convolution.args, convolution.kwargs.get("weight"))[:2])
-    return {*_sizes(weight)[1:]} == {1} or {*_sizes(x)[2:]} == {1}
+    is_doubtful = {*_sizes(weight)[1:]} == {1} or {*_sizes(x)[2:]} == {1}
+    return x.is_cpu and is_doubtful and not is_known_contiguous(told(convolution))
 
 
 def _keeps_the_format(name: str, call: Node, x: Tensor) -> bool:
