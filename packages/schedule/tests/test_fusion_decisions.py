@@ -3,7 +3,7 @@ from textwrap import dedent
 import pytest
 
 from stridewise_ir import Call, Free, Op, Placement, Symbol, Traits, apply
-from stridewise_schedule import footprint
+from stridewise_schedule import footprint, sharing
 from tensor_programs import Machine, Tape, launches, narrow, permute, reshape
 
 
@@ -71,6 +71,27 @@ def test_fusion_keeps_the_peak_of_memory_near_that_of_the_traced_order(function,
     t = Tape()
     program = t.check(function(t, t.input(128, 4)), machine=Machine(placement=Placement(generated=generated)))
     assert peak_bytes(program) <= 4 * 128 * 64 * 4
+
+
+@pytest.mark.parametrize("rows", [3, Symbol("rows", 2, None, 3)])
+@pytest.mark.parametrize("are_dynamic", [False, True])
+def test_kernels_that_differ_only_in_sizes_are_shared(rows, are_dynamic, monkeypatch):
+    monkeypatch.setattr(sharing, "_MOST_ALIKE", 4)
+    t = Tape()
+    widths = [Symbol(f"width{n}", 2, None, n) if are_dynamic else n for n in range(20, 32)]
+    joined, parts = t.buffer((rows, sum(widths))).whole, [t.input(rows, n) for n in widths]
+    for at, part in enumerate(parts):
+        t.assign(narrow(joined, 1, sum(widths[:at]), widths[at]), part)
+    program = t.check(joined, *(softmax(t, t.input(rows, n), 1) for n in widths))
+    assert len({launch.kernel for launch in launches(program)}) <= 2
+
+
+def test_a_long_chain_of_reshapes_is_cut():
+    t = Tape()
+    x = t.input(5, 6)
+    for _ in range(30):
+        x = reshape(t.map(lambda x: x + 1, permute(x, (1, 0))), (5, 6))
+    assert 3 <= len(launches(t.check(x))) <= 5
 
 
 def test_equal_layers_share_a_kernel_and_an_arena():

@@ -1,7 +1,7 @@
 """Decides which buffers are never stored, and puts their definitions where they are read."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -11,8 +11,11 @@ from stridewise_ir import (
     Compute,
     Contraction,
     Expr,
+    FloorDiv,
     Indirect,
     Load,
+    Mod,
+    Node,
     Origin,
     Program,
     Reduce,
@@ -40,6 +43,7 @@ from .products import Headed, Relayout, Tiled
 from .usage import Usage, axes_of_result, is_barrier, storages
 
 _LARGEST_BODY = 160  # nodes: compile time grows faster than a kernel
+_DEEPEST_DIVISION = 8  # along a chain of reshapes, each one makes the proofs about the next dearer
 _NEGLIGIBLE_WORK = 3
 _MOST_FIELDS = 16  # in one packed word
 
@@ -189,6 +193,14 @@ def _reached(access: Load) -> int:
     return min(positions, hint(product(access.source.shape)))
 
 
+def _division_depth(nodes: Sequence[Node]) -> int:
+    depths: dict[Node, int] = {}
+    for node in nodes:
+        divides = isinstance(node, FloorDiv | Mod) and bool(node.axes)
+        depths[node] = max(map(depths.__getitem__, node.children), default=0) + divides
+    return max(depths.values(), default=0)
+
+
 def _is_cheaper_inline(step: Compute, usage: Usage, traits: Traits, makes_operand: bool) -> bool:
     if isinstance(step, Relayout):
         return False
@@ -202,7 +214,7 @@ def _is_cheaper_inline(step: Compute, usage: Usage, traits: Traits, makes_operan
     elements = size(step.axes)
     loads = [[node for node in r.nodes if isinstance(node, Load) and buffer_of(node) is buffer] for r in readers]
     sites = max(map(len, loads), default=0)
-    if len(nodes) * sites > _LARGEST_BODY * (2 if sites > 1 else 1):
+    if len(nodes) * sites > _LARGEST_BODY * (2 if sites > 1 else 1) or _division_depth(nodes) > _DEEPEST_DIVISION:
         return False
     if any(isinstance(node, Require) for node in nodes) and max(map(_reached, chain(*loads)), default=0) < elements:
         return False  # eager also checks the elements that nobody reads

@@ -72,7 +72,7 @@ def _launch(nest: Nest) -> Launch:
     )
     parameters = (*(tile.pointer for tile in _tiles(head)), *pointers.values())
     named = Kernel(nest.outer, nest.inner, stores, parameters, serial=nest.serial, limit=nest.limit, head=head)
-    kernel, numbers = _without_names(named)
+    kernel, numbers = without_names(named)
     starts = [_start(view, view.offset) for view in views] + [_start(*pair) for pair in offsets.items()]
     kernel, row = replace(kernel, name=_name(nest)), (*starts, *numbers)
     return Launch(kernel, nest.device, (row,), nest.reads, nest.writes, _bytes_moved(nest), origins=nest.origins)
@@ -94,7 +94,7 @@ def _tiles(head: Head | None) -> list[Tile]:
     return [tile for tile in (*head.operands, head.statistics) if tile] if head else []
 
 
-def _without_names(kernel: Kernel) -> tuple[Kernel, list[Symbol | Scalar]]:
+def without_names(kernel: Kernel) -> tuple[Kernel, list[Symbol | Scalar]]:
     """The kernel with its axes and numbers named by position, and the program's numbers that it takes."""
     axes = (*kernel.outer, *([] if kernel.serial is None else [kernel.serial]), *kernel.inner)
     extents = [axis.extent for axis in axes]

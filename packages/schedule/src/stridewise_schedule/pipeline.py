@@ -17,6 +17,7 @@ from .overwriting import overwrite_dead_buffers
 from .padding import pad_products
 from .products import decompose_calls, expand_sums, place_products, resolve_products
 from .rereading import transpose_reread
+from .sharing import share_kernels
 from .unrolling import unroll_short_reductions
 from .usage import prune
 
@@ -58,7 +59,9 @@ def schedule(
         return order(fuse(steps, targets, program.inputs, kept, limit), targets, kept)
 
     program = replace(program, setup=as_launches(setup, lasting | from_setup), steps=as_launches(steps, lasting))
-    return plan_memory(overwrite_dead_buffers(program, targets, _buffers_at(program, donated)), targets)
+    program = overwrite_dead_buffers(program, targets, _buffers_at(program, donated))
+    program = replace(program, setup=share_kernels(program.setup), steps=share_kernels(program.steps))
+    return plan_memory(program, targets)
 
 
 def _buffers_at(program: Program, positions: Collection[int]) -> set[Buffer]:
