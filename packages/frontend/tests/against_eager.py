@@ -5,6 +5,7 @@ A test builds its arguments on the CPU, and the `check` fixture moves them to it
 
 import copy
 import re
+from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
 
@@ -15,7 +16,8 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from torch.utils._pytree import tree_leaves
 
 from stridewise import finishing
-from stridewise_ir import verify
+from stridewise.stored import StoredGraphs
+from stridewise_ir import Buffer, Launch, product, verify
 
 INF, NAN = float("inf"), float("nan")
 TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 2e-2, torch.float32: 1e-4, torch.float64: 1e-9}
@@ -128,6 +130,22 @@ def verified_programs():
         return scheduled
 
     return mock.patch.object(finishing, "schedule", verifying)
+
+
+@contextmanager
+def attention_kernels(scores=None):
+    """Lists those that are scheduled. With `scores`, no buffer may have a whole multiple of that many elements."""
+    schedule, names = finishing.schedule, []
+
+    def listing(*args, **kwargs):
+        scheduled = schedule(*args, **kwargs)
+        names.extend(x.kernel.name for x in scheduled.steps if isinstance(x, Launch) and x.kernel.attends)
+        buffers = [x for step in scheduled.steps for x in step.defines if isinstance(x, Buffer)]
+        assert not (scores and any(product(x.shape) % scores == 0 for x in buffers)), scheduled
+        return scheduled
+
+    with mock.patch.object(finishing, "schedule", listing), mock.patch.object(StoredGraphs, "of", lambda *_: None):
+        yield names
 
 
 @pytest.fixture(autouse=True)

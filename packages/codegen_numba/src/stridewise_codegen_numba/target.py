@@ -12,7 +12,7 @@ from stridewise_codegen_numba import few_rows, launching, products, workers
 from stridewise_codegen_numba.generator import generate
 from stridewise_codegen_numba.machine import Machine
 from stridewise_codegen_numba.workers import Job
-from stridewise_ir import DType, Index, Kernel, Launcher, Placement, Product, Traits, without_float8
+from stridewise_ir import Attend, DType, Index, Kernel, Launcher, Placement, Product, Traits, without_float8
 
 _OPERATORS_PER_KERNEL = 10
 _MOST_REMEMBERED = 4096
@@ -58,12 +58,18 @@ class NumbaTarget:
     def place(self, product: Product, frozen: bool) -> Placement:
         return few_rows.place(product, self.machine, products.place(product, frozen, self.machine))
 
+    def fuses_scores(self, dtype: DType, count: int) -> bool:
+        return products.fuses_scores(dtype, count, self.machine)
+
+    def attends(self, step: Attend) -> bool:
+        return products.attends(step, self.machine)
+
     def workspace(self, kernel: Kernel) -> Index:
         few = self._few_rows(kernel)
         return few.workspace if few else products.workspace(kernel, self._cores)
 
     def _few_rows(self, kernel: Kernel) -> few_rows.FewRows | None:
-        return _as_few_rows(kernel, self.machine, self._cores) if kernel.contractions else None
+        return _as_few_rows(kernel, self.machine, self._cores) if kernel.contractions and not kernel.attends else None
 
     def _for_many_rows(self, kernel: Kernel) -> Kernel | None:
         """What runs in place of a kernel of few rows, when their dynamic count turns out large."""

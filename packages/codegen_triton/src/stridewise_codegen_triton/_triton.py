@@ -36,7 +36,7 @@ def compile_stages(source: Source, capability: int) -> dict[str, Any]:
     """
     target = GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
-    options = backend.parse_options({**_STRICT, "num_warps": source.warps, "num_stages": 1})
+    options = backend.parse_options({**_STRICT, "num_warps": source.warps, "num_stages": source.stages})
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-_MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+_MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MOST_SHARED_BYTES = 16, 75, 76, 97
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _CONFIGURATION = "7I4xQQI4x"
 """`CUlaunchConfig`: grid, block, shared bytes, stream, and the address and the number of attributes."""
@@ -26,6 +26,8 @@ class Gpu:
     name: str
     capability: int
     multiprocessors: int
+    shared_bytes: int = 227 << 10
+    """The most that one program can have."""
 
 
 @dataclass(frozen=True)
@@ -72,11 +74,11 @@ def ask(kind: Any, name: str, *arguments: Any) -> Any:
 def describe(index: int) -> Gpu:
     device = ask(c_int, "cuDeviceGet", index)
     name = ask(ctypes.c_char * 256, "cuDeviceGetName", 256, device).value.decode()
-    count, major, minor = (
+    count, major, minor, shared = (
         ask(c_int, "cuDeviceGetAttribute", attribute, device).value
-        for attribute in (_MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR)
+        for attribute in (_MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MOST_SHARED_BYTES)
     )
-    return Gpu(name, 10 * major + minor, count)
+    return Gpu(name, 10 * major + minor, count, shared)
 
 
 @cache

@@ -99,9 +99,9 @@ def _instruction(assembly: Any, constraints: str, operands: list[Any], dtype: An
     return tuple(map(tensor, results, dtype)) if isinstance(dtype, tuple) else tensor(results[0], dtype)
 
 
-def _dot(a: Any, b: Any) -> Any:
+def _dot(a: Any, b: Any, sums: Any = None, **_: Any) -> Any:
     wide = [x.to(tl.float32) for x in (a, b)]
-    result = wide[0].handle.data @ wide[1].handle.data
+    result = wide[0].handle.data @ wide[1].handle.data + (0 if sums is None else sums.handle.data)
     return _like(wide[0], result, result.shape)
 
 

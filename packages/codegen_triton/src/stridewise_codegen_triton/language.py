@@ -88,7 +88,7 @@ def trunc_mod(a, b):
 
 
 @triton.jit
-def _exp2(x):
+def exp2(x):
     """One instruction, within 2 ulp. Denormal results are 0."""
     return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 
@@ -109,13 +109,13 @@ def rounded(x):
 
 @triton.jit
 def short_exp(x):
-    root = _exp2(x * (0.5 * LOG2_E))  # squaring keeps the denormals
+    root = exp2(x * (0.5 * LOG2_E))  # squaring keeps the denormals
     return root * root
 
 
 @triton.jit
 def short_tanh(x):
-    large = tl.fma(_reciprocal(_exp2(x * (2 * LOG2_E)) + 1.0), -2.0, 1.0)
+    large = tl.fma(_reciprocal(exp2(x * (2 * LOG2_E)) + 1.0), -2.0, 1.0)
     return tl.where(tl.abs(x) >= 0.008, large, x)
 
 
@@ -128,7 +128,7 @@ def short_erf(x):
     power = tl.fma(size, power, -0.14939436)
     power = tl.fma(size, power, -0.91827416)
     power = tl.fma(size, power, -1.6279124)
-    large = (1.0 - _exp2(size * power)).to(tl.int32, bitcast=True)
+    large = (1.0 - exp2(size * power)).to(tl.int32, bitcast=True)
     signed = (large | (x.to(tl.int32, bitcast=True) & -0x80000000)).to(tl.float32, bitcast=True)
     return tl.where(tl.abs(x) >= 0.007, signed, x * 1.1283791670955126)
 
@@ -146,8 +146,8 @@ def softmax_step(top, total, x):
     """
     axis: tl.constexpr = len(x.shape) - 1
     higher = maximum(top, tl.reduce(x, axis, maximum, keep_dims=axis > 0))
-    terms = tl.reduce(_exp2((x - _finite(higher)) * LOG2_E), axis, add, keep_dims=axis > 0)
-    return higher, tl.fma(total, _exp2((_finite(top) - _finite(higher)) * LOG2_E), terms)
+    terms = tl.reduce(exp2((x - _finite(higher)) * LOG2_E), axis, add, keep_dims=axis > 0)
+    return higher, tl.fma(total, exp2((_finite(top) - _finite(higher)) * LOG2_E), terms)
 
 
 @triton.jit
@@ -301,18 +301,43 @@ def add_up_warps(address, warps: tl.constexpr, step: tl.constexpr):
 
 
 @triton.jit
-def load_tile(pointers, mask, rows: tl.constexpr, columns: tl.constexpr):
-    return tl.load(tl.broadcast_to(pointers, [rows, columns]), mask, 0.0)
+def attend_step(top, total, scores, gain: tl.constexpr):
+    """Take a further tile into each row's running softmax. Also gives its weights, and a factor for the sums so far."""
+    higher = maximum(top, tl.reduce(scores, 1, maximum, keep_dims=True))
+    shift = tl.where(higher == float("-inf"), 0.0, higher)
+    weights, fading = exp2((scores - shift) * gain), exp2((top - shift) * gain)
+    return higher, tl.fma(total, fading, tl.reduce(weights, 1, add, keep_dims=True)), weights, fading
 
 
 @triton.jit
-def attend_step(top, total, weighted, scores, values):
-    """Take a further block of keys into each row's running softmax."""
-    higher = maximum(top, tl.reduce(scores, 1, maximum, keep_dims=True))
-    shift = tl.where(higher == float("-inf"), 0.0, higher)
-    weights, fading = _exp2((scores - shift) * LOG2_E), _exp2((top - shift) * LOG2_E)
-    total = total * fading + tl.reduce(weights, 1, add, keep_dims=True)
-    return higher, total, weighted * fading + tl.dot(weights.to(values.dtype), values)
+def edges(near_start, far_start, near_stop, far_stop, length, width: tl.constexpr):
+    """From what the nearest and the farthest row see: where tiles begin, are seen by all, cease to be, and end."""
+    begin = tl.minimum(tl.maximum(near_start, 0), length) // width
+    end = tl.maximum((tl.minimum(tl.maximum(far_stop, 0), length) + (width - 1)) // width, begin)
+    clear = tl.minimum((tl.minimum(tl.maximum(far_start, 0), length) + (width - 1)) // width, end)
+    return begin, clear, tl.maximum(tl.minimum(tl.maximum(near_stop, 0), length) // width, clear), end
+
+
+@triton.jit
+def lowest(x):
+    return tl.reduce(tl.reduce(x, 1, minimum), 0, minimum)
+
+
+@triton.jit
+def lowest_in_row(row, stride, start, stop):
+    found = tl.full([256], float("inf"), tl.float32)
+    for first in range(start, stop, 256):
+        at = first + tl.arange(0, 256)
+        found = minimum(found, tl.load(row + at * stride, at < stop, float("inf")).to(tl.float32))
+    return tl.reduce(found, 0, minimum)
+
+
+@triton.jit
+def listed_block(entries, stride, turn, turns_each: tl.constexpr, count, last):
+    """Triton would pipeline a load of its own at great cost. A block mask is the user's, so it is kept in range."""
+    address = (entries + tl.maximum(tl.minimum(turn, count - 1), 0) // turns_each * stride).to(tl.int64, bitcast=True)
+    entry = tl.inline_asm_elementwise("ld.global.b32 $0, [$1];", "=r,l", [address], tl.uint32, True, 1)
+    return tl.minimum(entry, tl.cast(last, tl.uint32)).to(tl.int32)
 
 
 @triton.jit

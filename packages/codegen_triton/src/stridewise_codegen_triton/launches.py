@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
-from stridewise_ir import Attention, DType, Index, Kernel, Pointer, without_float8
+from stridewise_ir import DType, Index, Kernel, Pointer, without_float8
 
+from .attention import splits
+from .attention.passes import Pass, passes_of
+from .attention.writer import write_pass
 from .dispatch import Choice
 from .driver import Gpu
 from .nest import Nest, nest_of
-from .products.attention import Decoding, is_decoding, write_decoding
 from .products.contraction import operand_pointers, write_contractions
 from .products.contraction_plan import partial_sums_bytes, plan_contractions, split_depth, splits_wanted
 from .source import Setting, write_source
@@ -20,32 +22,36 @@ _FIRST_TO_ROUND_TO_FLOAT8 = 89
 
 
 def workspace_bytes(kernel: Kernel, gpu: Gpu) -> Index:
-    if kernel.head is not None:
-        return Decoding(kernel, gpu.multiprocessors).workspace_bytes
-    splits = splits_wanted(without_float8(kernel), gpu.multiprocessors)
-    return partial_sums_bytes(kernel, splits) if splits > 1 else 0
+    kernel = without_float8(kernel)
+    if kernel.attends:
+        return splits.workspace_bytes(passes_of(kernel, gpu)[0])
+    count = splits_wanted(kernel, gpu.multiprocessors)
+    return partial_sums_bytes(kernel, count) if count > 1 else 0
 
 
 def launches_of(kernel: Kernel, gpu: Gpu, setting: Setting) -> list[list[Choice]]:
     """A launch runs the first of its choices whose assumptions hold."""
-    if (head := kernel.head) is not None:
-        shapes, dtypes = [x.shape for x in head.operands], [x.pointer.dtype for x in head.operands]
-        if not isinstance(head.form, Attention) or not is_decoding(head.form, shapes, dtypes) or head.statistics:
-            raise ValueError("the Triton target compiles no kernel with a head, but for attention of a few queries")
+    if kernel.head is not None:
+        raise ValueError("the Triton target compiles no kernel with a head")
     kernel = without_float8(kernel, keep_rounding=gpu.capability >= _FIRST_TO_ROUND_TO_FLOAT8)
     if kernel.workspace is None:
-        return [_choices(kernel, gpu, setting)]
+        return (
+            [_attending(x, setting) for x in passes_of(kernel, gpu)]
+            if kernel.attends
+            else [_choices(kernel, gpu, setting)]
+        )
     workspace = Pointer(kernel.workspace.number, DType.FLOAT32)
     kernel = replace(kernel, pointers=(*kernel.pointers[:-1], workspace), workspace=workspace)
-    if head is None:
-        parts = split_depth(kernel, splits_wanted(kernel, gpu.multiprocessors), workspace)
-        return [_choices(part, gpu, setting) for part in parts]
-    decoding = Decoding(kernel, gpu.multiprocessors)
-    blocks = [
-        Choice(decoding.nest, variant, write_decoding(decoding, variant, workspace, setting), decoding.programs)
-        for variant in decoding.variants()
-    ]
-    return [blocks, _choices(decoding.merging(workspace), gpu, setting)]
+    if kernel.attends:
+        in_turns, merging = splits.in_two(passes_of(kernel, gpu)[0], workspace)
+        return [_attending(in_turns, setting), _choices(merging, gpu, setting)]
+    parts = split_depth(kernel, splits_wanted(kernel, gpu.multiprocessors), workspace)
+    return [_choices(part, gpu, setting) for part in parts]
+
+
+def _attending(own: Pass, setting: Setting) -> list[Choice]:
+    nest = own.nest(own.attention.stores)
+    return [Choice(nest, x, write_pass(own, x, setting), own.programs(x.tiling)) for x in own.variants()]
 
 
 def choice_of(nest: Nest, variant: Variant, setting: Setting) -> Choice:

@@ -13,7 +13,7 @@ from importlib import metadata, util
 from typing import Any
 
 from stridewise_ir import (
-    Attention,
+    Attend,
     Convolution,
     DType,
     Fault,
@@ -27,6 +27,7 @@ from stridewise_ir import (
 )
 
 from . import autotune, driver
+from .attention.passes import attends, multiplies
 from .dispatch import Choice, batched_launcher, in_turn, launcher, write_dispatch
 from .launches import FIRST_WITH_MATRIX_INSTRUCTIONS, choice_of, launches_of, workspace_bytes
 from .nest import VECTOR_BYTES
@@ -37,6 +38,7 @@ from .tiling import LONGEST_HELD_ROW, neighbours
 _log = logging.getLogger("stridewise.triton")
 _EMULATED = driver.Gpu("Triton's interpreter", capability=90, multiprocessors=2)
 _FIRST_TO_OVERLAP_KERNELS = 90
+_LEAST_SHARED_BYTES = 1 << 10
 _NOISE = 0.99
 _COMPILER_VARIABLES = re.compile(r"(TRITON_|LLVM_|PTXAS_|DISABLE_(LLVM|PTXAS|MMA)_).*(?<!_DIR)(?<!_HOME)")
 # Rows that are not whole vectors make a matmul about six times slower. From these sizes on, that outweighs copies.
@@ -105,7 +107,7 @@ class TritonTarget:
         if self._gpu.capability >= FIRST_WITH_MATRIX_INSTRUCTIONS and (streamed := streamed_placement(product)):
             return streamed
         dtype = product.result.dtype
-        if not dtype.is_float or isinstance(product.form, Attention):
+        if not dtype.is_float:
             return Placement()
         if isinstance(product.form, Convolution):
             uses_tf32 = dtype is DType.FLOAT32 and product.form.groups == 1
@@ -116,6 +118,12 @@ class TritonTarget:
         is_static = all(isinstance(n, int) for view in product.operands for n in (*view.shape, *view.strides))
         is_large = min(map(hint, sizes)) >= _WIDE_ENOUGH and math.prod(map(hint, [batch, *sizes])) >= _MANY_MULTIPLIES
         return Placement(multiple=VECTOR_BYTES // dtype.itemsize if dtype.is_half and is_static and is_large else 1)
+
+    def fuses_scores(self, dtype: DType, count: int) -> bool:
+        return multiplies(dtype, self._gpu)
+
+    def attends(self, step: Attend) -> bool:
+        return attends(step, self._gpu)
 
     def workspace(self, kernel: Kernel) -> Index:
         return workspace_bytes(kernel, self._gpu)
@@ -131,12 +139,17 @@ class TritonTarget:
         sources = [choice.source for choices in self._launches(kernel) for choice in choices]
         return [compile_stages(source, self._gpu.capability)["ptx"] for source in sources]
 
+    def shared_memory(self, kernel: Kernel) -> int:
+        """The most bytes that any of its launches takes. This needs no GPU either."""
+        plans = [self._launches(kernel)]
+        built = self._build_to_fit([kernel], plans)
+        return max(built[choice.source].shared for choices in plans[0] for choice in choices)
+
     def compile(self, kernels: Sequence[Kernel]) -> list[bytes]:
         plans = [self._launches(kernel) for kernel in kernels]
         if self._tunes:
             self._tune([plan[0] for kernel, plan in zip(kernels, plans) if not kernel.contractions and not kernel.head])
-        sources = [choice.source for plan in plans for choices in plan for choice in choices]
-        built = {} if self._index is None else self._build(sources)
+        built = {} if self._index is None else self._build_to_fit(kernels, plans)
 
         def code_of(choices: Sequence[Choice]) -> _Code:
             forms = tuple(built.get(choice.source, choice.source) for choice in choices)
@@ -163,6 +176,21 @@ class TritonTarget:
 
     def _launches(self, kernel: Kernel) -> list[list[Choice]]:
         return launches_of(kernel, self._gpu, self._setting)
+
+    def _build_to_fit(self, kernels: Sequence[Kernel], plans: list[list[list[Choice]]]) -> dict[Source, driver.Binary]:
+        """A plan that turns out to need more shared memory than the card has is replaced by one for a smaller card."""
+        built = self._build([choice.source for plan in plans for choices in plan for choice in choices])
+        for at, kernel in enumerate(kernels):
+            gpu = self._gpu
+            while (
+                most := max(built[x.source].shared for choices in plans[at] for x in choices)
+            ) > self._gpu.shared_bytes:
+                if gpu.shared_bytes < _LEAST_SHARED_BYTES:
+                    raise RuntimeError(f"{kernel.name} needs {most} bytes of shared memory, which the GPU lacks")
+                gpu = replace(gpu, shared_bytes=gpu.shared_bytes * 2 // 3)
+                plans[at] = launches_of(kernel, gpu, self._setting)
+                built |= self._build([x.source for choices in plans[at] for x in choices if x.source not in built])
+        return built
 
     def _build(self, sources: Sequence[Source]) -> dict[Source, driver.Binary]:
         """Threads suffice: most of the time goes to LLVM and ptxas, outside Python's lock."""

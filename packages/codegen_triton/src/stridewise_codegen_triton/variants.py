@@ -48,9 +48,7 @@ class Variant:
 
 def variants_of(nest: Nest, multiprocessors: int) -> list[Variant]:
     """A call runs the first whose assumptions hold."""
-    reaches = _reaches(nest)
-    unproved = tuple((size, NARROW_LIMIT) for size in reaches or () if value_range(size)[1] > NARROW_LIMIT)
-    narrow = reaches is not None and all(value_range(size)[0] <= NARROW_LIMIT for size, _ in unproved)
+    narrow, unproved = index_limits(nest)
     general = Variant(choose_tiling(nest, multiprocessors, False, False), narrow and not unproved)
     if value_range(nest.size)[1] < _FEWEST_FOR_VECTORS or nest.form is Form.ORDERED:
         return [general]
@@ -67,6 +65,13 @@ def variants_of(nest: Nest, multiprocessors: int) -> list[Variant]:
     sizes = walk([nest.columns.extent, *(access.address for access in nest.accesses)])
     even = tuple(size for size in sizes if isinstance(size, Symbol) and size.hint % nest.vector == 0)
     return list(dict.fromkeys([assuming(even, True), assuming((), False), general]))
+
+
+def index_limits(nest: Nest) -> tuple[bool, tuple[tuple[Index, int], ...]]:
+    """Whether indices can fit 32 bits, and the limits on sizes under which they do."""
+    reaches = _reaches(nest)
+    unproved = tuple((size, NARROW_LIMIT) for size in reaches or () if value_range(size)[1] > NARROW_LIMIT)
+    return reaches is not None and all(value_range(size)[0] <= NARROW_LIMIT for size, _ in unproved), unproved
 
 
 def is_multiple(index: Index, unit: int, multiples: tuple[Symbol, ...]) -> bool:

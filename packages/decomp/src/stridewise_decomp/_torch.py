@@ -19,6 +19,7 @@ from torch._prims_common import is_contiguous_or_false, make_contiguous_strides_
 from torch._prims_common import suggest_memory_format as memory_format_of
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Operator",
     "arguments_by_name",
     "aten",
+    "bound_above",
     "contiguous_strides",
     "early_expansion",
     "example_of",
@@ -136,6 +138,17 @@ def example_of(number: Any) -> Any:
         return number
     hint = number.node.hint
     return hint if isinstance(hint, int | float) and not number.node.is_nested_int() else None
+
+
+def bound_above(size: Any, limit: int) -> None:
+    """Guard that a dynamic size stays within the limit, unless the user has given it a range."""
+    if isinstance(size, torch.SymInt):
+        contexts = (x.symbolic_context for x in size.node.shape_env.tracked_fakes or ())
+        constraints = (x for context in contexts for x in getattr(context, "constraint_sizes", None) or ())
+        ranges = [x.vr for x in constraints if isinstance(x, StrictMinMaxConstraint)]
+        known = size.node.shape_env.bound_sympy(size.node.expr)
+        if not any(known.upper == given.upper and known.lower >= given.lower for given in ranges):
+            bool(size <= limit)
 
 
 @contextmanager

@@ -26,6 +26,7 @@ _TAKE_GROUPED_HEADS = (
     aten._scaled_dot_product_cudnn_attention.default,
 )
 _UNINITIALISED = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
+_WHOLE = 1 << 30
 _LARGEST_EVALUATED = 1 << 27  # elements
 
 
@@ -45,6 +46,15 @@ def drop_constant_masks(graph: Graph, is_pure: Callable[[Node], bool]) -> None:
         if is_causal[mask] is not None:
             set_argument(node, name, None)
             set_argument(node, "is_causal", is_causal[mask])
+
+
+def drop_empty_block_masks(graph: Graph) -> None:
+    """Where `flex_attention` is given none, torch makes one of a single block, and sorts it on every call."""
+    for node in graph.nodes:
+        if getattr(node.target, "__name__", "") in ("flex_attention", "flex_attention_backward"):
+            mask: Any = node.args[-5]
+            if tuple(mask[-3:-1]) == (_WHOLE, _WHOLE):
+                node.update_arg(len(node.args) - 5, (*mask[:2], *[None] * (len(mask) - 5), *mask[-3:]))
 
 
 def _constant_value(root: Node, is_pure: Callable[[Node], bool]) -> Tensor | None:

@@ -7,9 +7,10 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from stridewise_decomp._torch import OpOverload, is_backward, is_mutating, is_view
-from stridewise_decomp.attention import drop_constant_masks, share_repeated_heads
+from stridewise_decomp.attention import drop_constant_masks, drop_empty_block_masks, share_repeated_heads
 from stridewise_decomp.effects import is_barrier
 from stridewise_decomp.seeds import seed_draws
+from stridewise_decomp.written_out import bound_sizes_of_tiles
 
 _PURE_NAMESPACES = ("aten", "prims", "stridewise")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -26,6 +27,7 @@ def simplify(module: GraphModule, *, fallback_random: bool = False) -> GraphModu
                 seed_draws(part.graph)
             share_repeated_heads(part.graph)
             remove_repeats_and_dead_code(part.graph)
+            bound_sizes_of_tiles(part.graph)
             part.recompile()
     return module
 
@@ -34,6 +36,7 @@ def remove_repeats_and_dead_code(graph: Graph, *, joint: bool = False) -> None:
     """`joint` says that the graph holds both passes, and that what is saved between them is still open."""
     _merge_repeats(graph, joint)
     drop_constant_masks(graph, _is_pure)
+    drop_empty_block_masks(graph)
     for node in reversed(graph.nodes):
         if not node.users and _is_pure(node):
             graph.erase_node(node)

@@ -21,8 +21,17 @@ _restride.register_autograd(lambda context, grad: (grad, None))
 
 
 @torch.library.custom_op("stridewise::uniform", mutates_args=())
-def _uniform(seeds: Tensor, which: int, size: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Numbers in [0, 1) that depend on `seeds[which]` and on their logical position alone."""
+def _uniform(seeds: Tensor, which: int, size: Sequence[int], dtype: torch.dtype, by_rows: bool = False) -> Tensor:
+    """Numbers in [0, 1) that depend on `seeds[which]` and on their logical position alone.
+
+    `by_rows` is for float32 that is drawn several times over: only each row's key is hashed in full.
+    """
+    if by_rows:
+        rows = torch.arange(math.prod(size[:-1]), device=seeds.device).view(*size[:-1], 1)
+        first, second = _threefry(_words(seeds[which]), _words(rows))
+        mixed = (first + torch.arange(size[-1], device=seeds.device)) & _WORD
+        mixed = ((mixed ^ mixed >> 16) * 0x21F0AAAD) & _WORD
+        return ((((mixed ^ mixed >> 15 ^ second) * 0x735A2D97) & _WORD) >> 8).to(dtype) * 2.0**-24
     position = torch.arange(math.prod(size), device=seeds.device).view(tuple(size))
     first, second = _threefry(_words(seeds[which]), _words(position))
     if dtype == torch.float64:
@@ -30,7 +39,7 @@ def _uniform(seeds: Tensor, which: int, size: Sequence[int], dtype: torch.dtype)
     return (first >> 8).to(dtype) * 2.0**-24
 
 
-_uniform.register_fake(lambda seeds, which, size, dtype: seeds.new_empty(size, dtype=dtype))
+_uniform.register_fake(lambda seeds, which, size, dtype, by_rows=False: seeds.new_empty(size, dtype=dtype))
 
 
 @torch.library.custom_op("stridewise::sum_of_bags", mutates_args=())

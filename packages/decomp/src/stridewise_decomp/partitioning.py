@@ -1,6 +1,7 @@
 """Splits AOTAutograd's joint graph into a forward and a backward graph."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from stridewise_decomp.effects import is_barrier, keep_in_their_pass
 from stridewise_decomp.operators import restride, uniform
 from stridewise_decomp.saved_inputs import inputs_that_may_change, save_copies, saved_as_they_are
 from stridewise_decomp.seeds import seed_draws
+from stridewise_decomp.written_out import recompute_scores
 
 # Torch's partitioner knows the operators that Inductor's decompositions leave. Ours leave these too.
 _VIEWS = (aten.transpose, aten._unsafe_view, aten.detach, aten.diagonal, aten.split_with_sizes, aten.unbind)
@@ -35,11 +37,18 @@ _PRODUCTS = aten.mm, aten.addmm, aten.bmm, aten.convolution
 
 
 def partition(
-    joint: GraphModule, inputs: object, *, fallback_random: bool = False, recomputes: bool = True, **settings: Any
+    joint: GraphModule,
+    inputs: object,
+    *,
+    fallback_random: bool = False,
+    recomputes: bool = True,
+    fuses_scores: Callable[[torch.Tensor], bool] = lambda scores: False,
+    **settings: Any,
 ) -> tuple[GraphModule, GraphModule]:
     """AOTAutograd's `partition_fn`: saves as few bytes as it can, given that cheap operators fuse.
 
     Without `recomputes`, or if the graph has an effect, it saves what eager saves.
+    The scores of attention that is written out are not saved where `fuses_scores` holds for their traced value.
     Both graphs come back as `simplify` leaves them.
     """
     barriers = list(filter(is_barrier, joint.graph.nodes))
@@ -53,6 +62,8 @@ def partition(
     _save_compared_sums(joint.graph)
     kinds = {"views": _VIEWS, "recomputable": _RECOMPUTABLE, "fusible": _FUSIBLE}
     changing = inputs_that_may_change(joint.graph, inputs, first_gradient=settings["num_fwd_outputs"])
+    if not as_eager:
+        recompute_scores(joint.graph, fuses_scores)
     in_order = any(map(is_backward, barriers))
     halves = min_cut(joint, inputs, eager_stream=fallback_random, in_order=in_order, **kinds, **settings)
     live = saved_as_they_are(halves[0]) if as_eager else set()

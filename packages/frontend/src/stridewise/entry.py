@@ -28,7 +28,7 @@ from .guarding import compile_guarded
 from .options import Options
 from .pipeline import compile_graph
 from .stored import StoredGraphs
-from .targets import targets_for
+from .targets import fuses_scores, targets_for
 
 
 def backend(
@@ -88,6 +88,11 @@ def _compile_whole(
             graph,
             example_inputs,
             partial(compile_graph, options=options, observer=observer),
-            partial(partition, fallback_random=options.fallback_random, recomputes=not piece),
+            partial(
+                partition,
+                fallback_random=options.fallback_random,
+                recomputes=not piece,
+                fuses_scores=partial(fuses_scores, targets),
+            ),
             decomposition_table(fallback_random=options.fallback_random),
         )

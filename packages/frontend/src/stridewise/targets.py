@@ -1,11 +1,14 @@
 """Finds the code generator for each device. A target's package is imported when it is first needed."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
-from stridewise_ir import Target
+import torch
 
+from stridewise_ir import Attending, DType, Target
+
+from ._torch import fakes
 from .options import Options
 
 DEFAULTS = {"cpu": "numba", "cuda": "triton"}
@@ -51,3 +54,11 @@ def named_target(name: str, device: str, options: Options) -> Target:
         if error.name == "triton":
             raise ModuleNotFoundError(_INSTALL_TRITON, name="triton") from error
         raise
+
+
+def fuses_scores(targets: Mapping[str, Target], scores: torch.Tensor) -> bool:
+    """Whether attention with these traced scores would be fused."""
+    target = next((x for device, x in targets.items() if device_type(device) == scores.device.type), None)
+    if not isinstance(target, Attending) or not scores.is_floating_point():
+        return False
+    return target.fuses_scores(DType(str(scores.dtype).removeprefix("torch.")), fakes.example_of(scores.numel()) or 0)

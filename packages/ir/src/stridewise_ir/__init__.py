@@ -1,5 +1,6 @@
 """The intermediate representation of stridewise: indices, expressions, kernels and programs."""
 
+from .attention import Attention
 from .dtypes import DType
 from .expr import (
     Apply,
@@ -8,12 +9,14 @@ from .expr import (
     Expr,
     HeadValue,
     IndexValue,
+    Listed,
     Load,
     NonNegative,
     Reduce,
     Require,
     Scalar,
     Scan,
+    Weight,
     apply,
     const,
     load,
@@ -43,7 +46,6 @@ from .index import (
 )
 from .interpreter import InterpreterTarget, interpret
 from .kernel import (
-    Attention,
     Convolution,
     Head,
     Kernel,
@@ -59,17 +61,22 @@ from .kernel import (
 from .memory import Buffer, Handle, Pointer, View
 from .node import Node, rewrite, substitute, walk
 from .ops import Fault, Op, convert
-from .program import Assert, Bind, Call, CompileError, Compute, Free, Launch, Product, Program
+from .program import Assert, Attend, Bind, Call, CompileError, Compute, Free, Launch, Product, Program
 from .shapes import Blocked, axes_for, ceil_div, flatten, int64_terms, positions, stride_along, unflatten, volume
 from .target import Launcher, Placement, Target, TargetFactory, Traits
 from .verifier import verify
 
 # isort: split
 # The sibling packages share these too. They may change in any minor version.
+from .attention import NO_BAND as NO_BAND
+from .attention import Band as Band
+from .attention import block_lists as block_lists
+from .attention import has_dot as has_dot
 from .expr import FALSE as FALSE
 from .expr import TRUE as TRUE
 from .expr import index_value as index_value
 from .expr import masked as masked
+from .expr import rebound as rebound
 from .expr import require as require
 from .expr import within as within
 from .index import exact_quotient as exact_quotient
@@ -87,11 +94,14 @@ from .program import map_leaves as map_leaves
 from .program import variables as variables
 from .shapes import dense_strides as dense_strides
 from .shapes import stride_order as stride_order
+from .target import Attending as Attending
 from .target import Chaining as Chaining
+from .verifier import attention_problems as attention_problems
 
 __all__ = [
     "Apply",
     "Assert",
+    "Attend",
     "Attention",
     "Axis",
     "Bind",
@@ -118,6 +128,7 @@ __all__ = [
     "Kernel",
     "Launch",
     "Launcher",
+    "Listed",
     "Load",
     "Matmul",
     "Max",
@@ -144,6 +155,7 @@ __all__ = [
     "Tile",
     "Traits",
     "View",
+    "Weight",
     "apply",
     "as_sums",
     "axes_for",

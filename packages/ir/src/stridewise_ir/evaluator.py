@@ -8,11 +8,26 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .attention import has_dot
 from .convolving import convolve
 from .dtypes import DType
-from .expr import Apply, Const, Contraction, HeadValue, IndexValue, Load, NonNegative, Reduce, Require, Scalar, Scan
+from .expr import (
+    Apply,
+    Const,
+    Contraction,
+    HeadValue,
+    IndexValue,
+    Listed,
+    Load,
+    NonNegative,
+    Reduce,
+    Require,
+    Scalar,
+    Scan,
+    Weight,
+)
 from .index import Axis, FloorDiv, Index, Indirect, Max, Min, Mod, Sum, Symbol
-from .kernel import Attention, Convolution, Kernel, Store, Tile
+from .kernel import Kernel, Store, Tile
 from .memory import Pointer, View
 from .node import Node, walk
 from .ops import Op, convert, evaluate, storage_type
@@ -100,6 +115,15 @@ class Evaluator:
                 return self._fold(node)
             case Contraction():
                 return self._contract(node)
+            case Weight():
+                top = self._fold(Reduce(node.op, node.over, node.body))
+                return np.exp(known(node.body) - np.where(top == -np.inf, top.dtype.type(0), top))
+            case Listed():
+                [slot] = node.over
+                is_here = (self._compute(slot) < known(node.count)) & (
+                    known(node.entry) == known(node.position) // node.size
+                )
+                return is_here.any(list(self.ranges).index(slot), keepdims=True)
         raise TypeError(f"cannot evaluate {type(node).__name__}")
 
     def _outside_empty_axes(self, node: Load) -> bool:
@@ -140,7 +164,7 @@ class Evaluator:
         pending = []
         for store in stores:
             parts = [self.value(store.address), self.value(store.value), self._mask(store.mask)]
-            if store.scatters:
+            if store.scatters and not has_dot(store.value):
                 parts[0] = self._spread(parts[0], self.ranges)
             pending.append(np.broadcast_arrays(*parts))
         for store, (address, value, mask) in zip(stores, pending):
@@ -175,29 +199,6 @@ def grid(sizes: Evaluator, shape: Sequence[Index], strides: Sequence[Index], off
     return np.asarray(sum(steps, np.full(extents, sizes.size(offset))))
 
 
-def multiply(form: Convolution | Attention, operands: Sequence[Any], shape: Sequence[int] = ()) -> tuple[Any, Any]:
-    """The result of a head, and the statistics of attention."""
-    with np.errstate(all="ignore"):
-        match form:
-            case Convolution():
-                return convolve(form, operands[0], operands[1], shape), None
-            case Attention():
-                return _attend(form, *operands)
-
-
-def _attend(form: Attention, q: Any, k: Any, v: Any, mask: Any = 0.0) -> tuple[Any, Any]:
-    k, v = (np.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = q @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if form.scale is None else form.scale) + mask
-    if form.causal:
-        scores = np.where(np.tri(*scores.shape[2:]) > 0, scores, -np.inf)
-    top = scores.max(3, keepdims=True, initial=-np.inf)
-    top = np.where(top == -np.inf, 0, top)
-    weights = np.exp(scores - top)
-    total = weights.sum(3, keepdims=True)
-    total = np.where(total == 0, 1, total)
-    return weights / total @ v, (top + np.log(total))[..., 0]
-
-
 def run_kernel(kernel: Kernel, numbers: Mapping[Any, Any], memory: Memory) -> int:
     """Run one row of arguments, and return the faults."""
     sizes = Evaluator(numbers)
@@ -221,10 +222,8 @@ def run_kernel(kernel: Kernel, numbers: Mapping[Any, Any], memory: Memory) -> in
                 return grid(sizes, tile.shape, tile.strides)
 
             operands = [read_strided(memory, tile.pointer, addresses(tile)) for tile in head.operands]
-            result, statistics = multiply(head.form, operands, [len(ranges[axis]) for axis in kernel.outer])
+            result = convolve(head.form, operands[0], operands[1], [len(ranges[axis]) for axis in kernel.outer])
             evaluator.head = result.astype(head.operands[0].pointer.dtype.computed_as.value)
-            if head.statistics:
-                write_strided(memory, head.statistics.pointer, addresses(head.statistics), statistics)
         evaluator.run(kernel.stores)
         faults |= evaluator.faults
     return faults

@@ -7,8 +7,8 @@ number takes the dtype of the expression beside it. `==` is identity, so equalit
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -229,6 +229,36 @@ class Scan(_Fold):
         return below | frozenset(self.over)
 
 
+class Weight(_Fold):
+    """In attention: `exp(body - top)`, where `top` is the MAXIMUM of `body` over the keys. 0 if that is -inf."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Listed(Expr):
+    """In attention: whether a block of scores is among the first `count` of a list, whose slots are `over`.
+
+    `entry` is compared with `position // size`, and is the same for `side` positions of the other axis, as is `count`.
+    A block is in at most one list. One that is in none is hidden.
+    """
+
+    over: tuple[Axis, ...]
+    count: Expr
+    entry: Expr
+    position: Index
+    size: int
+    side: int
+    dtype = DType.BOOL
+
+    def _operands(self) -> Iterable[object]:
+        return self.count, self.entry, self.position
+
+    def _free_axes(self, below: frozenset[Any]) -> frozenset[Any]:
+        return below - frozenset(self.over)
+
+    def rebuild(self, new: Callable[[Any], Any]) -> Any:
+        return Listed(self.over, new(self.count), new(self.entry), new(self.position), self.size, self.side)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Contraction(Expr):
     """The sum of `left * right` over all positions of `over`, in any order. The products need not be rounded.
@@ -263,6 +293,14 @@ class HeadValue(Expr):
 
     def _free_axes(self, below: frozenset[Any]) -> frozenset[Any]:
         return frozenset(self.at)
+
+
+def rebound(node: Any, axes: Mapping[Any, Any]) -> Any:
+    """A node that binds axes, over others in their place. `rewrite` changes only those that are free."""
+    if not isinstance(node, _Fold | Contraction | Listed):
+        return node
+    over = tuple(axes.get(axis, axis) for axis in node.over)
+    return type(node)(*(over if field.name == "over" else getattr(node, field.name) for field in fields(node)))
 
 
 def const(value: float, dtype: DType) -> Const:

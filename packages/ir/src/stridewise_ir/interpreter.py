@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from .convolving import convolve
 from .dtypes import DType
-from .evaluator import Evaluator, grid, multiply, read_strided, run_kernel, write_strided
+from .evaluator import Evaluator, grid, read_strided, run_kernel, write_strided
 from .expr import Scalar
-from .index import Index, Symbol
-from .kernel import Attention, Convolution, Kernel, Matmul
+from .index import Axis, Index, Symbol
+from .kernel import Convolution, Kernel, Matmul, Store
 from .memory import Buffer, Handle, Pointer, View
 from .node import Node
 from .ops import Fault, storage_type
-from .program import Assert, Bind, Call, Compute, Formula, Launch, Product, Program, Step, leaves, map_leaves
+from .program import Assert, Attend, Bind, Call, Compute, Formula, Launch, Product, Program, Step, leaves, map_leaves
 from .target import Launcher, Placement, Traits
 
 
@@ -92,24 +93,20 @@ class _Machine:
     def run(self, step: Step) -> None:
         match step:
             case Compute():
-                ranges = {axis: range(self.sizes.size(axis.extent)) for axis in step.axes + step.inner}
-                if all(ranges[axis] for axis in step.axes):
-                    evaluator = Evaluator(self.values, self.locate, ranges)
-                    evaluator.run([step.store])
-                    _raise(evaluator.faults)
+                self.store(step.axes, step.inner, [step.store])
+            case Attend(attention=attention):
+                self.store(attention.outer, attention.inner, attention.stores)
             case Launch():
                 for row in step.rows:
                     self.launch(step.kernel, row)
             case Product(form=Matmul()):
                 self.run(step.as_contraction())
-            case Product(form=Convolution() | Attention() as form):
+            case Product(form=Convolution() as form):
                 operands = [read_strided(self.locate, x, self.addresses(x)) for x in step.operands]
-                result, statistics = multiply(form, operands, self.resolve(step.result.shape))
+                result = convolve(form, operands[0], operands[1], self.resolve(step.result.shape))
                 if step.bias is not None:
                     result = result + read_strided(self.locate, step.bias, self.addresses(step.bias))
                 write_strided(self.locate, step.result, self.addresses(step.result), result)
-                if step.statistics is not None:
-                    write_strided(self.locate, step.statistics, self.addresses(step.statistics), statistics)
             case Call():
                 name = step.function
                 function = pkgutil.resolve_name(name) if isinstance(name, str) else self.values[name]
@@ -122,6 +119,13 @@ class _Machine:
             case Assert():
                 if not self.formula(step.condition):
                     raise RuntimeError(f"{step.message}, with {self.resolve(step.condition.operands)}")
+
+    def store(self, outer: tuple[Axis, ...], inner: tuple[Axis, ...], stores: Sequence[Store]) -> None:
+        ranges = {axis: range(self.sizes.size(axis.extent)) for axis in outer + inner}
+        if all(ranges[axis] for axis in outer):
+            evaluator = Evaluator(self.values, self.locate, ranges)
+            evaluator.run(stores)
+            _raise(evaluator.faults)
 
     def addresses(self, view: View) -> Any:
         return grid(self.sizes, view.shape, view.strides, view.offset)
@@ -159,6 +163,12 @@ class InterpreterTarget:
 
     def place(self, product: Product, frozen: bool) -> Placement:
         return Placement(generated=True, evaluations=(1, 1), shares=True)
+
+    def fuses_scores(self, dtype: DType, count: int) -> bool:
+        return dtype.is_float
+
+    def attends(self, step: Attend) -> bool:
+        return True
 
     def workspace(self, kernel: Kernel) -> Index:
         return 0

@@ -85,20 +85,7 @@ class Convolution:
     """In this order: `x` and `weight` give `y`; `y` and `weight` give `x`; `x` and `y` give `weight`."""
 
 
-@dataclass(frozen=True)
-class Attention:
-    """`softmax(scale * q @ k.T + mask) @ v`, where a row with no score above -inf gives zeros.
-
-    `q[b, h, i, d]`, `k[b, g, j, d]`, `v[b, g, j, e]` and optionally `mask[b, h, i, j]` give `[b, h, i, e]`.
-    Head `x` of the queries uses head `x // (h / g)` of the keys. If `causal`, only `j <= i` counts.
-    A scale of None is `d ** -0.5`.
-    """
-
-    scale: float | None
-    causal: bool
-
-
-Form: TypeAlias = Matmul | Convolution | Attention
+Form: TypeAlias = Matmul | Convolution
 
 
 @dataclass(frozen=True)
@@ -116,14 +103,10 @@ class Tile:
 
 @dataclass(frozen=True)
 class Head:
-    """A convolution or an attention, whose result the kernel's stores read as `HeadValue`: they are its epilogue.
+    """A convolution, whose result the kernel's stores read as `HeadValue`: they are its epilogue."""
 
-    `statistics[b, h, i]`, if present, receives the log-sum-exp of each row of attention scores.
-    """
-
-    form: Convolution | Attention
+    form: Convolution
     operands: tuple[Tile, ...]
-    statistics: Tile | None = None
 
 
 @dataclass(frozen=True)
@@ -138,6 +121,7 @@ class Kernel:
     A kernel that holds a `Contraction` holds no `Reduce` or `Scan`. Its outer axes are a batch, a row and a column,
     in that order, and its one inner axis is the depth. A left operand does not use the column, nor a right one the
     row. The rest of the stores is the epilogue, whose addresses are affine in the batch and the column.
+    If contractions are nested, the kernel `attends`, and `Attention` describes it instead.
 
     A launcher takes the `pointers` and then the `numbers`.
     """
@@ -177,6 +161,10 @@ class Kernel:
     @property
     def contractions(self) -> list[Contraction]:
         return [node for node in self.nodes if isinstance(node, Contraction)]
+
+    @cached_property
+    def attends(self) -> bool:
+        return any(isinstance(x, Contraction) for x in walk(node.left for node in self.contractions))
 
     @property
     def may_fault(self) -> bool:

@@ -6,13 +6,27 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from .expr import Apply, Const, Contraction, HeadValue, IndexValue, Load, NonNegative, Reduce, Require, Scalar, Scan
+from .expr import (
+    Apply,
+    Const,
+    Contraction,
+    HeadValue,
+    IndexValue,
+    Listed,
+    Load,
+    NonNegative,
+    Reduce,
+    Require,
+    Scalar,
+    Scan,
+    Weight,
+)
 from .index import Axis, FloorDiv, Index, Indirect, Max, Min, Mod, Sum, Symbol, value_range
 from .kernel import Kernel, Store, Tile, roots_of
 from .memory import Buffer, Pointer, View
 from .node import Node, walk
 from .ops import Op
-from .program import Assert, Bind, Call, Compute, Formula, Free, Launch, Product, Program, Step, leaves
+from .program import Assert, Attend, Bind, Call, Compute, Formula, Free, Launch, Product, Program, Step, leaves
 from .shapes import dense_strides
 
 _INFIX = {
@@ -61,7 +75,7 @@ def _name_shared(roots: list[Any], lines: list[str]) -> Callable[[Any], str]:
         shared = uses[node] > 1 and isinstance(node, Apply | Load | Require)
         if (
             shared
-            or isinstance(node, Reduce | Scan | Contraction)
+            or isinstance(node, Reduce | Scan | Weight | Contraction | Listed)
             or (len(spelled) > _LONGEST_INLINE and node not in roots)
         ):
             texts[node] = f"v{len(lines)}"
@@ -113,10 +127,13 @@ def _spell(node: Node, text: Callable[[Any], str], operand: Callable[[Any], str]
             return f"{name}({', '.join(map(text, node.args))})"
         case Require():
             return f"require({text(node.value)}, {text(node.condition)}, {node.fault.name})"
-        case Reduce() | Scan():
+        case Reduce() | Scan() | Weight():
             return f"{type(node).__name__.lower()} {node.op.label} {_ranges(node.over)}: {text(node.body)}"
         case Contraction():
             return f"contract {node.dtype} {_ranges(node.over)}: {operand(node.left)} * {operand(node.right)}"
+        case Listed():
+            place = f"{text(node.position)} in blocks of {node.side} by {node.size}"
+            return f"listed {_ranges(node.over)}: {place}, among {text(node.count)} of {text(node.entry)}"
         case HeadValue():
             return "head"
     raise TypeError(f"no text for {type(node).__name__}")
@@ -164,8 +181,7 @@ def _declare(value: Any) -> str:
 def format_kernel(kernel: Kernel, name: str = "kernel") -> str:
     lines = [f"{'batched ' * kernel.batched}{name}({', '.join(map(_declare, kernel.pointers + kernel.numbers))}):"]
     if head := kernel.head:
-        statistics = f", into {_declare(head.statistics)}" if head.statistics else ""
-        lines.append(f"  head = {head.form} of {', '.join(map(_declare, head.operands))}{statistics}")
+        lines.append(f"  head = {head.form} of {', '.join(map(_declare, head.operands))}")
     loops = _loops(kernel.outer, kernel.inner)
     loops += "" if kernel.serial is None else f"; serial {_ranges([kernel.serial])}"
     loops += "" if kernel.limit is None else f"; limit {kernel.limit}"
@@ -181,6 +197,8 @@ def _step(step: Step, names: Mapping[Kernel, str]) -> str:
         case Compute():
             head, body = f"{_loops(step.axes, step.inner)}:", _body([step.store])
             return f"{head} {body[0]}" if len(body) == 1 else "\n  ".join([head, *body])
+        case Attend(attention=attention):
+            return "\n  ".join([f"{_loops(attention.outer, attention.inner)}:", *_body(attention.stores)])
         case Call():
             arguments = [*map(repr, step.args), *(f"{key}={value!r}" for key, value in step.kwargs.items())]
             results = "" if step.results is None else f"{', '.join(map(_declare, leaves(step.results)))} = "

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from .attention import Attention
 from .dtypes import DType
 from .expr import Contraction, Expr, Load, Scalar, load
 from .index import Axis, Index, Symbol
@@ -135,7 +136,6 @@ class Product(Step):
     result: View
     library: Call
     bias: View | None = None
-    statistics: View | None = None
     computed: tuple[bool, ...] = ()
     """For `Target.place`: whether each operand is the result of pointwise work, which a kernel could take in."""
 
@@ -164,6 +164,32 @@ class Product(Step):
     @property
     def defines(self) -> tuple[Variable, ...]:
         return self.library.defines
+
+
+@dataclass(frozen=True, eq=False)
+class Attend(Step):
+    """Before scheduling: attention or its gradient, by a target's own kernel or else by `library`.
+
+    The library's call gives every buffer that the stores write as a result. Without one, a target has agreed.
+    """
+
+    attention: Attention
+    library: Call | None = None
+    library_fuses: bool = False
+    """The library never stores the scores either."""
+
+    @cached_property
+    def uses(self) -> tuple[Variable, ...]:
+        attention = self.attention
+        views = [node.source for node in attention.nodes if isinstance(node, Load)]
+        sizes = [axis.extent for axis in attention.outer + attention.inner]
+        named = [node for node in attention.nodes if isinstance(node, Symbol | Scalar)]
+        own = variables([views, sizes, named, [_layout(store.target) for store in attention.stores]])
+        return tuple(dict.fromkeys([*own, *(self.library.uses if self.library else ())]))
+
+    @cached_property
+    def defines(self) -> tuple[Variable, ...]:
+        return tuple(dict.fromkeys(store.target.buffer for store in self.attention.stores))  # type: ignore[union-attr]
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
+from .dtypes import DType
 from .index import Index
 from .kernel import Kernel
-from .program import Product
+from .program import Attend, Product
 from .shapes import Blocked
 
 Launcher: TypeAlias = Callable[..., int]
@@ -108,6 +109,17 @@ class Target(Protocol):
 
 TargetFactory: TypeAlias = Callable[[str, Mapping[str, Any]], Target]
 """Takes a device, such as "cpu" or "cuda:1", and the backend's options. It must be quick."""
+
+
+@runtime_checkable
+class Attending(Protocol):
+    """A target that generates attention."""
+
+    def fuses_scores(self, dtype: DType, count: int) -> bool:
+        """Whether about that many scores are better computed where they are used than stored."""
+
+    def attends(self, step: Attend) -> bool:
+        """Whether its own kernel should run this step."""
 
 
 @runtime_checkable

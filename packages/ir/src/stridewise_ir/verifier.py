@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
+from .attention import Attention, has_dot
 from .dtypes import DType
-from .expr import Contraction, HeadValue, Load, Reduce, Scalar, Scan
+from .expr import Contraction, HeadValue, Load, Reduce, Scalar, Scan, Weight
 from .index import Axis, Symbol
 from .kernel import Kernel, Store, roots_of
 from .memory import Buffer
 from .node import walk
 from .ops import Op
-from .program import Compute, Free, Launch, Program, Step, variables
+from .program import Attend, Compute, Free, Launch, Program, Step, variables
 
 _COMBINERS = {Op.ADD, Op.MUL, Op.MINIMUM, Op.MAXIMUM}
 
@@ -29,6 +30,8 @@ def _program_problems(program: Program) -> Iterator[str]:
         problems = [f"{x} is used before it is defined" for x in step.uses if x not in known]
         if isinstance(step, Compute):
             problems += _store_problems([step.store], step.axes, step.inner, None)
+        elif isinstance(step, Attend):
+            problems += attention_problems(step.attention)
         elif isinstance(step, Launch):
             if any(len(row) != len(step.kernel.parameter_types) for row in step.rows):
                 problems.append("a launch has the wrong number of arguments")
@@ -48,7 +51,10 @@ def _place(step: Step) -> str:
 
 
 def _kernel_problems(kernel: Kernel) -> Iterator[str]:
-    yield from _store_problems(kernel.stores, kernel.outer, kernel.inner, kernel.serial)
+    if kernel.attends:
+        yield from attention_problems(Attention(kernel.outer, kernel.inner, kernel.stores))
+    else:
+        yield from _store_problems(kernel.stores, kernel.outer, kernel.inner, kernel.serial)
     written = {store.target: store.address for store in kernel.stores}
     yield from (f"{p} is written but is not a parameter" for p in written if p not in kernel.pointers)
     for node in walk([*roots_of(kernel.stores), kernel.limit, *(a.extent for a in kernel.outer + kernel.inner)]):
@@ -62,7 +68,7 @@ def _kernel_problems(kernel: Kernel) -> Iterator[str]:
             yield "a spread is left in a kernel"
         elif isinstance(node, HeadValue) and (kernel.head is None or node.at != kernel.outer):
             yield "a head's value does not match the kernel"
-        elif isinstance(node, Contraction):
+        elif isinstance(node, Contraction) and not kernel.attends:
             yield from _matmul_problems(kernel, node)
 
 
@@ -75,9 +81,34 @@ def _matmul_problems(kernel: Kernel, node: Contraction) -> Iterator[str]:
         yield "a kernel holds both a contraction and a reduction"
 
 
-def _store_problems(
-    stores: Sequence[Store], outer: tuple[Axis, ...], inner: tuple[Axis, ...], serial: Axis | None
-) -> Iterator[str]:
+def attention_problems(attention: Attention) -> Iterator[str]:
+    yield from _value_problems(attention.stores, {*attention.outer, *attention.inner})
+    _, _, member, query, key = attention.axes
+    at_query, at_key = [], []
+    for dot in attention.dots:
+        at_query.append((dot.left, dot.over[0]))
+        at_key.append((dot.right, dot.over[0]))
+    for mix in attention.mixes:
+        if mix.over not in ((key,), (member, query)) or mix.right.axes.isdisjoint(attention.outer[4:]):
+            yield f"a mix is over {mix.over}, or has no column"
+        (at_key if mix.over == (key,) else at_query).append((mix.right, attention.column(mix)))
+    for operands, absent in (at_query, {key}), (at_key, {member, query}):
+        if not all(attention.strides(x, axis) and absent.isdisjoint(x.axes) for x, axis in operands):
+            yield "an operand of attention is not an affine load on its own side"
+    over_keys = sum(mix.over == (key,) for mix in attention.mixes)
+    counts = len(attention.dots), over_keys, len(attention.mixes) - over_keys
+    if not attention.mixes or any(
+        n > most for n, most in zip(counts, (1, 1, 0) if attention.is_forward else (2, 1, 2))
+    ):
+        yield f"attention cannot have these numbers of dots and mixes: {counts}"
+    allowed = (attention.weight, attention.top, attention.total) if attention.is_forward else ()
+    if any(isinstance(node, Reduce | Scan | Weight) and node not in allowed for node in attention.nodes):
+        yield "attention holds a reduction that is not of its softmax"
+    if not attention.is_forward and not all(has_dot(store.value) for store in attention.other_stores):
+        yield "a store beside the gradients of attention does not depend on the scores"
+
+
+def _value_problems(stores: Sequence[Store], axes: set[Axis | None]) -> Iterator[str]:
     for store in stores:
         if store.value.dtype is not store.target.dtype:
             yield f"a {store.value.dtype} is stored to {store.target}, which holds {store.target.dtype}"
@@ -85,7 +116,13 @@ def _store_problems(
             yield f"the mask of the store to {store.target} is not a bool"
         if store.combine and (store.combine not in _COMBINERS or store.value.dtype not in store.combine.dtypes):
             yield f"a store cannot {store.combine.label} values of {store.value.dtype}"
-        yield from (f"axis {axis} is not bound" for axis in store.axes - {*outer, *inner, serial})
+        yield from (f"axis {axis} is not bound" for axis in store.axes - axes)
+
+
+def _store_problems(
+    stores: Sequence[Store], outer: tuple[Axis, ...], inner: tuple[Axis, ...], serial: Axis | None
+) -> Iterator[str]:
+    yield from _value_problems(stores, {*outer, *inner, serial})
     for node in walk(roots_of(stores)):
         if isinstance(node, Reduce | Scan):
             extra = Op.LOGADDEXP if isinstance(node, Scan) else Op.SPREAD

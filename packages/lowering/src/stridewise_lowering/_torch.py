@@ -12,7 +12,7 @@ from torch._library.utils import get_layout_constraint_tag
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import _disable_current_modes
@@ -143,6 +143,25 @@ def trace(function: Callable[..., Any], examples: Sequence[Any], dynamic: bool) 
         graph: GraphModule = make_fx(with_updates, tracing_mode=mode, _allow_non_fake_inputs=True)(*examples)
     graph.graph.eliminate_dead_code()
     return graph
+
+
+def retraced(module: GraphModule, like: Any, dtypes: Sequence[torch.dtype], others: Sequence[Any]) -> GraphModule:
+    """A copy with the values that it has for 0-d tensors of `dtypes`, followed by `others`."""
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    with like.fake_mode, enable_python_dispatcher(), torch.no_grad():
+        examples = iter([*(like.new_empty((), dtype=dtype) for dtype in dtypes), *others])
+        for node in list(graph.nodes):
+            args, kwargs = map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+            if node.op == "placeholder":
+                node.meta["val"] = next(examples)
+            elif node.op == "get_attr":
+                node.meta["val"] = like.fake_mode.from_tensor(getattr(module, node.target), static_shapes=True)
+            elif node.target is aten._assert_tensor_metadata.default:
+                graph.erase_node(node)
+            elif node.op == "call_function":
+                node.meta["val"] = node.target(*args, **kwargs)
+    return GraphModule(module, graph)
 
 
 def _was_written(x: Any) -> bool:

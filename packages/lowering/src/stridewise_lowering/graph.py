@@ -110,25 +110,25 @@ class _Walk:
             if node.op not in ("placeholder", "output"):
                 draft.origins = (origin_of(node),)
                 with blaming("lowering", draft.origins):
-                    self.values[node] = self.lower_node(node)
+                    self.values[node] = self.lower_node(self.graph, node, self.values)
         outputs = tuple(map(self.output, leaves(graph.output_node().args[0])))
         for update in self.updates.values():
             apply_update(draft, update)
         sources = {node.name: value for node, value in self.values.items()}
         return Program(tuple(inputs), tuple(draft.steps), outputs, draft.constants, sources=sources)
 
-    def lower_node(self, node: GraphNode) -> Any:
+    def lower_node(self, module: GraphModule, node: GraphNode, values: dict[GraphNode, Any]) -> Any:
         draft, target = self.draft, node.target
         if node.op == "get_attr":
-            return self.constant(node, operator.attrgetter(str(target))(self.graph))
+            return self.constant(node, operator.attrgetter(str(target))(module))
         if node.op != "call_function":
             raise ValueError(f"an ATen graph has no {node.op} nodes")
         # `map_leaves` turns the immutable lists and dicts of FX into plain ones.
-        args, kwargs = map_leaves(lambda x: x, map_arg((node.args, node.kwargs), self.values.__getitem__))
+        args, kwargs = map_leaves(lambda x: x, map_arg((node.args, node.kwargs), values.__getitem__))
         if target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
         if _torch.is_higher_order(target):
-            return lower_higher_order(draft, node, args, kwargs, self.body)
+            return lower_higher_order(draft, node, args, kwargs, self.body, self.lower_node)
         if target is aten.copy_.default and not draft.inputs.isdisjoint(memory_of(args[0])):
             return self.update(node, args[0], args[1])
         if target is aten._assert_scalar.default:

@@ -16,7 +16,10 @@ from .builder import Builder
 from .calls import call, call_operator, lower_call, with_needed_strides
 from .copies import copy_with_strides, private_copy
 from .draft import Draft
+from .flex import lower_flex
+from .registry import Unsupported
 from .rules.products import int_mm
+from .scalar_functions import NodeLowering
 from .tensors import owners
 from .views import narrowed
 
@@ -53,6 +56,7 @@ def lower_higher_order(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     body_of: Callable[[GraphModule], Handle],
+    lower_node: NodeLowering,
 ) -> Any:
     name = _torch.operator_name(node.target).partition("::")[2]
     is_compiled = name in _LOOPS or name in ("cond", "invoke_subgraph")
@@ -62,7 +66,12 @@ def lower_higher_order(
             return x
         return body_of(x) if is_compiled else draft.constant("subgraph", x)
 
-    args, kwargs = map_leaves(handle, args), map_leaves(handle, kwargs)
+    given, args, kwargs = args, map_leaves(handle, args), map_leaves(handle, kwargs)
+    if name in ("flex_attention", "flex_attention_backward"):
+        try:
+            return lower_flex(draft, node, given, args, lower_node)
+        except Unsupported as reason:
+            return lower_call(draft, node, args, kwargs, str(reason))
     if name == "cond":
         branch = Handle(draft.name(f"{node.name}_branch"))
         template = "bool({0}.item())" if isinstance(args[0], View | Handle) else "bool({0})"

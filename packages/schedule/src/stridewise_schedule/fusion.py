@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from stridewise_ir import Assert, Buffer, Call, Compute, Require, Step, Target, Traits, Variable, blaming
+from stridewise_ir import Assert, Attend, Buffer, Call, Compute, Require, Step, Target, Traits, Variable, blaming
 
 from .cost import size
 from .footprint import NEVER, Footprint, Life
@@ -84,7 +84,7 @@ class _Graph:
 
     def add(self, step: Step) -> Task:
         position = len(self.tasks)
-        task = Task(refine(Nest.of(step)) if isinstance(step, Compute | Headed) else step, position, position)
+        task = Task(refine(Nest.of(step)) if isinstance(step, Compute | Headed | Attend) else step, position, position)
         reads = [storage for variable in step.uses for storage in storages(variable)]
         changed = step.writes if isinstance(step, Call) else step.defines
         writes = [*step.defines, *(storage for variable in changed for storage in storages(variable))]
@@ -260,6 +260,8 @@ def _drop_unread_stores(tasks: list[Task], kept: Collection[Variable | None]) ->
     for task in tasks:
         if isinstance(nest := task.work, Nest):
             stores = [s for s in nest.stores if buffer_of(s) in needed or buffer_of(s) in kept]
+            if nest.attends:
+                stores = list(nest.attention.keeping(stores.__contains__).stores)
             nest = replace(nest, stores=tuple(stores or nest.stores))
             sums = nest.folds or nest.contractions
             if not sums and not nest.scatters and all(s.axes.isdisjoint(nest.inner) for s in nest.stores):

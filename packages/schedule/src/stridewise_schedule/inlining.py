@@ -8,6 +8,8 @@ from typing import Any
 
 from stridewise_ir import (
     FALSE,
+    Attend,
+    Buffer,
     Compute,
     Contraction,
     Expr,
@@ -169,6 +171,10 @@ def _ends_with_epilogue(source: Variable, elements: int, usage: Usage) -> bool:
     match usage.writers[source], usage.readers[source]:
         case [Headed() as writer], [_]:
             return hint(product(writer.product.result.shape)) == elements and source not in usage.returned
+        case [Attend()], [_]:
+            return (
+                isinstance(source, Buffer) and hint(product(source.shape)) == elements and source not in usage.returned
+            )
         case [Tiled() as tiled], [_]:
             return size(tiled.axes) == elements and source not in usage.returned
     return False

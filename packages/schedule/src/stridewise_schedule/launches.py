@@ -9,7 +9,6 @@ from typing import Any
 from stridewise_ir import (
     Axis,
     Buffer,
-    Contraction,
     DType,
     Head,
     HeadValue,
@@ -19,9 +18,7 @@ from stridewise_ir import (
     Load,
     Matmul,
     Pointer,
-    Reduce,
     Scalar,
-    Scan,
     Store,
     Symbol,
     Target,
@@ -31,6 +28,7 @@ from stridewise_ir import (
     is_nonnegative,
     load,
     product,
+    rebound,
     rewrite,
     rewrite_stores,
     roots_of,
@@ -81,17 +79,15 @@ def _launch(nest: Nest) -> Launch:
 def _head(step: Headed) -> tuple[Head, list[View]]:
     """The head of a product's kernel, and the view that each of its tiles points to."""
     operands = step.product.operands
-    statistics = [] if step.product.statistics is None else [step.product.statistics]
-    tiles = [Tile(Pointer(n, x.dtype), x.shape, x.steps) for n, x in enumerate([*operands, *statistics])]
+    tiles = [Tile(Pointer(n, x.dtype), x.shape, x.steps) for n, x in enumerate(operands)]
     if step.block:
         tiles[1] = replace(tiles[1], strides=(0,) * len(tiles[1].shape), block=step.block)
     assert not isinstance(step.product.form, Matmul)
-    head = Head(step.product.form, tuple(tiles[: len(operands)]), *tiles[len(operands) :])
-    return head, [*step.operands, *statistics]
+    return Head(step.product.form, tuple(tiles)), list(step.operands)
 
 
 def _tiles(head: Head | None) -> list[Tile]:
-    return [tile for tile in (*head.operands, head.statistics) if tile] if head else []
+    return list(head.operands) if head else []
 
 
 def without_names(kernel: Kernel) -> tuple[Kernel, list[Symbol | Scalar]]:
@@ -111,15 +107,10 @@ def without_names(kernel: Kernel) -> tuple[Kernel, list[Symbol | Scalar]]:
         return replace(tile, shape=renamed(tile.shape), strides=renamed(tile.strides))
 
     def rebind(node: Any) -> Any:
-        if isinstance(node, Reduce | Scan):
-            return type(node)(node.op, renamed(node.over), node.body)
-        if isinstance(node, Contraction):
-            return Contraction(renamed(node.over), node.left, node.right, node.dtype)
-        return HeadValue(renamed(node.at), node.dtype) if isinstance(node, HeadValue) else node
+        return HeadValue(renamed(node.at), node.dtype) if isinstance(node, HeadValue) else rebound(node, names)
 
     if head := kernel.head:
-        statistics = renamed_tile(head.statistics) if head.statistics else None
-        head = Head(head.form, tuple(map(renamed_tile, head.operands)), statistics)
+        head = Head(head.form, tuple(map(renamed_tile, head.operands)))
     serial, limit = renamed([kernel.serial, kernel.limit])
     stores = rewrite_stores(kernel.stores, names, rebind)
     outer, inner = renamed(kernel.outer), renamed(kernel.inner)
@@ -170,6 +161,8 @@ def _name(nest: Nest) -> str:
     words = [re.sub(r"\W", "_", (o.operator.replace("::", ".").split(".") * 2)[1]).strip("_") for o in nest.origins]
     words = [re.sub(r"native_|_legit.*|_with_indices|_for_cpu|scaled_dot_product_", "", word) for word in words]
     words = list(dict.fromkeys(word for word in words if word.isascii() and word.isidentifier()))
+    if nest.attends:
+        return "attention" if nest.attention.is_forward else "attention_backward"
     if nest.contractions:
         words = words[next((at for at, word in enumerate(words) if word in _MATMULS), 0) :]
     best = sorted(words, key=lambda word: (word in _PLUMBING, word in _ARITHMETIC))[:3]

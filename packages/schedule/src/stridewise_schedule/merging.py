@@ -11,6 +11,7 @@ from stridewise_ir import (
     Node,
     Reduce,
     Store,
+    attention_problems,
     flatten,
     positions,
     rewrite_stores,
@@ -50,6 +51,8 @@ def merge(first: Nest, second: Nest, crosswise: bool = False) -> Nest | Refusal:
         a.is_anchored and (b.is_anchored or b.inner) for a, b in [(first, second), (second, first)]
     ):
         return Refusal("only pointwise work can follow a product in its kernel")
+    if second.attends:
+        return Refusal("attention takes in only the work on its scores, and on its results")
     if first.device != second.device:
         return Refusal("they run on different devices")
     buffers = {*first.reads, *first.writes, *second.reads, *second.writes}
@@ -175,7 +178,10 @@ def _axes_of(access: Load | Store) -> frozenset[Axis]:
 
 def _alignments(guest: Nest, host: Nest, crosswise: bool) -> Iterator[_Mapping]:
     """Ways to express the guest's axes by the host's, each suggested by a buffer that both touch."""
-    links = [(a, b) for a in guest.accesses for b in host.fused_accesses if buffer_of(a) is buffer_of(b)]
+    ends: Sequence[Load | Store] = host.fused_accesses
+    if host.attends:
+        ends = [store for store in host.stores if host.attention.is_forward or store not in host.attention.other_stores]
+    links = [(a, b) for a in guest.accesses for b in ends if buffer_of(a) is buffer_of(b)]
     links.sort(key=lambda link: -size(_axes_of(link[0])))
     dependences = [link for link in links if isinstance(link[0], Load) != isinstance(link[1], Load)]
     tried: list[_Mapping] = []
@@ -194,6 +200,8 @@ def _align(guest: Nest, host: Nest, own: Load | Store, other: Load | Store, cros
     if guest.inner:
         outer, inner = (host.inner, host.outer) if crosswise else (host.outer, host.inner)
         pairs = [(guest.outer, outer), (guest.inner, inner)]
+    elif host.attends:
+        pairs = [(guest.outer, tuple(axis for axis in host.axes if axis in _axes_of(other)))]
     elif volume(guest.outer) == volume(host.axes) and not host.is_anchored:
         pairs = [(guest.outer, host.axes)]
     else:
@@ -228,6 +236,10 @@ def _join(host: Nest, earlier: tuple[Store, ...], later: tuple[Store, ...]) -> N
     for load in nest.loads:
         if any(places.get(storage) not in (None, (load.source, load.address)) for storage in storages(buffer_of(load))):
             return Refusal("an element would be overwritten before another iteration reads it")
+    if nest.attends:
+        return (
+            Refusal("the work after attention mixes its results") if any(attention_problems(nest.attention)) else nest
+        )
     if nest.is_anchored and not _is_simple_epilogue(nest):
         return Refusal("the work after the product rearranges its result")
     if nest.has_columns and not _columns_finish_last(nest):

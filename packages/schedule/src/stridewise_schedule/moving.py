@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from stridewise_ir import (
     Assert,
-    Attention,
+    Attend,
     Bind,
     Buffer,
     Call,
@@ -69,7 +69,7 @@ def views_of(step: Step, buffer: Buffer) -> Iterator[View]:
         found = [step.args]
     else:
         assert isinstance(step, Product)
-        found = [step.operands, step.result, step.bias, step.statistics, step.library.args, dict(step.library.kwargs)]
+        found = [step.operands, step.result, step.bias, step.library.args, dict(step.library.kwargs)]
     return (view for view in leaves(found) if isinstance(view, View) and view.buffer is buffer)
 
 
@@ -79,8 +79,8 @@ def can_move(step: Step, old: Buffer, new: Buffer) -> bool:
         return True
     if isinstance(step, Compute):
         return all(view.dtype is old.dtype for view in views_of(step, old))
-    if isinstance(step, Product) and isinstance(step.form, Attention) and old.device != "cpu":
-        return False  # a GPU's library wants the rows that were traced
+    if isinstance(step, Attend):  # its operands must keep their contiguous rows
+        return False
     adapts = isinstance(step, Product) or (isinstance(step, Call) and step.follows_layout)
     return adapts and all(moved_view(view, new) is not None for view in views_of(step, old))
 
@@ -102,12 +102,16 @@ def move_step(step: _S, moves: Moves) -> _S:
     changes: dict[str, Any] = {}
     if isinstance(step, Compute):
         changes["store"] = _move_store(step.store, moves)
+    elif isinstance(step, Attend):
+        changes["attention"] = replace(
+            step.attention, stores=tuple(_move_store(x, moves) for x in step.attention.stores)
+        )
     elif isinstance(step, Call):
         changes["kwargs"] = move_tree(dict(step.kwargs), moves)
         changes |= {name: move_tree(getattr(step, name), moves) for name in ("args", "results", "writes")}
     elif isinstance(step, Product):
         changes["library"] = move_step(step.library, moves)
-        views = ("operands", "result", "bias", "statistics")
+        views = ("operands", "result", "bias")
         changes |= {name: move_tree(getattr(step, name), moves) for name in views}
     else:
         assert isinstance(step, Bind | Assert)

@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from stridewise_ir import (
+    Attend,
+    Attention,
     Axis,
     Buffer,
     Compute,
@@ -63,17 +65,20 @@ class Nest:
     limit: Index | None = None
     placement: Placement | None = None
     """What the target said of the contractions, if there are any."""
+    attends: bool = False
 
     @staticmethod
-    def of(step: Compute | Headed) -> Nest:
+    def of(step: Compute | Headed | Attend) -> Nest:
         def flatten(node: Any) -> Any:
             if isinstance(node, Load):
                 return load(flat(buffer_of(node), node.dtype), [node.address], node.mask)
             return node
 
-        [store] = rewrite_stores([step.store], rule=flatten)
-        buffer = buffer_of(store)
-        store = replace(store, target=flat(buffer, store.target.dtype), indices=(store.address,))
+        stores = rewrite_stores(step.attention.stores if isinstance(step, Attend) else [step.store], rule=flatten)
+        stores = tuple(replace(x, target=flat(buffer_of(x), x.target.dtype), indices=(x.address,)) for x in stores)
+        store, buffer = stores[0], buffer_of(stores[0])
+        if isinstance(step, Attend):
+            return Nest(step.attention.outer, step.attention.inner, stores, buffer.device, step.origins, attends=True)
         if isinstance(step, Compute):
             placement = step.placement if isinstance(step, Tiled) else None
             return Nest(step.axes, step.inner, (store,), buffer.device, step.origins, placement=placement)
@@ -107,14 +112,14 @@ class Nest:
     @property
     def is_anchored(self) -> bool:
         """Whether a product fixes the loops."""
-        return self.head is not None or self.placement is not None
+        return self.head is not None or self.placement is not None or self.attends
 
     @cached_property
     def fused_loads(self) -> list[Load]:
         """The loads that other work can share: all but those in the operands of contractions."""
-        if self.placement is None:
+        if self.placement is None and not self.attends:
             return self.loads
-        nodes = walk(roots_of(self.stores), lambda node: isinstance(node, Contraction))
+        nodes = walk(roots_of(self.stores), lambda node: isinstance(node, Contraction | Reduce))
         return [node for node in nodes if isinstance(node, Load)]
 
     @property
@@ -135,10 +140,11 @@ class Nest:
 
     @cached_property
     def writes(self) -> tuple[Buffer, ...]:
-        statistics = self.head.product.statistics if self.head else None
-        return tuple(
-            dict.fromkeys([*map(buffer_of, self.stores), *([] if statistics is None else [statistics.buffer])])
-        )
+        return tuple(dict.fromkeys(map(buffer_of, self.stores)))
+
+    @property
+    def attention(self) -> Attention:
+        return Attention(self.outer, self.inner, self.stores)
 
     @property
     def scans(self) -> bool:

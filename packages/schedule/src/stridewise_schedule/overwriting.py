@@ -61,7 +61,7 @@ def _share_pointer(launch: Launch, new: Buffer, dead: Collection[Buffer]) -> tup
     stores = [store for store in kernel.stores if views[store.target].buffer is new]
     if len(stores) != 1 or stores[0].scatters or stores[0].combine:
         return None
-    if kernel.serial is not None:  # its loads could no longer run ahead of its stores
+    if kernel.serial is not None or kernel.attends:  # its loads could no longer run ahead of its stores
         return None
     [store] = stores
     sharing = Counter(view.buffer for view in views.values())

@@ -18,6 +18,7 @@ from stridewise_ir import (
     Load,
     Matmul,
     Op,
+    Origin,
     Placement,
     Product,
     Program,
@@ -52,6 +53,10 @@ class LibraryCall(Call):
     """A product's call. Unlike other calls it has no effects, and so no place in their order."""
 
 
+def library_call(call: Call, origins: tuple[Origin, ...]) -> LibraryCall:
+    return replace(LibraryCall(**{name: getattr(call, name) for name in Call.__dataclass_fields__}), origins=origins)
+
+
 @dataclass(frozen=True, eq=False)
 class Relayout(Compute):
     """A copy that is made for the sake of its strides, and so is never inlined."""
@@ -84,7 +89,7 @@ class Tiled(Compute):
 
 @dataclass(frozen=True, eq=False)
 class Headed(Step):
-    """A convolution or an attention that a kernel computes.
+    """A convolution that a kernel computes.
 
     `store` writes its result, and `weight` is the second operand in blocks of size `block`.
     """
@@ -105,7 +110,7 @@ class Headed(Step):
 
     @property
     def defines(self) -> tuple[Variable, ...]:
-        return tuple(view.buffer for view in (self.product.result, self.product.statistics) if view is not None)
+        return (self.product.result.buffer,)
 
 
 def decompose_calls(program: Program, targets: Mapping[str, Target]) -> Program:
@@ -166,8 +171,7 @@ def resolve_products(program: Program, placements: Mapping[str, Placement]) -> P
             continue
         placement = placements[step.result.buffer.name]
         if not placement.generated:
-            fields: dict[str, Any] = {name: getattr(step.library, name) for name in Call.__dataclass_fields__}
-            steps.append(replace(LibraryCall(**fields), origins=step.origins))
+            steps.append(library_call(step.library, step.origins))
             continue
         key = step.operands[1], placement.layout
         if placement.layout and key not in blocked:

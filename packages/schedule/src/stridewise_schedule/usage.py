@@ -7,11 +7,11 @@ from itertools import accumulate
 
 from stridewise_ir import (
     Assert,
+    Attend,
     Buffer,
     Call,
     Compute,
     Handle,
-    Product,
     Program,
     Step,
     Variable,
@@ -99,8 +99,11 @@ def prune(program: Program) -> Program:
     needed = set(variables(program.outputs))
     kept = []
     for step in reversed(program.steps):
-        if isinstance(step, Product) and step.statistics is not None and step.statistics.buffer not in needed:
-            step = replace(step, statistics=None)
+        if isinstance(step, Attend):
+            attention = step.attention.keeping(
+                lambda store: store.target.buffer in needed or store.target.buffer in inputs
+            )
+            step = step if attention is step.attention else replace(step, attention=attention)
         written = step.writes if isinstance(step, Call) else step.defines
         visible = any(s in inputs or s in needed for variable in written for s in storages(variable))
         effect = isinstance(step, Assert) or (isinstance(step, Call) and step.effect)

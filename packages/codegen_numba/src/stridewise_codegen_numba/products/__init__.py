@@ -1,24 +1,23 @@
 """Matmuls of many rows, convolutions and attention: routines that all kernels share, and a little code for each."""
 
 from stridewise_codegen_numba.machine import Machine
-from stridewise_codegen_numba.products import convolutions, heads, matmuls
+from stridewise_codegen_numba.products import attention, convolutions, matmuls
 from stridewise_codegen_numba.products.convolutions import workspace
 from stridewise_codegen_numba.products.entry import Entry, Parts
 from stridewise_codegen_numba.products.geometry import Geometry
 from stridewise_codegen_numba.products.operands import accepts
-from stridewise_codegen_numba.products.placement import place
-from stridewise_ir import Attention, Convolution, Kernel
+from stridewise_codegen_numba.products.placement import attends, fuses_scores, place
+from stridewise_ir import Kernel
 
-__all__ = ["Parts", "accepts", "place", "split", "workspace"]
+__all__ = ["Parts", "accepts", "attends", "fuses_scores", "place", "split", "workspace"]
 
 
 def split(kernel: Kernel, machine: Machine, cores: int = 1) -> Parts:
     """A kernel that holds a product as a few lines of its own, and code that it shares with others."""
     entry = Entry(kernel, Geometry.of(machine))
+    if kernel.attends:
+        return attention.describe(entry)
     if kernel.head is None:
         return matmuls.matmul(entry, machine)
-    if isinstance(kernel.head.form, Convolution):
-        first, second = kernel.head.operands
-        return convolutions.convolution(entry, kernel.head.form, first, second, cores)
-    assert isinstance(kernel.head.form, Attention)
-    return heads.attention(entry, kernel.head.form, kernel.head)
+    first, second = kernel.head.operands
+    return convolutions.convolution(entry, kernel.head.form, first, second, cores)

@@ -15,6 +15,8 @@ Field: TypeAlias = Index | Scalar | Pointer | float | str
 """A number, or the source text of a value."""
 
 _WORDS_A_LINE = 16
+_MOST_KEYWORDS = 15
+"""Python passes more in a dict, which Numba cannot type."""
 _BINARY = {FloorDiv: "({} // {})", Mod: "({} % {})", Min: "min({}, {})", Max: "max({}, {})"}
 _IMPORTS = (
     "from math import inf, nan",
@@ -72,8 +74,9 @@ class Entry:
     def record(self, kind: str, **fields: Field | None) -> str:
         """A record's name. The compiler checks its fields. Those that are None are left out."""
         name = f"record{len(self._lines)}"
-        given = ", ".join(f"{field}={self.text(value)}" for field, value in fields.items() if value is not None)
-        self._lines.append(f"{name} = {kind}({given})")
+        given = [f"{field}={self.text(value)}" for field, value in fields.items() if value is not None]
+        self._lines.append(f"{name} = {kind}({', '.join(given[:_MOST_KEYWORDS])})")
+        self._lines += [f"{name}.{assignment}" for assignment in given[_MOST_KEYWORDS:]]
         return name
 
     def line(self, text: str) -> None:
@@ -84,9 +87,9 @@ class Entry:
         self._generated[name] = kernel
         return name
 
-    def launch(self, epilogue: Epilogue, more: Sequence[Field] = ()) -> str:
-        """The generated kernels take the epilogue's arguments, and then `more`."""
-        arguments = [*self.kernel.pointers, *[0] * WINDOW_WORDS, *epilogue.numbers, *more]
+    def launch(self, epilogue: Epilogue, more: Sequence[Field] = (), planes: int = 0) -> str:
+        """The generated kernels take the epilogue's arguments, and then `more`. `planes` lie before the window."""
+        arguments = [*self.kernel.pointers, *[0] * (planes + WINDOW_WORDS), *epilogue.numbers, *more]
         self._lines += self._table("arguments", arguments)
         return self.record(
             "Launch",
@@ -97,7 +100,7 @@ class Entry:
             epilogue=self.generate("epilogue", epilogue.kernel),
             arguments="arguments",
             argument_count=len(arguments),
-            window_offset=len(self.kernel.pointers),
+            window_offset=len(self.kernel.pointers) + planes,
         )
 
     def _table(self, name: str, words: Sequence[Field]) -> Iterator[str]:

@@ -15,7 +15,9 @@ from stridewise_ir import (
     Load,
     Node,
     Pointer,
+    Reduce,
     Scalar,
+    Store,
     Symbol,
     load,
     rewrite_stores,
@@ -31,7 +33,7 @@ STRIDE, BATCH, HEAD, FIRST_ROW, ROWS, FIRST_COLUMN, COLUMNS = _WINDOW = tuple(
 )
 WINDOW_WORDS = 1 + len(_WINDOW)
 """The address of the values, and then those numbers: a `Window` of `native/records.py`."""
-_ROW, _COLUMN = Axis(0, ROWS), Axis(1, COLUMNS)
+ROW, COLUMN = Axis(0, ROWS), Axis(1, COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -48,45 +50,59 @@ def window_axes(batches: Index, heads: Index, rows: Index, columns: Index) -> tu
 
 
 def make_epilogue(kernel: Kernel, axes: Sequence[Axis], positions: Sequence[Index]) -> Epilogue:
-    """`positions` gives each of the kernel's outer axes in terms of `axes`, which come from `window_axes`.
-
-    Strides become arguments, so that products of different shapes share one epilogue.
-    """
+    """`positions` gives each of the kernel's outer axes in terms of `axes`, which come from `window_axes`."""
     changes: dict[Node, object] = dict(zip(kernel.outer, positions, strict=True))
     result: Expr = HeadValue(kernel.outer, DType.FLOAT32) if kernel.head else kernel.contractions[0]
-    values = Pointer(len(kernel.pointers), result.dtype)
-    changes[result] = load(values, [_ROW * STRIDE + _COLUMN])
-    stores = rewrite_stores(kernel.stores, changes)
+    windows = Windows(kernel.pointers, result.dtype)
+    changes[result] = load(windows.values, [ROW * STRIDE + COLUMN])
+    return windows.epilogue(windows.kernel(rewrite_stores(kernel.stores, changes), axes, "epilogue"))
 
-    given: dict[Symbol, Index] = {}
-    general: dict[Index, Index] = {}
 
-    def argument(size: Index, *kept: int) -> Index:
+class Windows:
+    """Makes kernels that share one table of arguments. Strides are among them, so that like products share code."""
+
+    def __init__(self, pointers: Sequence[Pointer], dtype: DType = DType.FLOAT32) -> None:
+        self.values = Pointer(len(pointers), dtype)
+        self._pointers = *pointers, self.values
+        self._given: dict[Symbol | Scalar, Index] = {}
+        self._used: dict[Symbol | Scalar, None] = {}
+
+    def epilogue(self, kernel: Kernel) -> Epilogue:
+        """With the numbers of all kernels so far."""
+        return Epilogue(kernel, tuple(self._given.get(n, n) for n in self._used))
+
+    def kernel(self, stores: Sequence[Store], axes: Sequence[Axis], name: str) -> Kernel:
+        """`stores` are on `axes`, but for their accesses to the window itself, which are on `ROW` and `COLUMN`."""
+        general: dict[Index, Index] = {}
+
+        def generalise(address: Index) -> Index:
+            if address not in general:
+                strides = [stride for axis in axes if (stride := stride_along(address, axis)) is not None]
+                offset = substitute(address, dict.fromkeys(axes, 0))
+                general[address] = address
+                if len(strides) == len(axes) and (isinstance(offset, int) or not offset.varies):
+                    *outer, last = strides
+                    steps = [*(self._argument(stride, 0) for stride in outer), self._argument(last, 0, 1)]
+                    general[address] = total([self._argument(offset, 0), *(a * s for a, s in zip(axes, steps))])
+            return general[address]
+
+        def generalise_load(node: Node) -> Node:
+            return load(node.source, [generalise(node.address)], node.mask) if isinstance(node, Load) else node
+
+        stores = [replace(store, indices=(generalise(store.address),)) for store in stores]
+        window = dict(zip(axes, (BATCH, HEAD, FIRST_ROW + ROW, FIRST_COLUMN + COLUMN), strict=True))
+        stores = rewrite_stores(rewrite_stores(stores, rule=generalise_load), window)
+        nodes = walk(roots_of(stores))
+        self._used.update((n, None) for n in nodes if isinstance(n, Symbol | Scalar) and n not in _WINDOW)
+        inner = next((node.over for node in nodes if isinstance(node, Reduce)), ())
+        if not inner and axes[3].extent != 1 and any(COLUMN not in store.axes for store in stores):
+            inner = (COLUMN,)
+        outer = tuple(axis for axis in (ROW, COLUMN) if axis not in inner)
+        return Kernel(outer, inner, stores, self._pointers, (*_WINDOW, *self._used), name=name)
+
+    def _argument(self, size: Index, *kept: int) -> Index:
         if size in kept:
             return size
-        symbol = Symbol(f"size{len(given)}", None, None, 64)
-        given[symbol] = size
+        symbol = Symbol(f"size{len(self._given)}", None, None, 64)
+        self._given[symbol] = size
         return symbol
-
-    def generalise(address: Index) -> Index:
-        if address not in general:
-            strides = [stride for axis in axes if (stride := stride_along(address, axis)) is not None]
-            offset = substitute(address, dict.fromkeys(axes, 0))
-            general[address] = address
-            if len(strides) == len(axes) and (isinstance(offset, int) or not offset.varies):
-                *outer, last = strides
-                steps = [*(argument(stride, 0) for stride in outer), argument(last, 0, 1)]
-                general[address] = total([argument(offset, 0), *(a * s for a, s in zip(axes, steps))])
-        return general[address]
-
-    def generalise_load(node: Node) -> Node:
-        if isinstance(node, Load) and node.source is not values:
-            return load(node.source, [generalise(node.address)], node.mask)
-        return node
-
-    stores = tuple(replace(store, indices=(generalise(store.address),)) for store in stores)
-    window = dict(zip(axes, (BATCH, HEAD, FIRST_ROW + _ROW, FIRST_COLUMN + _COLUMN), strict=True))
-    stores = rewrite_stores(rewrite_stores(stores, rule=generalise_load), window)
-    used = [n for n in walk(roots_of(stores)) if isinstance(n, Symbol | Scalar) and n not in _WINDOW]
-    epilogue = Kernel((_ROW, _COLUMN), (), stores, (*kernel.pointers, values), (*_WINDOW, *used), name="epilogue")
-    return Epilogue(epilogue, tuple(given.get(n, n) if isinstance(n, Symbol) else n for n in used))

@@ -14,6 +14,13 @@ DOT_ROWS, DOT_COLUMNS = 4, 3
 LONGEST_COPIED_DEPTH = 640
 LARGEST_HEAD = 384
 """Bounds that keep every block inside the second cache."""
+LINE_FLOATS = 16
+PLANES = 3
+"""Tiles of scores that the gradient of attention holds at a time."""
+LONGEST = 1 << 40
+"""More than any sequence has."""
+NEGLIGIBLE = -80.0
+"""A score this far below its row's largest gets no weight. A denormal one would make the products many times slower."""
 FEW_QUERIES = 8
 """Up to this many queries use a key so briefly that packing it does not pay."""
 

@@ -10,12 +10,26 @@ from stridewise_codegen_numba.machine import Machine
 from stridewise_codegen_numba.products.cells import BYTES
 from stridewise_codegen_numba.products.geometry import FEW_QUERIES, LARGEST_HEAD, LONGEST_COPIED_DEPTH, Geometry
 from stridewise_codegen_numba.products.operands import panels
-from stridewise_ir import Attention, Blocked, Convolution, DType, Index, Placement, Product, hint, stride_order
+from stridewise_ir import (
+    Attend,
+    Attention,
+    Blocked,
+    Convolution,
+    DType,
+    Expr,
+    Index,
+    Placement,
+    Product,
+    block_lists,
+    hint,
+    stride_order,
+)
 
 _LIBRARY = Placement()
 _NATIVE_FEATURES = {DType.BFLOAT16: ("avx512bf16", "amx-bf16"), DType.FLOAT16: ("avx512fp16", "amx-fp16")}
 _LIBRARY_AT_PEAK = 384
 """With every size at least this, a library that is tuned for the processor runs near its peak."""
+_SCORES_BEYOND_CACHES = 1 << 25
 _NARROWEST_GROUP = 8
 _MOST_SUMMED_TAPS, _LONGEST_SUMMED_DEPTH, _LARGEST_SUMMED = 9, 4, 1024
 """Up to these, a product is too short for tiles, and is better off as a sum that fuses with its neighbours."""
@@ -29,18 +43,12 @@ def place(product: Product, frozen: bool, machine: Machine) -> Placement:
     """`frozen` says that the second operand is the same on every call."""
     dtype = product.operands[0].dtype
     is_bytes = product.accumulator is DType.INT32 and all(x.dtype in BYTES for x in product.operands)
-    decodes = isinstance(product.form, Attention) and hint(product.result.shape[2]) <= FEW_QUERIES
-    is_floats = _is_multiplied_well(dtype, machine, decodes) and all(x.dtype is dtype for x in product.operands[:3])
+    is_floats = _is_multiplied_well(dtype, machine) and all(x.dtype is dtype for x in product.operands)
     if not (is_floats or is_bytes):
         return _LIBRARY
     geometry = Geometry.of(machine)
     packs = frozen and dtype is DType.FLOAT32
     match product.form:
-        case Attention():
-            sizes = [x.shape[3] for x in product.operands[1:3]]
-            fits = all(isinstance(n, int) and 0 < n <= LARGEST_HEAD for n in sizes)
-            masks = all(x.dtype in (dtype, DType.FLOAT32) for x in product.operands[3:])
-            return Placement(generated=fits and masks)
         case Convolution() as form:
             return _place_convolution(product, form, packs, geometry)
         case _:
@@ -94,6 +102,32 @@ def _place_convolution(product: Product, form: Convolution, packs: bool, geometr
     )
 
 
+def fuses_scores(dtype: DType, count: int, machine: Machine) -> bool:
+    return _is_multiplied_well(dtype, machine, count >= _SCORES_BEYOND_CACHES)
+
+
+def attends(step: Attend, machine: Machine) -> bool:
+    attention = step.attention
+    at_query = [*(dot.left for dot in attention.dots), *(mix.right for mix in attention.mixes if len(mix.over) > 1)]
+    sizes = [axis.extent for axis in (*attention.outer[4:], *(dot.over[0] for dot in attention.dots))]
+    if step.library_fuses and max(map(hint, sizes)) > LARGEST_HEAD:
+        return False
+    if not attention.is_forward and (block_lists(attention.nodes) or any(store.scatters for store in attention.stores)):
+        return False  # torch has no gradient of `flex_attention` on a CPU
+    is_alone = not step.library_fuses or hint(attention.query.extent) <= FEW_QUERIES
+    operands = [*at_query, *(node.right for node in attention.dots + attention.mixes)]
+    return all(_is_multiplied_well(x.dtype, machine, is_alone) for x in operands) and all(
+        has_even_heads(attention, x) for x in at_query
+    )
+
+
+def has_even_heads(attention: Attention, access: Expr) -> bool:
+    """Whether one stride leads from each head to the next."""
+    _, group, member, *_ = attention.axes
+    strides = attention.strides(access, *access.axes - set(attention.axes))
+    return strides is not None and (1 in (group.extent, member.extent) or strides[1] == strides[2] * member.extent)
+
+
 def _library_wins(matmul: Product, machine: Machine) -> bool:
     left, right = matmul.operands
     is_large = min(map(hint, (*left.shape[1:], right.shape[2]))) >= _LIBRARY_AT_PEAK
@@ -104,7 +138,7 @@ def _library_wins(matmul: Product, machine: Machine) -> bool:
     return is_large and (machine.is_arm or left.strides[2] != 1)
 
 
-def _is_multiplied_well(dtype: DType, machine: Machine, is_bound_by_memory: bool) -> bool:
+def _is_multiplied_well(dtype: DType, machine: Machine, is_bound_by_memory: bool = False) -> bool:
     """16-bit floats are widened here, which loses to instructions that multiply them as they are."""
     if not (machine.is_arm or machine.has("fma")):
         return False

@@ -8,6 +8,7 @@ from stridewise_ir import DType
 NATIVE = "stridewise_codegen_numba.products.native"
 _EXPORTS = {
     "attention": ["attention"],
+    "attention_backward": ["attention_backward"],
     "convolution": ["find_spans", "multiply_patches", "gather_panels"],
     "decoding": ["decode"],
     "matmul": ["matmul", "multiply_part"],

@@ -1,8 +1,7 @@
-"""Which products are generated: those whose time goes to reading their weight or their cache."""
+"""Which products are generated: those whose time goes to reading their weight."""
 
-from stridewise_ir import Attention, Matmul, Placement, Product, hint
+from stridewise_ir import Matmul, Placement, Product, hint
 
-from .attention import is_decoding
 from .contraction_plan import MOST_ROWS, is_streamable
 
 _SMALLEST_WEIGHT = 1 << 14
@@ -13,9 +12,6 @@ _MOST_ROWS_TO_UNPACK = 4 * MOST_ROWS
 
 def streamed_placement(product: Product) -> Placement | None:
     shapes, dtypes = [x.shape for x in product.operands], [x.dtype for x in product.operands]
-    if isinstance(product.form, Attention):
-        fits = is_decoding(product.form, shapes, dtypes) and product.statistics is None
-        return Placement(generated=True) if fits else None
     if not isinstance(product.form, Matmul) or not is_streamable(shapes[0][2], dtypes[0]) or len(set(dtypes)) > 1:
         return None
     _, rows, columns = product.result.shape

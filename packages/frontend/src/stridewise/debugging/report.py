@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from stridewise_ir import Buffer, Call, Launch, Load, Product, Step, hint, variables, walk
+from stridewise_ir import Attend, Buffer, Call, Launch, Load, Product, Step, hint, variables, walk
 
 from ..finishing import Stages
 from .probes import name_of
@@ -122,7 +122,7 @@ class Report:
 def describe_graph(stages: Stages, measured: Mapping[Step, tuple[float, int]], bandwidth: float) -> Graph:
     program = stages.scheduled
     lowered = (x for step in stages.lowered.steps for x in (step.decomposition if isinstance(step, Call) else [step]))
-    products = {origin.node for step in lowered if isinstance(step, Product) for origin in step.origins}
+    products = {origin.node for step in lowered if isinstance(step, Product | Attend) for origin in step.origins}
     returned = set(variables(program.outputs))
     writers: dict[Buffer, Row] = {}
     texts: dict[object, tuple[str, str]] = {}

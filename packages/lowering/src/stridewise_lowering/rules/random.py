@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stridewise_ir import DType, Expr, View, const, flatten, index_value, is_nonnegative, load
+from stridewise_ir import DType, Expr, Index, View, const, flatten, index_value, is_nonnegative, load
 
 from ..builder import At, Builder
 from ..registry import lowers
@@ -30,16 +30,40 @@ def _words(value: Expr) -> tuple[Expr, Expr]:
     return value.to(DType.UINT32), (value >> 32).to(DType.UINT32)
 
 
+def _hashed(seeds: View, which: int, position: Index) -> tuple[Expr, Expr]:
+    low, high = _words(index_value(position))
+    if is_nonnegative(2**32 - 1 - position):
+        high = const(0, DType.UINT32)
+    return threefry(_words(load(seeds, [which])), (low, high))
+
+
+def _unit(word: Expr) -> Expr:
+    return (word >> 8).to(DType.INT32).to(DType.FLOAT32) * 2.0**-24
+
+
 @lowers("stridewise::uniform")
-def uniform(b: Builder, seeds: View, which: int, *described_by_result: Any) -> View:
+def uniform(b: Builder, seeds: View, which: int, size: Any, dtype: Any, by_rows: bool) -> View:
     def element(at: At) -> Expr:
-        position = flatten(at, b.shape)
-        low, high = _words(index_value(position))
-        if is_nonnegative(2**32 - 1 - position):
-            high = const(0, DType.UINT32)
-        x, y = threefry(_words(load(seeds, [which])), (low, high))
+        x, y = _hashed(seeds, which, flatten(at, b.shape))
         if b.dtype is DType.FLOAT64:
             return (x.to(DType.INT64) << 21 | (y >> 11).to(DType.INT64)).to(b.dtype) * 2.0**-53
-        return (x >> 8).to(DType.INT32).to(DType.FLOAT32) * 2.0**-24
+        return _unit(x)
+
+    return _by_rows(b, seeds, which) if by_rows else b.define(element)
+
+
+def _by_rows(b: Builder, seeds: View, which: int) -> View:
+    """Two rounds of shifting and multiplying, with the constants that Wellons's search found least biased."""
+    rows = b.shape[:-1]
+
+    def keys(half: int) -> View:
+        return b.temporary(rows, DType.UINT32, lambda at: _hashed(seeds, which, flatten(at, rows))[half])
+
+    first, second = keys(0), keys(1)
+
+    def element(at: At) -> Expr:
+        mixed = load(first, at[:-1]) + index_value(at[-1]).to(DType.UINT32)
+        mixed = (mixed ^ mixed >> 16) * 0x21F0AAAD
+        return _unit((mixed ^ mixed >> 15 ^ load(second, at[:-1])) * 0x735A2D97)
 
     return b.define(element)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stridewise_codegen_numba.products.geometry import TALL
+from stridewise_codegen_numba.products.native.block_lists import Run, advance, open_list
 from stridewise_codegen_numba.products.native.intrinsics import (
     FLOAT_SIZE,
     LINE_FLOATS,
@@ -15,10 +16,11 @@ from stridewise_codegen_numba.products.native.intrinsics import (
     round_up,
 )
 from stridewise_codegen_numba.products.native.masks import LOWEST, Shown, show_row
-from stridewise_codegen_numba.products.native.records import Attention, Block, Worker
+from stridewise_codegen_numba.products.native.records import Attention, Block, Scoring, Worker
 from stridewise_codegen_numba.products.native.scratch import reserve
 from stridewise_codegen_numba.products.native.settings import LANES, PANEL
-from stridewise_codegen_numba.products.native.softmax import finish, start, state_floats, weigh
+from stridewise_codegen_numba.products.native.softmax import finish, is_any_low, start, state_floats, weigh
+from stridewise_codegen_numba.products.native.windows import run_on
 from stridewise_codegen_numba.vectors.annotations import Floats, Record
 
 LEAST_WORK = 1 << 17
@@ -36,19 +38,36 @@ class QueryBlocks(Record):
     span: int
 
 
-def find_keys(
-    problem: Attention, shown: Shown, sequence: int, head: int, first: int, count: int, piece: Floats
-) -> None:
-    """The keys that some of these queries see, and at least one, through which a NaN in a query shows."""
+@dataclass(kw_only=True)
+class Queries(Record):
+    """`count` queries of one head, from `first` on, and their scratch memory."""
+
+    blocks: QueryBlocks
+    sequence: int
+    head: int
+    first: int
+    count: int
+    rows: Floats
+    states: Floats
+    scores: Floats
+    biases: Floats
+    keys: Floats
+    values: Floats
+
+
+def find_keys(own: Queries, shown: Shown) -> None:
+    """The keys that some of these queries see. A mask leaves at least one, through which a NaN in a query shows."""
+    problem = own.blocks.problem
     mask = problem.mask
-    keys = min(problem.keys, first + count) if problem.causal else problem.keys
+    high = problem.scoring.high
+    keys = max(0, min(problem.keys, own.first + own.count + high))
     if mask and keys > FEWEST_SKIPPED:
-        rows = mask.address + sequence * mask.batch_stride + head * mask.head_stride
-        turn = count if mask.row_stride or problem.causal else 1
+        rows = mask.address + own.sequence * mask.batch_stride + own.head * mask.head_stride
+        turn = own.count if mask.row_stride or high < problem.keys else 1
         while turn > 0 and shown.end - shown.begin + FEWEST_SKIPPED <= keys:
             turn -= 1  # the last query first, which as a rule sees farthest
-            seen = min(keys, first + turn + 1) if problem.causal else keys
-            show_row(shown, mask, rows + (first + turn) * mask.row_stride, seen, piece)
+            seen = min(keys, own.first + turn + high + 1)
+            show_row(shown, mask, rows + (own.first + turn) * mask.row_stride, seen, own.biases)
         if turn == 0:
             shown.end = max(shown.end, 1)
             shown.begin = min(shown.begin, shown.end - 1)
@@ -57,96 +76,142 @@ def find_keys(
     shown.end = keys
 
 
-def attend(blocks: QueryBlocks, worker: Worker, sequence: int, head: int, first: int, count: int) -> None:
-    """`count` queries of one head, from `first` on."""
-    problem = blocks.problem
-    query = problem.query
+def take_keys(own: Queries, worker: Worker, scoring: Scoring, first_key: int, last_key: int) -> None:
+    problem = own.blocks.problem
     key = problem.key
     value = problem.value
     mask = problem.mask
     query_stride = round_up(problem.key_size, LINE_FLOATS)
     state_stride = state_floats(problem)
+    dots = Block(
+        sums=own.scores,
+        sums_stride=SCORES_STRIDE,
+        left_stride=FLOAT_SIZE * query_stride,
+        panel_width=PANEL,
+        panel_stride=query_stride * PANEL,
+        depth_stride=PANEL,
+        depth=problem.key_size,
+        ahead=as_bytes(own.rows),
+        ahead_end=as_bytes(own.rows + 1),
+    )
+    mixing = Block(
+        sums_stride=state_stride,
+        left=as_bytes(own.scores),
+        left_stride=FLOAT_SIZE * SCORES_STRIDE,
+        panel_width=PANEL,
+        panel_stride=SCORES_STRIDE * PANEL,
+        depth_stride=PANEL,
+        columns=problem.value_size,
+        accumulate=True,
+        ahead=dots.ahead,
+        ahead_end=dots.ahead_end,
+    )
+    group = own.head // problem.heads_per_key
+    keys = key.address + own.sequence * key.batch_stride + group * key.head_stride
+    values = value.address + own.sequence * value.batch_stride + group * value.head_stride
+    end = min(last_key, own.first + own.count + scoring.high)
+    for begin in range(max(first_key, own.first + scoring.low), end, KEY_SPAN):
+        span = min(KEY_SPAN, end - begin)
+        dots.columns = mixing.depth = span
+        dots.panels = own.keys
+        mixing.panels = own.values
+        key.pack(dots, keys + begin * key.row_stride, key.column_stride, key.row_stride)
+        value.pack(mixing, values + begin * value.row_stride, value.row_stride, value.column_stride)
+        for top in range(0, own.count, STRIP):
+            rows = min(STRIP, own.count - top)
+            query = own.first + top
+            skipped = max(0, query + scoring.low - begin) // PANEL * PANEL
+            seen = min(span, query + rows + scoring.high - begin) - skipped
+            if seen <= 0:
+                continue
+            dots.left = as_bytes(own.rows + top * query_stride)
+            dots.panels = own.keys + skipped * query_stride
+            mixing.panels = own.values + skipped * PANEL
+            dots.rows = mixing.rows = rows
+            dots.columns = mixing.depth = seen
+            own.blocks.multiply(dots)
+            if scoring.score:
+                run_on(scoring.score, worker, own.scores, SCORES_STRIDE, query, rows, begin + skipped, seen)
+            if mask:
+                source = mask.address + own.sequence * mask.batch_stride + own.head * mask.head_stride
+                source += query * mask.row_stride + (begin + skipped) * mask.column_stride
+                mask.copy(own.biases, SCORES_STRIDE, source, mask.row_stride, mask.column_stride, rows, seen)
+            for row in range(rows):
+                state = own.states + (top + row) * state_stride
+                place = row * SCORES_STRIDE
+                weigh(
+                    problem, scoring, state, own.scores + place, own.biases + place, seen, query + row - begin - skipped
+                )
+            if problem.reweigh:
+                run_on(problem.reweigh, worker, own.scores, SCORES_STRIDE, query, rows, begin + skipped, seen)
+            mixing.sums = own.states + top * state_stride
+            own.blocks.multiply(mixing)
+
+
+def take_listed(own: Queries, worker: Worker, scoring: Scoring) -> None:
+    problem = own.blocks.problem
+    run = Run()
+    open_list(run, scoring, own.sequence, own.head, own.first // problem.block_queries)
+    while advance(run, problem, scoring):
+        take_keys(own, worker, scoring, run.begin, run.end)
+
+
+def attend(blocks: QueryBlocks, worker: Worker, sequence: int, head: int, first: int, count: int) -> None:
+    problem = blocks.problem
+    query = problem.query
+    query_stride = round_up(problem.key_size, LINE_FLOATS)
     queries_size = (blocks.span + LANES) * query_stride
-    states_size = (blocks.span + TALL) * state_stride
+    states_size = (blocks.span + TALL) * state_floats(problem)
     scores_size = (STRIP + LANES) * SCORES_STRIDE
     keys_size = query_stride * KEY_SPAN
     values_size = SCORES_STRIDE * round_up(problem.value_size, PANEL)
     if not reserve(worker, queries_size + states_size + 2 * scores_size + keys_size + values_size):
         return
-    queries = worker.scratch.start
-    states = queries + queries_size
-    scores = states + states_size
-    biases = scores + scores_size
-    scoring = Block(
-        sums=scores,
-        sums_stride=SCORES_STRIDE,
-        left_stride=FLOAT_SIZE * query_stride,
-        panels=biases + scores_size,
-        panel_width=PANEL,
-        panel_stride=query_stride * PANEL,
-        depth_stride=PANEL,
-        depth=problem.key_size,
-        ahead=as_bytes(queries),
-        ahead_end=as_bytes(queries + 1),
+    scores = worker.scratch.start + queries_size + states_size
+    own = Queries(
+        blocks=blocks,
+        sequence=sequence,
+        head=head,
+        first=first,
+        count=count,
+        rows=worker.scratch.start,
+        states=worker.scratch.start + queries_size,
+        scores=scores,
+        biases=scores + scores_size,
+        keys=scores + 2 * scores_size,
+        values=scores + 2 * scores_size + keys_size,
     )
-    mixing = Block(
-        sums_stride=state_stride,
-        left=as_bytes(scores),
-        left_stride=FLOAT_SIZE * SCORES_STRIDE,
-        panels=scoring.panels + keys_size,
-        panel_width=PANEL,
-        panel_stride=SCORES_STRIDE * PANEL,
-        depth_stride=PANEL,
-        columns=problem.value_size,
-        ahead=scoring.ahead,
-        ahead_end=scoring.ahead_end,
-    )
-
+    worker.window.batch = sequence
+    worker.window.head = head
     source = query.address + sequence * query.batch_stride + head * query.head_stride + first * query.row_stride
-    query.copy(queries, query_stride, source, query.row_stride, query.column_stride, count, problem.key_size)
-    start(problem, states, count)
-    shown = Shown(begin=problem.keys, end=0, floor=LOWEST)
-    find_keys(problem, shown, sequence, head, first, count, biases)
-
-    keys = key.address + sequence * key.batch_stride + head // problem.heads_per_key * key.head_stride
-    values = value.address + sequence * value.batch_stride + head // problem.heads_per_key * value.head_stride
-    for begin in range(shown.begin, shown.end, KEY_SPAN):
-        span = min(KEY_SPAN, shown.end - begin)
-        scoring.columns = mixing.depth = span
-        mixing.accumulate = begin > shown.begin
-        key.pack(scoring, keys + begin * key.row_stride, key.column_stride, key.row_stride)
-        value.pack(mixing, values + begin * value.row_stride, value.row_stride, value.column_stride)
-        for top in range(0, count, STRIP):
-            rows = min(STRIP, count - top)
-            seen = min(span, first + top + rows - begin) if problem.causal else span
-            if seen <= 0:
-                continue
-            scoring.left = as_bytes(queries + top * query_stride)
-            scoring.rows = mixing.rows = rows
-            scoring.columns = mixing.depth = seen
-            blocks.multiply(scoring)
-            if mask:
-                source = mask.address + sequence * mask.batch_stride + head * mask.head_stride
-                source += (first + top) * mask.row_stride + begin * mask.column_stride
-                mask.copy(biases, SCORES_STRIDE, source, mask.row_stride, mask.column_stride, rows, seen)
-            for row in range(rows):
-                visible = min(seen, first + top + row + 1 - begin) if problem.causal else seen
-                state = states + (top + row) * state_stride
-                weigh(problem, state, scores + row * SCORES_STRIDE, biases + row * SCORES_STRIDE, seen, visible)
-            mixing.sums = states + top * state_stride
-            blocks.multiply(mixing)
-    finish(problem, worker, states, sequence, head, first, count)
+    query.copy(own.rows, query_stride, source, query.row_stride, query.column_stride, count, problem.key_size)
+    start(problem, own.states, count)
+    if problem.block_keys:
+        take_listed(own, worker, problem.scoring)
+        if problem.other:
+            take_listed(own, worker, problem.other)
+    else:
+        shown = Shown(begin=problem.keys, end=0, floor=LOWEST)
+        find_keys(own, shown)
+        take_keys(own, worker, problem.scoring, shown.begin, shown.end)
+        if problem.other and is_any_low(problem, own.states, count):
+            start(problem, own.states, count)
+            take_keys(own, worker, problem.other, 0, problem.keys)
+    finish(problem, worker, own.states, sequence, head, first, count)
 
 
 def attend_units(blocks: QueryBlocks, worker: Worker, first_unit: int, last_unit: int) -> None:
     """A unit is a block of queries. Early and late ones alternate: with a causal mask, their costs add up evenly."""
     problem = blocks.problem
-    each = ceil_div(problem.queries, blocks.span)
+    parts = ceil_div(min(problem.block_queries, problem.queries), blocks.span)
+    each = parts * ceil_div(problem.queries, problem.block_queries)
     for unit in range(first_unit, last_unit):
         turn = unit % each
-        first = (each - 1 - turn // 2 if turn % 2 == 0 else turn // 2) * blocks.span
-        count = min(blocks.span, problem.queries - first)
-        attend(blocks, worker, unit // each // problem.heads, unit // each % problem.heads, first, count)
+        place = each - 1 - turn // 2 if turn % 2 == 0 else turn // 2
+        first = place // parts * problem.block_queries + place % parts * blocks.span
+        end = min(first + blocks.span, min((place // parts + 1) * problem.block_queries, problem.queries))
+        if first < end:
+            attend(blocks, worker, unit // each // problem.heads, unit // each % problem.heads, first, end - first)
 
 
 def attention(problem: Attention, multiply: Callable[[Block], None]) -> None:
@@ -156,6 +221,8 @@ def attention(problem: Attention, multiply: Callable[[Block], None]) -> None:
     work = heads * (problem.queries + 8) * (problem.keys + 8) * (problem.key_size + problem.value_size)
     workers = max(1, min(problem.launch.threads, work // LEAST_WORK))
     each = ceil_div(4 * workers - 3, heads)
-    span = even_span(problem.queries, min(MOST_QUERIES, ceil_div(problem.queries, each)), STRIP)
+    block = min(problem.block_queries, problem.queries)
+    span = even_span(block, min(MOST_QUERIES, ceil_div(problem.queries, each)), STRIP)
     blocks = QueryBlocks(problem=problem, multiply=multiply, span=span)
-    problem.launch.share(problem.launch, workers, heads * ceil_div(problem.queries, span), attend_units, blocks)
+    units = heads * ceil_div(block, span) * ceil_div(problem.queries, block)
+    problem.launch.share(problem.launch, workers, units, attend_units, blocks)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from stridewise_codegen_numba.products.native.block_lists import Run, advance, open_list
 from stridewise_codegen_numba.products.native.decoding_kernels import mix_values, score_keys
 from stridewise_codegen_numba.products.native.intrinsics import (
     LINE_FLOATS,
@@ -19,10 +20,11 @@ from stridewise_codegen_numba.products.native.intrinsics import (
     write_words,
 )
 from stridewise_codegen_numba.products.native.masks import LOWEST, PIECE, Shown, first_above, show_row
-from stridewise_codegen_numba.products.native.records import Attention, Operand, Worker
+from stridewise_codegen_numba.products.native.records import Attention, Generated, Operand, Scoring, Worker
 from stridewise_codegen_numba.products.native.scratch import reserve
 from stridewise_codegen_numba.products.native.settings import ELEMENT, KEY_SIZE, LANES, TILE_QUERIES, VALUE_SIZE
 from stridewise_codegen_numba.products.native.softmax import finish, merge, start, state_floats, weigh
+from stridewise_codegen_numba.products.native.windows import run_on
 from stridewise_codegen_numba.vectors.annotations import UNSET, Bytes, Floats, Record, Words
 
 LEAST_WORK = 1 << 15  # elements of keys and values that are worth a thread
@@ -56,6 +58,10 @@ class Rows(Record):
     group: int
     first: int
     count: int
+    queries: Floats = UNSET
+    scores: Floats = UNSET
+    biases: Floats = UNSET
+    states: Floats = UNSET
 
 
 def row_of(rows: Rows, operand: Operand, row: int) -> Bytes:
@@ -66,51 +72,46 @@ def row_of(rows: Rows, operand: Operand, row: int) -> Bytes:
     return start + (rows.first + row) % problem.queries * operand.row_stride
 
 
-def keys_seen(rows: Rows, row: int) -> int:
+def run_on_row(kernel: Generated, rows: Rows, worker: Worker, row: int, begin: int, count: int) -> None:
     problem = rows.problem
-    return min(problem.keys, (rows.first + row) % problem.queries + 1) if problem.causal else problem.keys
+    worker.window.batch = rows.sequence
+    worker.window.head = rows.group * problem.heads_per_key + (rows.first + row) // problem.queries
+    run_on(
+        kernel, worker, rows.scores + row * KEY_SPAN, KEY_SPAN, (rows.first + row) % problem.queries, 1, begin, count
+    )
 
 
 def find_keys(rows: Rows, shown: Shown, piece: Floats) -> None:
     """The keys that some of the rows see, and at least one, through which a NaN in a query shows."""
     problem = rows.problem
     mask = problem.mask
+    scoring = problem.scoring
     if not mask or problem.keys == 0:
-        shown.begin = 0
-        shown.end = min(problem.keys, problem.queries) if problem.causal else problem.keys
+        shown.end = max(0, min(problem.keys, problem.queries + scoring.high))
+        shown.begin = min(shown.end, max(0, scoring.low))
         return
     for row in range(rows.count if mask.head_stride else min(rows.count, problem.queries)):
-        show_row(shown, mask, row_of(rows, mask, row), keys_seen(rows, row), piece)
+        seen = min(problem.keys, (rows.first + row) % problem.queries + scoring.high + 1)
+        show_row(shown, mask, row_of(rows, mask, row), seen, piece)
     shown.end = max(shown.end, 1)
     shown.begin = min(shown.begin, shown.end - 1)
 
 
-def attend(rows: Rows, split: int, splits: int, memory: Floats, states: Floats) -> None:
-    """Leave in `states` what the rows make of one split of their keys."""
+def take_keys(rows: Rows, worker: Worker, scoring: Scoring, shown: Shown, first_key: int, end: int) -> None:
     problem = rows.problem
-    query = problem.query
     key = problem.key
     value = problem.value
     mask = problem.mask
     query_stride = round_up(KEY_SIZE, LINE_FLOATS)
     state_stride = state_floats(problem)
-    padded = round_up(rows.count, TILE_QUERIES)
-    queries = memory
-    scores = queries + padded * query_stride
-    biases = scores + padded * KEY_SPAN
-    for row in range(padded):
-        source = row_of(rows, query, min(row, rows.count - 1))
-        query.copy(queries + row * query_stride, query_stride, source, 0, query.column_stride, 1, KEY_SIZE)
-    start(problem, states, padded)
-
-    shown = Shown(begin=problem.keys, end=0, floor=LOWEST)
-    find_keys(rows, shown, biases)
-    length = round_up(ceil_div(shown.end - shown.begin, splits), LANES)
-    end = min(shown.end, shown.begin + (split + 1) * length)
+    queries = rows.queries
+    scores = rows.scores
+    biases = rows.biases
+    states = rows.states
     keys = key.address + rows.sequence * key.batch_stride + rows.group * key.head_stride
     values = value.address + rows.sequence * value.batch_stride + rows.group * value.head_stride
     distinct = rows.count if mask and mask.head_stride else min(rows.count, problem.queries)
-    for begin in range(shown.begin + split * length, end, KEY_SPAN):
+    for begin in range(first_key, end, KEY_SPAN):
         count = min(KEY_SPAN, end - begin)
         if mask:
             is_shown = begin == shown.begin
@@ -140,9 +141,13 @@ def attend(rows: Rows, split: int, splits: int, memory: Floats, states: Floats) 
                 TILE_QUERIES,
             )
             for row in range(top, min(rows.count, top + TILE_QUERIES)):
-                visible = min(count, keys_seen(rows, row) - begin)
+                if scoring.score:
+                    run_on_row(scoring.score, rows, worker, row, begin, count)
                 bias = biases + row % distinct * KEY_SPAN
-                weigh(problem, states + row * state_stride, scores + row * KEY_SPAN, bias, count, visible)
+                diagonal = (rows.first + row) % problem.queries - begin
+                weigh(problem, scoring, states + row * state_stride, scores + row * KEY_SPAN, bias, count, diagonal)
+                if problem.reweigh:
+                    run_on_row(problem.reweigh, rows, worker, row, begin, count)
             mix_values(
                 states + top * state_stride,
                 state_stride,
@@ -158,6 +163,41 @@ def attend(rows: Rows, split: int, splits: int, memory: Floats, states: Floats) 
                 VALUE_SIZE,
                 TILE_QUERIES,
             )
+
+
+def take_listed(rows: Rows, worker: Worker, scoring: Scoring, split: int, splits: int) -> None:
+    problem = rows.problem
+    run = Run()
+    open_list(run, scoring, rows.sequence, rows.group * problem.heads_per_key, 0)
+    run.slot = run.count * split // splits
+    run.count = run.count * (split + 1) // splits
+    while advance(run, problem, scoring):
+        take_keys(rows, worker, scoring, Shown(begin=run.begin, end=run.end, floor=LOWEST), run.begin, run.end)
+
+
+def attend(rows: Rows, worker: Worker, split: int, splits: int, memory: Floats) -> None:
+    """Leave in the states what the rows make of one split of their keys."""
+    problem = rows.problem
+    query = problem.query
+    query_stride = round_up(KEY_SIZE, LINE_FLOATS)
+    padded = round_up(rows.count, TILE_QUERIES)
+    rows.queries = memory
+    rows.scores = memory + padded * query_stride
+    rows.biases = rows.scores + padded * KEY_SPAN
+    for row in range(padded):
+        source = row_of(rows, query, min(row, rows.count - 1))
+        query.copy(memory + row * query_stride, query_stride, source, 0, query.column_stride, 1, KEY_SIZE)
+    start(problem, rows.states, padded)
+    if problem.block_keys:
+        take_listed(rows, worker, problem.scoring, split, splits)
+        if problem.other:
+            take_listed(rows, worker, problem.other, split, splits)
+        return
+    shown = Shown(begin=problem.keys, end=0, floor=LOWEST)
+    find_keys(rows, shown, rows.biases)
+    length = round_up(ceil_div(shown.end - shown.begin, splits), LANES)
+    begin = shown.begin + split * length
+    take_keys(rows, worker, problem.scoring, shown, begin, min(shown.end, begin + length))
 
 
 def finish_rows(rows: Rows, worker: Worker, states: Floats) -> None:
@@ -190,7 +230,8 @@ def attend_units(splitting: Splitting, worker: Worker, first_unit: int, last_uni
             problem=problem, sequence=block // each // groups, group=block // each % groups, first=first, count=count
         )
         states = splitting.states + block * splits * states_size if splits > 1 else worker.scratch.start
-        attend(rows, unit % splits, splits, memory, states + unit % splits * states_size)
+        rows.states = states + unit % splits * states_size
+        attend(rows, worker, unit % splits, splits, memory)
         if splits == 1 or fetch_add(splitting.finished + block, 1) == splits - 1:
             for split in range(1, splits):
                 for row in range(count):

@@ -7,6 +7,7 @@ from typing import cast as assume
 
 from llvmlite import ir
 
+from stridewise_codegen_numba.products.geometry import LINE_FLOATS as LINE_FLOATS
 from stridewise_codegen_numba.vectors.annotations import Bytes, Floats, Int, Record, Words
 from stridewise_codegen_numba.vectors.arithmetic import cast
 from stridewise_codegen_numba.vectors.extension import RecordValue, primitive
@@ -18,7 +19,6 @@ from stridewise_codegen_numba.vectors.values import ADDRESS, Code, Pointer, Valu
 AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 FLOAT_SIZE = float32.size
-LINE_FLOATS = 64 // FLOAT_SIZE
 LINE_WORDS = 64 // int64.size
 
 

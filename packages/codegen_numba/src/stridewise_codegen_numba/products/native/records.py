@@ -229,6 +229,21 @@ class WeightGradient(Record):
 
 
 @dataclass(kw_only=True)
+class Scoring(Record):
+    """How dots become scores, for the keys with `low <= key - query <= high`. The others are hidden."""
+
+    low: int
+    high: int
+    score: Generated | None = None
+    scale: float
+    """It comes after that kernel."""
+    counts: Operand = UNSET
+    entries: Operand = UNSET
+    slots: int = 0
+    """If there are any: this holds only for the blocks of keys that are listed, in a row for each block of queries."""
+
+
+@dataclass(kw_only=True)
 class Attention(Record):
     launch: Launch
     query: Operand
@@ -241,7 +256,61 @@ class Attention(Record):
     keys: int
     key_size: int
     value_size: int
-    scale: float
-    causal: bool
+    block_queries: int
+    block_keys: int = 0
+    scoring: Scoring
+    other: Scoring | None = None
+    """For a second list of blocks. With no lists, for all keys, if some query has no score above `floor`."""
+    floor: float = 0.0
     mask: Operand | None = None
-    statistics: Operand | None = None
+    """Added to the scores."""
+    reweigh: Generated | None = None
+    """Changes the weights once they have been added up, as dropout does."""
+
+
+@dataclass(kw_only=True)
+class Dot(Record):
+    query: Operand
+    key: Operand
+    size: int
+
+
+@dataclass(kw_only=True)
+class Mix(Record):
+    """The terms in a plane, times the rows of an operand."""
+
+    operand: Operand
+    size: int
+    plane: int
+    epilogue: Generated
+
+
+@dataclass(kw_only=True)
+class AttentionBackward(Record):
+    launch: Launch
+    multiply: Callable[[Block], None]
+    copy_floats: Copy
+    pack_floats: Callable[[Block, Bytes, int, int], None]
+    sequences: int
+    groups: int
+    members: int
+    queries: int
+    keys: int
+    widest: int
+    parts: int
+    """Sequences that are this far apart add to the same sums, so one thread takes them all."""
+    may_sweep_twice: bool
+    low: int
+    high: int
+    shifts: Operand | None = None
+    floor: float = 0.0
+    """The band is as in `Scoring`, unless one of these is not above the floor."""
+    dot: Dot
+    second_dot: Dot | None = None
+    row_sums: Generated | None = None
+    column_sums: Generated | None = None
+    terms: Generated = UNSET
+    """These read a tile of each dot from a plane. The last overwrites the planes with the terms of the mixes."""
+    over_keys: Mix | None = None
+    over_queries: Mix | None = None
+    also_over_queries: Mix | None = None

@@ -8,22 +8,23 @@ from __future__ import annotations
 
 from math import inf
 
+from stridewise_codegen_numba.products.geometry import NEGLIGIBLE
 from stridewise_codegen_numba.products.native.intrinsics import (
     LINE_FLOATS,
-    as_floats,
     lanes_below,
     load_floats,
     splat_float,
 )
-from stridewise_codegen_numba.products.native.records import Attention, Worker
+from stridewise_codegen_numba.products.native.records import Attention, Scoring, Worker
 from stridewise_codegen_numba.products.native.settings import LANES
 from stridewise_codegen_numba.products.native.windows import run_on
 from stridewise_codegen_numba.vectors.annotations import Floats, Int
-from stridewise_codegen_numba.vectors.arithmetic import add, fma, maximum, where
-from stridewise_codegen_numba.vectors.elementary import exp, log
+from stridewise_codegen_numba.vectors.arithmetic import add, fma, maximum, minimum, where
+from stridewise_codegen_numba.vectors.elementary import exp
 from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.lanes import any_lane, fold, splat
 from stridewise_codegen_numba.vectors.memory import load, store
+from stridewise_codegen_numba.vectors.values import Value
 
 
 @primitive
@@ -41,6 +42,11 @@ def state_floats(problem: Attention) -> Int:
     return (problem.value_size + 3 * LINE_FLOATS - 1) & -LINE_FLOATS
 
 
+@primitive
+def _weight(gap: Value) -> Value:
+    return exp(where(gap < NEGLIGIBLE, -inf, gap))
+
+
 def start(problem: Attention, states: Floats, rows: int) -> None:
     stride = state_floats(problem)
     for position in range(0, rows * stride, LANES):
@@ -50,9 +56,13 @@ def start(problem: Attention, states: Floats, rows: int) -> None:
         store(largest + row * stride, splat_float(-inf))
 
 
-def weigh(problem: Attention, state: Floats, scores: Floats, mask: Floats, keys: int, visible: int) -> None:
-    """Turn a row of scores into weights, of which those from `visible` on are 0, and rescale the sums so far."""
-    scale = splat_float(problem.scale)
+def weigh(
+    problem: Attention, scoring: Scoring, state: Floats, scores: Floats, mask: Floats, keys: int, diagonal: int
+) -> None:
+    """Turn a row of scores into weights, and rescale the sums so far. The query's own position is at `diagonal`."""
+    scale = splat_float(scoring.scale)
+    first = diagonal + scoring.low
+    visible = min(keys, diagonal + scoring.high + 1)
     is_masked = bool(problem.mask)
     kept_totals = _totals(problem, state)
     kept_top = _largest(problem, state)
@@ -64,6 +74,8 @@ def weigh(problem: Attention, state: Floats, scores: Floats, mask: Floats, keys:
             score += load_floats(mask + key)
         if key + LANES > visible:
             score = where(lanes_below(visible - key), score, -inf)
+        if key < first:
+            score = where(lanes_below(first - key), -inf, score)
         store(scores + key, score)
         tops = where(score > tops, score, tops)  # a NaN reaches the result through its own weight
     top = fold(tops, maximum)
@@ -75,7 +87,7 @@ def weigh(problem: Attention, state: Floats, scores: Floats, mask: Floats, keys:
         for column in range(0, problem.value_size, LANES):
             store(state + column, load_floats(state + column) * decay)
     for key in range(0, keys, LANES):
-        weight = exp(load_floats(scores + key) - shift)
+        weight = _weight(load_floats(scores + key) - shift)
         store(scores + key, weight)
         totals += weight
     store(kept_top, top)
@@ -95,23 +107,23 @@ def merge(problem: Attention, state: Floats, other: Floats) -> None:
     store(_largest(problem, state), top)
 
 
-def finish(problem: Attention, worker: Worker, states: Floats, sequence: int, head: int, first: int, rows: int) -> None:
-    """Normalise the sums of consecutive queries, and hand them to the epilogue."""
-    statistics = problem.statistics
-    size = problem.value_size
-    stride = state_floats(problem)
-    totals = _totals(problem, states)
+def is_any_low(problem: Attention, states: Floats, rows: int) -> bool:
+    """Whether some query has had no score above the floor."""
+    lowest = splat_float(inf)
     for row in range(rows):
-        state = states + row * stride
-        total = fold(load_floats(totals + row * stride), add)
-        total = where(total == 0.0, 1.0, total)
-        factor = 1.0 / total
-        for column in range(0, size, LANES):
-            store(state + column, load_floats(state + column) * factor)
-        if statistics:
-            top = load(_largest(problem, state))
-            at = statistics.address + sequence * statistics.batch_stride + head * statistics.head_stride
-            store(as_floats(at + (first + row) * statistics.row_stride), where(top == -inf, 0.0, top) + log(total))
+        lowest = minimum(lowest, load(_largest(problem, states + row * state_floats(problem))))
+    return any_lane(~(lowest > splat_float(problem.floor)))
+
+
+def finish(problem: Attention, worker: Worker, states: Floats, sequence: int, head: int, first: int, rows: int) -> None:
+    """Hand the states of consecutive queries to the epilogue, each with one total."""
+    stride = state_floats(problem)
+    for row in range(rows):
+        totals = _totals(problem, states + row * stride)
+        largest = _largest(problem, states + row * stride)
+        total = fold(load_floats(totals), add)
+        store(totals, total)
+        store(largest, where((total != total) & (load(largest) < inf), total, load(largest)))
     worker.window.batch = sequence
     worker.window.head = head
-    run_on(worker.epilogue, worker, states, stride, first, rows, 0, size)
+    run_on(worker.epilogue, worker, states, stride, first, rows, 0, problem.value_size)

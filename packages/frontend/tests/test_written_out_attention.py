@@ -1,0 +1,124 @@
+"""Attention that is spelled as two matmuls and a softmax is one kernel, and so is its gradient."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from against_eager import attention_kernels, trainable
+
+LOWEST = torch.finfo(torch.float32).min
+
+
+def heads(queries=70, keys=90, size=16, groups=2, batch=2):
+    return tuple(trainable(batch, n, length, size) for n, length in ((2, queries), (groups, keys), (groups, keys)))
+
+
+def future(q, k):
+    return torch.arange(q.shape[-2], device=q.device)[:, None] < torch.arange(k.shape[-2], device=q.device)
+
+
+def capped(q, k, v):
+    scores = 5 * (q @ k.mT * 0.25 / 5).tanh()
+    scores = scores.masked_fill(future(q, k), torch.finfo(scores.dtype).min)
+    return scores.softmax(-1, dtype=torch.float32).to(q.dtype) @ v
+
+
+def by_einsum(q, k, v):
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return torch.einsum("bhij,bjhd->bihd", torch.einsum("bihd,bjhd->bhij", q, k).div(4).softmax(-1), v)
+
+
+def with_keys_first(q, k, v):
+    weights = torch.bmm(k.flatten(0, 1), q.flatten(0, 1).mT).mul(0.25).softmax(1)
+    return torch.bmm(v.flatten(0, 1).mT, weights)
+
+
+def in_a_window(q, k, v):
+    ones = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
+    shown = ones.tril(3) & ones.triu(-20)
+    return (torch.where(shown, q @ k.mT / 4, -math.inf).softmax(-1) @ v).relu()
+
+
+def with_repeated_keys(q, k, v):
+    k, v = (x[:, :1, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (k, v))
+    return (q @ k.mT * 0.25 + torch.where(future(q, k), LOWEST, 0)).softmax(-1) @ v
+
+
+def checkpointed(q, k, v):
+    return checkpoint(lambda *args: capped(*args).sin(), q, k, v, use_reentrant=False)
+
+
+@pytest.mark.parametrize("f", [capped, by_einsum, with_keys_first, in_a_window, with_repeated_keys, checkpointed])
+def test_every_spelling(check, f):
+    with attention_kernels(scores=70 * 90) as kernels:
+        check(f, heads())
+    assert set(kernels) == {"attention", "attention_backward"}
+
+
+def test_dynamic_sizes(check):
+    with attention_kernels() as kernels:
+        check(capped, heads(), heads(150, 33, batch=3), heads(5, 3, 12), dynamic=True)
+    assert set(kernels) == {"attention", "attention_backward"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_scores_round_as_in_eager(check, dtype):
+    def f(q, k, v):  # 16 bits cannot hold these sums, and wider scores would give other weights
+        return (q @ k.mT + 3000 - 3000).softmax(-1) @ v
+
+    q, k, v = (torch.randint(-2, 3, (1, 2, 64, 16)).to(dtype) / 2 for _ in range(3))
+    check(f, (q * 4, k, v))
+
+
+@pytest.mark.parametrize("shape", [(2, 70, 90), (70, 90), (9, 1, 70, 90), (9, 1, 1, 90), (2, 1, 1), ()])
+def test_the_gradient_of_what_changes_the_scores(check, shape):
+    def f(q, k, v, learned):
+        scores = q @ k.mT / 4
+        return (scores + learned if shape[-1:] == (90,) else scores * learned).softmax(-1) @ v
+
+    with attention_kernels() as kernels:
+        check(f, (*heads(batch=9), trainable(*shape)))
+    assert kernels == ["attention", "attention_backward"]
+
+
+@pytest.mark.parametrize("hidden", [LOWEST, -1e4, -math.inf])
+def test_rows_that_are_hidden_whole(check, hidden):
+    def f(q, k, v, padding):
+        return (q @ k.mT / 4).masked_fill(future(q, k) | padding, hidden).softmax(-1) @ v
+
+    args = *heads(200, 200, batch=1), torch.arange(200) < 50
+    check(f, args if hidden > -math.inf else tuple(x.detach() for x in args))
+
+
+def test_dropout_is_drawn_again_for_the_gradient(check):
+    def f(q, k, v):
+        return F.dropout((q @ k.mT / 4).softmax(-1), 0.5) @ v
+
+    q, k = (x.detach().to(check.device).requires_grad_() for x in heads(48, 48)[:2])
+    v = torch.eye(48, device=check.device).repeat(2, 2, 1, 1).requires_grad_()
+    with attention_kernels() as kernels:
+        dropped = check.compile(f)(q, k, v)
+        grads = torch.autograd.grad(dropped, (q, k, v), tangent := torch.randn_like(dropped))
+    assert kernels == ["attention", "attention_backward"]
+    assert 0.45 < (dropped == 0).float().mean() < 0.55
+    expected = ((q @ k.mT / 4).softmax(-1) * (dropped != 0) * 2) @ v
+    torch.testing.assert_close((dropped, grads), (expected, torch.autograd.grad(expected, (q, k, v), tangent)))
+
+
+def test_weights_that_are_returned_are_stored(check):
+    def f(q, k, v):
+        weights = (q @ k.mT / 4).softmax(-1)
+        return weights @ v, weights
+
+    with attention_kernels() as kernels:
+        check(f, heads())
+    assert not kernels
+
+
+def test_the_caller_may_write_to_the_result(check):
+    args = [x.detach().to(check.device).requires_grad_() for x in heads()]
+    grads = [torch.autograd.grad(f(*args).mul_(3).sum(), args) for f in (check.compile(capped), capped)]
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
