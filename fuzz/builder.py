@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from .flex import flex
 from .program import GUARD, Input, Line, Program, names_in, span
 
 CALLS = 2
@@ -271,7 +272,7 @@ class Builder:
     def replay(self) -> None:
         """Start again from the inputs and the accepted lines."""
         numbers = [{name: values[call] for name, values in self.numbers.items()} for call in range(CALLS)]
-        self.scopes = [{"torch": torch, "F": torch.nn.functional, **given} for given in numbers]
+        self.scopes = [{"torch": torch, "F": torch.nn.functional, "flex": flex, **given} for given in numbers]
         self.storages: list[dict] = [{} for _ in range(CALLS)]
         self.values: dict[str, Value] = {}
         self.rounded_storages: set[int] = set()

@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields, replace
 
 import torch
 
+from .flex import flex
+
 GUARD = 24
 """Elements after an input that nothing may touch. Its offset and its gaps are watched too."""
 OUTLIER = -1e9
@@ -127,7 +129,14 @@ class Program:
         return "\n    ".join([f"def program({', '.join(self.inputs)}):", *body])
 
     def function(self, blur=None, refine=None):
-        namespace = {"__name__": __name__, "torch": torch, "F": torch.nn.functional, "blur": blur, "refine": refine}
+        namespace = {
+            "__name__": __name__,
+            "torch": torch,
+            "F": torch.nn.functional,
+            "flex": flex,
+            "blur": blur,
+            "refine": refine,
+        }
         exec(self.source(blurred=blur is not None, refined=refine is not None), namespace)
         return namespace["program"]
 

@@ -5,13 +5,13 @@ import random
 
 import torch
 
+from .attention import LENGTHS, flexible, scaled_dot_product, written_out
 from .builder import CALLS, Builder, Kind, Unsuitable, Value
 from .lines import WRITERS, assign, binary, number, update, use_then_write, write_through_view
 from .program import Program
 
 SATURATED = ".clamp(-1e5, 1e5)"
 """Above every sum of small whole numbers, and below every sum that the outlier enters. Both are then exact."""
-LENGTHS = [1, 2, 3, 7, 16, 17, 33, 48, 64, 100, 129, 257, 400]
 
 
 def random_program(source: random.Random, device: str) -> Program:
@@ -67,43 +67,7 @@ def chain_of_views(b: Builder) -> None:
 
 
 def attention(b: Builder) -> None:
-    b.dynamic = b.one_of(False, False, False, None, b.dynamic)
-    b.aligned = b.device == "cuda"  # eager's own kernels fault on misaligned operands
-    dtype = b.one_of(torch.float32, b.any_dtype())
-    dtype = dtype if dtype.is_floating_point else torch.float32
-    batches, queries = b.any_sizes([1, 2, 3]), b.any_sizes(LENGTHS)
-    keys = b.one_of(queries, b.any_sizes(LENGTHS))
-    heads, group, width = b.one_of(1, 2, 3), b.one_of(1, 1, 2, 4), b.one_of(4, 8, 16, 24, 32, 64, 80)
-
-    def operand(heads: int, lengths: list[int], width: int) -> Value:
-        shapes = [(batch, heads, length, width) for batch, length in zip(batches, lengths)]
-        return b.new_input(shapes, dtype, b.one_of("fine", "coarse"), dense_rows=b.chance(0.85))
-
-    settings = [operand(heads * group, queries, width), operand(heads, keys, width)]
-    settings.append(operand(heads, keys, b.one_of(width, width, width, 16)))
-    lead = b.one_of((), (0, 0), (1, 0), (1, 1))
-    rows = b.one_of(queries, queries, [1] * CALLS)
-    shapes = [
-        (*(n if kept else 1 for n, kept in zip((batch, heads * group), lead)), m, k)
-        for batch, m, k in zip(batches, rows, keys)
-    ]
-    match b.one_of("none", "causal", "causal", "bool", "bias", "hiding bias", "window"):
-        case "causal":
-            settings.append("is_causal=True")
-        case "bool":
-            settings.append(b.new_input(shapes, torch.bool))
-        case "bias":
-            settings.append(b.new_input(shapes, dtype, "coarse"))
-        case "hiding bias":
-            hidden = b.one_of("-torch.inf", f"torch.finfo({dtype}).min")
-            mask = b.new_input(shapes, torch.bool)
-            settings.append(f"torch.zeros_like({mask}, dtype={dtype}).masked_fill({mask}, {hidden})")
-        case "window":
-            q, k = settings[:2]
-            ones = f"{q}.new_ones({q}.shape[2], {k}.shape[2], dtype=torch.bool)"
-            settings.append(f"{ones}.tril({b.one_of(0, 5)}).triu({b.one_of(-3, -40)})")
-    settings += ["enable_gqa=True"] * (group > 1) + ["scale=0.125"] * b.chance(0.3)
-    b.define(f"F.scaled_dot_product_attention({', '.join(map(str, settings))})", Kind.ATTENTION)
+    b.one_of(scaled_dot_product, scaled_dot_product, written_out, written_out, flexible)(b)
     grow(b, b.one_of(0, 1, 2))
 
 
@@ -213,7 +177,7 @@ THEMES = {
     changing_floats: 7,
     written_buffers: 5,
     chain_of_views: 2,
-    attention: 6,
+    attention: 10,
     large_matmul: 5,
     computed_weights: 5,
     large_convolution: 6,

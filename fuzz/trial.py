@@ -32,6 +32,7 @@ class Trial:
             calls.append(f"    Call((\n{arguments}    ){f', ignored={call.ignored}' if call.ignored else ''}),\n")
         return f"""\
 import torch, torch.nn.functional as F
+from fuzz.flex import flex
 from fuzz.program import Call, Input
 from fuzz.running import Setting, show
 

@@ -23,7 +23,6 @@ from stridewise_ir import (
     positions,
     total,
 )
-from stridewise_ir.evaluator import multiply
 
 DTYPES = {"float32": DType.FLOAT32, "float16": DType.FLOAT16, "uint16": DType.BFLOAT16, "int64": DType.INT64}
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
@@ -46,9 +45,8 @@ def blank(*shape):
     return np.full(shape, np.nan, np.float32)
 
 
-def reference(form, *operands):
-    wide = [x.astype(np.float64) for x in operands]
-    return (wide[0] @ wide[1], None) if form == Matmul() else multiply(form, wide)
+def reference(left, right):
+    return left.astype(np.float64) @ right
 
 
 def assert_close(actual, expected, tolerance=3e-6):
@@ -87,16 +85,16 @@ def contraction(tiles, axes):
     )
 
 
-def kernel_of(form, tiles, out, statistics=None, epilogue=lambda value, axes: value, extra=()):
-    """Its pointers are those of the tiles, the statistics, `extra`, and then the result."""
+def kernel_of(form, tiles, out, epilogue=lambda value, axes: value, extra=()):
+    """Its pointers are those of the tiles, `extra`, and then the result."""
     axes = axes_for(out.shape)
-    pointers = [*(t.pointer for t in [*tiles, statistics] if t), *extra]
+    pointers = [*(t.pointer for t in tiles), *extra]
     target = Pointer(len(pointers), DTYPES[out.dtype.name])
     value = contraction(tiles, axes) if form == Matmul() else HeadValue(axes, DType.FLOAT32)
     store = Store(target, (address(out, axes),), epilogue(value, axes).to(target.dtype))
     if form == Matmul():
         return Kernel(axes, value.over, (store,), (*pointers, target))
-    return Kernel(axes, (), (store,), (*pointers, target), head=Head(form, tuple(tiles), statistics))
+    return Kernel(axes, (), (store,), (*pointers, target), head=Head(form, tuple(tiles)))
 
 
 def run(target, kernel, *arrays, numbers=(), threads=1):

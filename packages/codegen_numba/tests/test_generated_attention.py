@@ -1,18 +1,80 @@
 """Attention against NumPy in float64."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
 
-from product_kernels import assert_close, blank, context, kernel_of, laid_out, random, reference, run, strides, tile
+from product_kernels import assert_close, blank, context, laid_out, random, run, strides, tile
 from stridewise_codegen_numba import NumbaTarget
 from stridewise_codegen_numba.products import split
-from stridewise_ir import Attention, DType, Head, HeadValue, Kernel, Pointer, Store, Symbol, Tile, axes_for
+from stridewise_ir import (
+    Contraction,
+    DType,
+    Kernel,
+    Op,
+    Pointer,
+    Reduce,
+    Store,
+    Symbol,
+    Tile,
+    Weight,
+    apply,
+    axes_for,
+    load,
+    nonnegative,
+    positions,
+    total,
+    verify,
+    where,
+)
 
 TARGET = NumbaTarget()
 COLUMNS = 0, 2, 1
 LOWEST = np.finfo(np.float32).min
+
+
+def reference(q, k, v, mask=0.0, causal=False):
+    """The result, and the log-sum-exps. A row that sees nothing has zeros for both."""
+    k, v = (np.repeat(x.astype(np.float64), q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.swapaxes(2, 3) * q.shape[3] ** -0.5 + mask
+    scores = np.where(np.tri(*scores.shape[2:]) > 0, scores, -np.inf) if causal else scores
+    top = np.nan_to_num(scores.max(3, keepdims=True, initial=-np.inf), neginf=0)
+    weights = np.exp(scores - top)
+    sums = np.maximum(weights.sum(3, keepdims=True), 1)
+    return weights / sums @ v, (top + np.log(sums))[..., 0]
+
+
+def attention_kernel(tiles, out, statistics=None, causal=False, numbers=()):
+    """Of queries, keys, values and perhaps a mask. The result's pointer is the last."""
+    q, k, v, *masks = tiles
+    members = q.shape[1] // k.shape[1]
+    axes = *outer, key, depth = axes_for((*k.shape[:2], members, q.shape[2], v.shape[3], k.shape[2], q.shape[3]))
+    batch, group, member, i, column, j, d = positions(axes)
+    row = batch, group * members + member, i
+
+    def place(tile, *at):
+        return (total(n * stride for n, stride in zip(at, tile.strides)),)
+
+    operands = load(q.pointer, place(q, *row, d)), load(k.pointer, place(k, batch, group, j, d))
+    score = Contraction((depth,), *operands, DType.FLOAT32) * q.shape[3] ** -0.5
+    for mask in masks:
+        score += load(mask.pointer, place(mask, *row, j)).to(DType.FLOAT32)
+    weight = Weight(Op.MAXIMUM, (key,), where(nonnegative(i - j), score, -math.inf) if causal else score)
+    top, sums = Reduce(Op.MAXIMUM, (key,), weight.body), apply(Op.MAXIMUM, Reduce(Op.ADD, (key,), weight), 1)
+    mix = Contraction((key,), weight, load(v.pointer, place(v, batch, group, j, column)), DType.FLOAT32)
+    stores = [Store(out.pointer, place(out, *row, column), mix / sums)]
+    if statistics:
+        value = where(top.eq(-math.inf), 0, top) + apply(Op.LOG, sums)
+        stores.append(Store(statistics.pointer, place(statistics, *row), value))
+    pointers = tuple(x.pointer for x in (*tiles, statistics, out) if x)
+    verify(kernel := Kernel(tuple(outer), (key, depth), tuple(stores), pointers, tuple(numbers)))
+    return kernel
+
+
+def tiles_of(*arrays):
+    return list(itertools.starmap(tile, enumerate(arrays)))
 
 
 @pytest.mark.parametrize(
@@ -28,17 +90,16 @@ LOWEST = np.finfo(np.float32).min
     ],
 )
 def test_attention(queries, keys, size, causal, masked):
-    form = Attention(None, causal)
     operands = [laid_out(random(2, 4, queries, size), (0, 2, 1, 3)), random(2, 2, keys, size)]
     operands.append(random(2, 2, keys, size + size % 8))
     if masked:
         mask = np.where(random(2, 1, queries, keys) > 1, -np.inf, 0.5).astype(np.float32)
         mask[0, 0, 0] = mask[1, 0, :, :300] = -np.inf  # a whole row, and the first block of others
         operands.append(np.broadcast_to(mask, (2, 4, queries, keys)))
-    expected, totals = reference(form, *operands)
+    expected, totals = reference(*operands, causal=causal)
     out, statistics = blank(*expected.shape), laid_out(blank(2, 4, queries), COLUMNS)
-    kernel = kernel_of(form, list(itertools.starmap(tile, enumerate(operands))), out, tile(len(operands), statistics))
-    run(TARGET, kernel, *operands, statistics, out, threads=3)
+    *tiles, of_statistics, of_out = tiles_of(*operands, statistics, out)
+    run(TARGET, attention_kernel(tiles, of_out, of_statistics, causal), *operands, statistics, out, threads=3)
     assert_close(out, expected)
     assert_close(statistics, totals)
 
@@ -46,16 +107,15 @@ def test_attention(queries, keys, size, causal, masked):
 def test_attention_with_no_heads_does_not_divide_by_zero():
     numbers = heads, key_heads = Symbol("heads", 0, None, 4), Symbol("key_heads", 0, None, 2)
     pointers = tuple(Pointer(d, DType.FLOAT32) for d in range(4))
-    tiles = tuple(Tile(p, (1, n, 5, 8), (0, 40, 8, 1)) for p, n in zip(pointers, (heads, key_heads, key_heads)))
-    axes = _, head, i, j = axes_for((1, heads, 5, 8))
-    store = Store(pointers[3], (40 * head + 8 * i + j,), HeadValue(axes, DType.FLOAT32))
-    form = Attention(None, False)
-    kernel = Kernel(axes, (), (store,), pointers, numbers, head=Head(form, tiles))
+    *tiles, result = (
+        Tile(p, (1, n, 5, 8), (0, 40, 8, 1)) for p, n in zip(pointers, (heads, key_heads, key_heads, heads))
+    )
+    kernel = attention_kernel(tiles, result, numbers=numbers)
     q, k, out = random(1, 4, 5, 8), random(1, 2, 5, 8), blank(1, 4, 5, 8)
     assert run(TARGET, kernel, q, k, k, out, numbers=(0, 0)) == 0
     assert np.isnan(out).all()
     run(TARGET, kernel, q, k, k, out, numbers=(4, 2))
-    assert_close(out, reference(form, q, k, k)[0])
+    assert_close(out, reference(q, k, k)[0])
 
 
 def masked_attention(queries_hint, causal=False):
@@ -66,11 +126,8 @@ def masked_attention(queries_hint, causal=False):
     shapes = (batch, heads, queries, 24), (batch, groups, keys, 24), (batch, groups, keys, 40)
     tiles = [Tile(p, s, (s[1] * s[2] * s[3], s[2] * s[3], s[3], 1)) for p, s in zip(pointers, shapes)]
     tiles.append(Tile(pointers[3], (batch, heads, queries, keys), (*steps, 1)))
-    axes = b, h, i, j = axes_for((batch, heads, queries, 40))
-    store = Store(out, (((b * heads + h) * queries + i) * 40 + j,), HeadValue(axes, DType.FLOAT32))
-    kernel = Kernel(
-        axes, (), (store,), (*pointers, out), tuple(numbers), head=Head(Attention(None, causal), tuple(tiles))
-    )
+    result = Tile(out, (batch, heads, queries, 40), (heads * queries * 40, queries * 40, 40, 1))
+    kernel = attention_kernel(tiles, result, None, causal, numbers)
     assert ("decode_float32" in split(kernel, TARGET.machine).linked) == (queries_hint == 1)
     launcher = TARGET.load(TARGET.compile([kernel])[0])
 
@@ -88,7 +145,7 @@ def operands_of(heads, groups, queries, keys):
 
 
 def expected_of(q, k, v, mask, causal=False):
-    return reference(Attention(None, causal), q, k, v, np.broadcast_to(mask, (*q.shape[:3], k.shape[2])))[0]
+    return reference(q, k, v, mask, causal)[0]
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -144,6 +201,7 @@ def test_decoding_reads_a_cache_of_16_bits(dtype):
     else:
         narrow = [(x.view(np.uint32) >> 16).astype(dtype) for x in wide]
         wide = [(x.astype(np.uint32) << 16).view(np.float32) for x in narrow]
-    form, out = Attention(0.1, False), blank(1, 8, 2, 200)
-    run(TARGET, kernel_of(form, list(itertools.starmap(tile, enumerate(narrow))), out), *narrow, out, threads=3)
-    assert_close(out, reference(form, *wide)[0])
+    out = blank(1, 8, 2, 200)
+    *tiles, result = tiles_of(*narrow, out)
+    run(TARGET, attention_kernel(tiles, result), *narrow, out, threads=3)
+    assert_close(out, reference(*wide)[0])

@@ -24,7 +24,6 @@ from stridewise_codegen_numba.machine import AVX512, NEON, Machine
 from stridewise_codegen_numba.products import split
 from stridewise_codegen_numba.products.geometry import Geometry
 from stridewise_ir import (
-    Attention,
     Convolution,
     DType,
     Fault,
@@ -41,6 +40,7 @@ from stridewise_ir import (
     load,
     require,
 )
+from test_generated_attention import attention_kernel
 
 TARGET = NumbaTarget()
 PANEL = Geometry.of(Machine.host()).panel
@@ -78,7 +78,7 @@ def test_one_matmul_serves_every_size_and_layout(hints):
     threads = itertools.cycle([1, 2, 3, 7, 64])
     for batches, m, n, k in MATMUL_SIZES:
         left, right = random(batches, m, k), random(batches, k, n)
-        expected, _ = reference(Matmul(), left, right)
+        expected = reference(left, right)
         for a, b in itertools.product([f(left) for f in layouts], [f(right) for f in layouts]):
             out = blank(batches * m * n + 1)
             pointers = a.ctypes.data, b.ctypes.data, out.ctypes.data
@@ -93,7 +93,7 @@ def test_matmul_with_panels(m, n, k):
     panels = in_panels(b, PANEL)
     kernel = kernel_of(Matmul(), [tile(0, a), tile(1, panels, b.shape, PANEL)], out)
     run(TARGET, kernel, a, panels, out, threads=3)
-    assert_close(out, reference(Matmul(), a, b)[0])
+    assert_close(out, reference(a, b))
 
 
 def biased_relu(a, b, out):
@@ -110,7 +110,7 @@ def test_epilogue_sees_the_right_positions(weights, result):
     a, b, bias = random(1, 50, 64), laid_out(random(1, 64, 600), weights), random(600)
     out = laid_out(blank(1, 50, 600), result)
     run(TARGET, biased_relu(a, b, out), a, b, bias, out, threads=2)
-    assert_close(out, np.maximum(reference(Matmul(), a, b)[0] + bias, 0))
+    assert_close(out, np.maximum(reference(a, b) + bias, 0))
 
 
 def test_products_of_different_shapes_share_their_code():
@@ -136,7 +136,7 @@ def test_epilogue_may_look_up_rows_and_report_faults(bad, faults):
 
     kernel = kernel_of(Matmul(), [tile(0, a), tile(1, b)], out, epilogue=epilogue, extra=extra)
     assert run(TARGET, kernel, a, b, ids, table, out, threads=2) == faults
-    assert_close(out, reference(Matmul(), a, b)[0] + table[ids % 5] + np.arange(60)[:, None])
+    assert_close(out, reference(a, b) + table[ids % 5] + np.arange(60)[:, None])
 
 
 @pytest.mark.parametrize("m", [1, 40])
@@ -144,7 +144,7 @@ def test_bfloat16_is_summed_in_float32(m):
     a, b = ((x.view(np.uint32) >> 16).astype(np.uint16) for x in (random(1, m, 333), random(1, 333, 90)))
     b, out = laid_out(b, COLUMNS), blank(1, m, 90)
     run(TARGET, kernel_of(Matmul(), [tile(0, a), tile(1, b)], out), a, b, out)
-    assert_close(out, reference(Matmul(), *((x.astype(np.uint32) << 16).view(np.float32) for x in (a, b)))[0])
+    assert_close(out, reference(*((x.astype(np.uint32) << 16).view(np.float32) for x in (a, b))))
 
 
 @pytest.mark.parametrize("machine", [AVX512, NEON], ids=["avx512", "neon"])
@@ -152,7 +152,7 @@ def test_other_processors_compile(machine):
     x, w, out = laid_out(random(1, 32, 18, 18), CHANNELS_LAST), random(32, 32, 3, 3), blank(1, 32, 16, 16)
     kernels = [
         kernel_of(Convolution((1, 1), (0, 0), (1, 1), 1), [tile(0, x), tile(1, w)], out),
-        kernel_of(Attention(None, True), [tile(n, out) for n in range(3)], out),
-        kernel_of(Attention(None, False), [tile(0, out[:, :, :3]), tile(1, out), tile(2, out)], out[:, :, :3]),
+        attention_kernel([tile(n, out) for n in range(3)], tile(3, out), causal=True),
+        attention_kernel([tile(0, out[:, :, :3]), tile(1, out), tile(2, out)], tile(3, out[:, :, :3])),
     ]
     assert all(NumbaTarget(machine=machine).compile(kernels))

@@ -1,11 +1,9 @@
 """Branches, loops and repeated regions run with compiled bodies."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan, while_loop
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from against_eager import trainable
@@ -71,13 +69,3 @@ def test_checkpointing_replays_atens_random_stream(check):
         return checkpoint(lambda x: F.dropout(x.sin(), 0.5).exp(), x, use_reentrant=False)
 
     check(function, (trainable(4, 9),), native=False, fallback_random=True)
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-def test_flex_attention(check):
-    mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 16, 16, device=check.device)
-
-    def function(q, k, v, slope):
-        return flex_attention(q * 2, k, v, lambda score, b, h, i, j: score + slope[h] * (j - i), mask) + 1
-
-    check(function, (*torch.randn(3, 1, 2, 16, 16), torch.rand(2)), native=False)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+import stridewise
 from against_eager import attention_kernels, trainable
 
 LOWEST = torch.finfo(torch.float32).min
@@ -122,3 +123,24 @@ def test_the_caller_may_write_to_the_result(check):
     args = [x.detach().to(check.device).requires_grad_() for x in heads()]
     grads = [torch.autograd.grad(f(*args).mul_(3).sum(), args) for f in (check.compile(capped), capped)]
     torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
+
+
+def test_explain_shows_the_kernel_and_verify_passes_it():
+    def f(q, k, v):
+        return F.dropout((q @ k.mT / 4).softmax(-1), 0.1) @ v
+
+    [graph] = stridewise.explain(capped, *(x.detach() for x in heads())).graphs
+    [row] = graph.rows
+    assert row.name.startswith("attention")
+    assert "aten._softmax.default" in row.operators
+    with attention_kernels() as kernels:
+        torch.compile(f, backend="stridewise", options={"verify": True})(*heads()).sum().backward()
+    assert set(kernels) == {"attention", "attention_backward"}
+
+
+def test_draws_by_rows_are_even_and_independent():
+    draws = torch.ops.stridewise.uniform(torch.tensor([7]), 0, [512, 2048], torch.float32, True).double() - 0.5
+    limit = 5 / 12 / 1024  # five standard deviations of a mean of products
+    assert abs(draws.mean()) < 5 * 12**-0.5 / 1024
+    for dim, shift in (0, 1), (1, 1), (1, 2), (1, 64), (1, 1024):
+        assert abs((draws * draws.roll(shift, dim)).mean()) < 1.5 * limit

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lowering_checks import calls, check, run
-from stridewise_ir import Assert, CompileError, Compute, Handle, Product, verify
+from stridewise_ir import Assert, Attend, Call, CompileError, Compute, Handle, Product, verify
 from stridewise_lowering import lower, lower_graph, lowered_operators, registry
 
 
@@ -84,7 +84,8 @@ def test_products():
 
     args = [torch.randn(shape) for shape in [(3, 4), (5, 4), (5,), (2, 3, 6, 8), (5, 3, 3, 3)]]
     program = check(function, *args, rtol=1e-4, atol=1e-4)
-    assert sum(isinstance(step, Product) for step in program.steps) == 4
+    assert sum(isinstance(step, Product) for step in program.steps) == 3
+    assert [type(x) for step in program.steps if isinstance(step, Call) for x in step.decomposition] == [Attend]
 
 
 def test_an_operator_with_no_rule_is_a_call_between_generated_steps():

@@ -143,10 +143,11 @@ def example_of(number: Any) -> Any:
 def bound_above(size: Any, limit: int) -> None:
     """Guard that a dynamic size stays within the limit, unless the user has given it a range."""
     if isinstance(size, torch.SymInt):
-        contexts = (x.symbolic_context for x in size.node.shape_env.tracked_fakes or ())
+        environment: Any = size.node.shape_env
+        contexts = (x.symbolic_context for x in environment.tracked_fakes or ())
         constraints = (x for context in contexts for x in getattr(context, "constraint_sizes", None) or ())
         ranges = [x.vr for x in constraints if isinstance(x, StrictMinMaxConstraint)]
-        known = size.node.shape_env.bound_sympy(size.node.expr)
+        known = environment.bound_sympy(size.node.expr)
         if not any(known.upper == given.upper and known.lower >= given.lower for given in ranges):
             bool(size <= limit)
 

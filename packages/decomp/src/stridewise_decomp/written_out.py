@@ -160,7 +160,7 @@ def _centre_by_result(found: _Attention) -> bool:
 
 
 def _base(node: Any) -> Node:
-    return _base(node.args[0]) if is_view(node.target) else node  # type: ignore[no-any-return]
+    return _base(node.args[0]) if is_view(node.target) else node
 
 
 def _is_linear(node: Any, weights: Node, found: _Attention) -> bool:

@@ -172,7 +172,8 @@ class Attention:
     def band(self, score: Expr) -> Band:
         low: Index | None = None
         high: Index | None = None
-        floor, inside = -math.inf, {}
+        inside: dict[Node, Expr] = {}
+        floor = -math.inf
         for test in walk([score]):
             if not isinstance(test, NonNegative):
                 continue

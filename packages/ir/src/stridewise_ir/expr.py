@@ -300,7 +300,8 @@ def rebound(node: Any, axes: Mapping[Any, Any]) -> Any:
     if not isinstance(node, _Fold | Contraction | Listed):
         return node
     over = tuple(axes.get(axis, axis) for axis in node.over)
-    return type(node)(*(over if field.name == "over" else getattr(node, field.name) for field in fields(node)))
+    parts: list[Any] = [over if field.name == "over" else getattr(node, field.name) for field in fields(node)]
+    return type(node)(*parts)
 
 
 def const(value: float, dtype: DType) -> Const:

@@ -107,6 +107,9 @@ class _Machine:
                 if step.bias is not None:
                     result = result + read_strided(self.locate, step.bias, self.addresses(step.bias))
                 write_strided(self.locate, step.result, self.addresses(step.result), result)
+            case Call() if step.decomposition:
+                for part in step.decomposition:
+                    self.run(part)
             case Call():
                 name = step.function
                 function = pkgutil.resolve_name(name) if isinstance(name, str) else self.values[name]

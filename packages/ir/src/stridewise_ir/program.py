@@ -168,13 +168,9 @@ class Product(Step):
 
 @dataclass(frozen=True, eq=False)
 class Attend(Step):
-    """Before scheduling: attention or its gradient, by a target's own kernel or else by `library`.
-
-    The library's call gives every buffer that the stores write as a result. Without one, a target has agreed.
-    """
+    """Before scheduling: attention or its gradient, in the `decomposition` of the library's call."""
 
     attention: Attention
-    library: Call | None = None
     library_fuses: bool = False
     """The library never stores the scores either."""
 
@@ -184,11 +180,10 @@ class Attend(Step):
         views = [node.source for node in attention.nodes if isinstance(node, Load)]
         sizes = [axis.extent for axis in attention.outer + attention.inner]
         named = [node for node in attention.nodes if isinstance(node, Symbol | Scalar)]
-        own = variables([views, sizes, named, [_layout(store.target) for store in attention.stores]])
-        return tuple(dict.fromkeys([*own, *(self.library.uses if self.library else ())]))
+        return variables([views, sizes, named, [_layout(store.target) for store in attention.stores]])
 
     @cached_property
-    def defines(self) -> tuple[Variable, ...]:
+    def defines(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(store.target.buffer for store in self.attention.stores))  # type: ignore[union-attr]
 
 

@@ -112,7 +112,7 @@ TargetFactory: TypeAlias = Callable[[str, Mapping[str, Any]], Target]
 
 
 @runtime_checkable
-class Attending(Protocol):
+class Attending(Target, Protocol):
     """A target that generates attention."""
 
     def fuses_scores(self, dtype: DType, count: int) -> bool:

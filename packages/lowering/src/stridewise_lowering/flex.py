@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Node as GraphNode
 
 from stridewise_ir import (
-    FALSE,
     TRUE,
     Attend,
     Call,
@@ -57,9 +58,11 @@ def lower_flex(draft: Draft, node: GraphNode, args: Sequence[Any], handles: Sequ
     library = draft.steps.pop()
     assert isinstance(library, Call)
     sums = flex.backward(results) if function.endswith("backward") else flex.forward(results)
-    draft.steps.append(Attend(flex.scores.attention, library, origins=draft.origins))
+    first = len(draft.steps)
+    draft.steps.append(Attend(flex.scores.attention, origins=draft.origins))
     for target, parts in sums:
-        b.fill(target, lambda at, parts=parts, target=target: _summed(b, parts, target, at))  # type: ignore[misc]
+        b.fill(target, partial(_summed, b, parts, target))
+    draft.steps[first:] = [replace(library, decomposition=tuple(draft.steps[first:]))]
     return results
 
 
@@ -80,7 +83,7 @@ class _Flex:
         self.functions = ScalarFunctions(b.draft, lower, b.node.args[0].meta["val"])  # type: ignore[union-attr]
         self.places = [index_value(i) for i in self.scores.at]
         [shown] = self.functions.apply(self.block_mask[-1], self.places, args[-1], b.node.args[-1])
-        self.shown = shown.to(DType.BOOL)
+        self.shown: Expr = shown.to(DType.BOOL)
 
     def _of_score(self, module: Any, *more: Expr) -> list[Any]:
         arguments = [self.scores.dot * self.scale, *self.places, *more]
@@ -92,13 +95,10 @@ class _Flex:
         if not all(isinstance(n, int) and n > 0 for n in sizes):
             raise Unsupported("the size of its blocks is not fixed")
         if min(sizes) == _NO_MASK:
-            return self.shown  # type: ignore[no-any-return]
+            return self.shown
         lists = self.block_mask[6:10] if by_keys else self.block_mask[2:6]
-        partial, full = (
-            self._listed(*lists[:2], by_keys),
-            FALSE if lists[2] is None else self._listed(*lists[2:], by_keys),
-        )
-        return full | (partial & self.shown)
+        partly = self._listed(lists[0], lists[1], by_keys) & self.shown
+        return partly if lists[2] is None else self._listed(lists[2], lists[3], by_keys) | partly
 
     def _listed(self, counts: Any, entries: Any, by_keys: bool) -> Expr:
         is_plain = all(isinstance(x, View) and x.dtype is DType.INT32 for x in (counts, entries))

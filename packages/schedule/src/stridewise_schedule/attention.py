@@ -1,4 +1,4 @@
-"""Decides who runs attention, and makes it one step where it is written out as matmuls and pointwise work."""
+"""Makes attention one step where it is written out as matmuls and pointwise work."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,6 @@ from stridewise_ir import (
     Contraction,
     Expr,
     FloorDiv,
-    Handle,
     Index,
     Op,
     Product,
@@ -37,13 +36,11 @@ from stridewise_ir import (
     product,
     rewrite,
     rewrite_stores,
-    variables,
     walk,
 )
 
 from .chains import Chain, Mismatch, is_matmul, loads_of
 from .nests import buffer_of
-from .products import library_call
 from .score_sums import SideResults, side_results
 from .scores import Scores, is_worth_fusing
 from .usage import Usage, prune, storages
@@ -51,8 +48,7 @@ from .usage import Usage, prune, storages
 _LARGEST_SCORE = 600  # nodes
 
 
-def place_attention(program: Program, targets: Mapping[str, Target]) -> Program:
-    program = _choose_libraries(program, targets)
+def fuse_attention(program: Program, targets: Mapping[str, Target]) -> Program:
     usage = Usage(program)
     for first in [step for step in program.steps if isinstance(step, Product) and is_matmul(step)]:
         target = targets.get(first.result.buffer.device_type)
@@ -66,31 +62,7 @@ def place_attention(program: Program, targets: Mapping[str, Target]) -> Program:
     return program
 
 
-def _attends(target: Any, step: Attend) -> bool:
-    return isinstance(target, Attending) and target.attends(step)
-
-
-def _choose_libraries(program: Program, targets: Mapping[str, Target]) -> Program:
-    if not any(isinstance(step, Attend) for step in program.steps):
-        return program
-    steps: list[Step] = []
-    by_library: set[Any] = set()
-    for step in program.steps:
-        if isinstance(step, Attend) and step.library:
-            if _attends(targets.get(step.defines[0].device_type), step):  # type: ignore[union-attr]
-                steps.append(replace(step, library=None))
-            else:
-                steps.append(library_call(step.library, step.origins))
-                by_library.update(step.library.defines)
-        elif by_library.isdisjoint(step.defines):  # or else it finishes what only the kernel leaves unfinished
-            steps.append(step)
-    program = prune(replace(program, steps=tuple(steps)))
-    used = {*variables(program.outputs), *(variable for step in program.steps for variable in step.uses)}
-    constants = {x: value for x, value in program.constants.items() if x in used or not isinstance(x, Handle)}
-    return replace(program, constants=constants)
-
-
-def _fused(program: Program, chain: Chain, usage: Usage, target: Any) -> Program | None:
+def _fused(program: Program, chain: Chain, usage: Usage, target: Attending) -> Program | None:
     """The program without the chain's buffers, if there is a way."""
     heads = _heads(chain)
     for turned, grouped in (False, True), (False, False), (True, True), (True, False):
@@ -161,7 +133,7 @@ def _members(scores: Scores) -> int:
     raise Mismatch
 
 
-def _steps(scores: Scores, target: Any) -> tuple[list[Step], set[Step]]:
+def _steps(scores: Scores, target: Attending) -> tuple[list[Step], set[Step]]:
     """The new steps, and those whose results they write."""
     forward: list[list[Store]] = []
     backward: list[Store] = []
@@ -186,7 +158,7 @@ def _steps(scores: Scores, target: Any) -> tuple[list[Step], set[Step]]:
     attends = [Attend(scores.attention(stores), origins=origins) for stores in (*forward, backward) if stores]
     for step in attends:
         is_large = len(step.attention.nodes) > _LARGEST_SCORE
-        if is_large or any(attention_problems(step.attention)) or not _attends(target, step):
+        if is_large or any(attention_problems(step.attention)) or not target.attends(step):
             raise Mismatch
     return [*sides.before, *attends, *sides.after], replaced
 

@@ -66,7 +66,8 @@ class Chain:
                 if step not in reached and (is_matmul(step) or is_pointwise(step, elements, usage)):
                     reached[step] = None
                     pending += [step.buffer] if isinstance(step, Compute) else []
-        chain, needed = Chain(first), set()
+        chain = Chain(first)
+        needed: set[Buffer] = set()
         for step in sorted(reached, key=usage.position.__getitem__, reverse=True):
             if isinstance(step, Product):
                 chain.products.insert(0, step)

@@ -6,6 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from stridewise_ir import (
+    Attend,
+    Attending,
     Blocked,
     Buffer,
     Call,
@@ -13,12 +15,12 @@ from stridewise_ir import (
     Contraction,
     Convolution,
     Expr,
+    Handle,
     HeadValue,
     Index,
     Load,
     Matmul,
     Op,
-    Origin,
     Placement,
     Product,
     Program,
@@ -51,10 +53,6 @@ from .usage import Usage, is_barrier
 @dataclass(frozen=True, eq=False)
 class LibraryCall(Call):
     """A product's call. Unlike other calls it has no effects, and so no place in their order."""
-
-
-def library_call(call: Call, origins: tuple[Origin, ...]) -> LibraryCall:
-    return replace(LibraryCall(**{name: getattr(call, name) for name in Call.__dataclass_fields__}), origins=origins)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +114,10 @@ class Headed(Step):
 def decompose_calls(program: Program, targets: Mapping[str, Target]) -> Program:
     """A call stays whole if any of its products would go to the library: it may share work between them."""
 
-    def is_generated(product: Product) -> bool:
+    def is_generated(product: Product | Attend) -> bool:
+        if isinstance(product, Attend):
+            target = targets.get(product.defines[0].device_type)
+            return isinstance(target, Attending) and target.attends(product)
         target = targets.get(product.result.buffer.device_type)
         placement = target.place(product, False) if target else Placement()
         return placement.generated or placement.as_sum
@@ -125,11 +126,13 @@ def decompose_calls(program: Program, targets: Mapping[str, Target]) -> Program:
     for step in program.steps:
         if not isinstance(step, Call) or not step.decomposition:
             steps.append(step)
-        elif all(is_generated(part) for part in step.decomposition if isinstance(part, Product)):
+        elif all(is_generated(part) for part in step.decomposition if isinstance(part, Product | Attend)):
             steps += step.decomposition
         else:
             steps.append(replace(step, decomposition=()))
-    return replace(program, steps=tuple(steps))
+    used = {*variables(program.outputs), *(variable for step in steps for variable in step.uses)}
+    constants = {x: value for x, value in program.constants.items() if x in used or not isinstance(x, Handle)}
+    return replace(program, steps=tuple(steps), constants=constants)
 
 
 def place_products(
@@ -171,7 +174,8 @@ def resolve_products(program: Program, placements: Mapping[str, Placement]) -> P
             continue
         placement = placements[step.result.buffer.name]
         if not placement.generated:
-            steps.append(library_call(step.library, step.origins))
+            fields: dict[str, Any] = {name: getattr(step.library, name) for name in Call.__dataclass_fields__}
+            steps.append(replace(LibraryCall(**fields), origins=step.origins))
             continue
         key = step.operands[1], placement.layout
         if placement.layout and key not in blocked:

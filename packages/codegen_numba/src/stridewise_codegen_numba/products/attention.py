@@ -217,7 +217,7 @@ class _Backward(_Pass):
 
     def parts(self) -> Parts:
         entry, attention = self.entry, self.attention
-        known = {dot: load(plane, _PLACE) for dot, plane in zip(attention.dots, self.planes)}
+        known: dict[Expr, Expr] = {dot: load(plane, _PLACE) for dot, plane in zip(attention.dots, self.planes)}
         if found := attention.exponential(attention.terms):
             gap = rewrite([found[1] - found[2]], known, _narrowed)[0]
             known[found[0]] = apply(Op.EXP, where(gap < NEGLIGIBLE, -math.inf, gap))

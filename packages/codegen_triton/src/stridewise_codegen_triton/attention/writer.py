@@ -50,7 +50,8 @@ class _Writer:
         self._values, self._own, self._setting, self._attention = values, own, setting, own.attention
         self._tiling = values.variant.tiling
         weight = self._attention.weight
-        self._score, self._scale = (None, 1.0) if weight is None else _unscaled(weight.body)
+        self._score = None if weight is None else _unscaled(weight.body)[0]
+        self._scale = 1.0 if weight is None else _unscaled(weight.body)[1]
         self._sides = [] if weight is not None else self._attention.other_stores
         self._held: dict[Contraction, list[str]] = {}
         self._sums: dict[Contraction | Store, list[str]] = {}
@@ -229,7 +230,7 @@ class _Writer:
 
     def _add(self, values: Values, store: Store, terms: str, piece: Piece | None) -> None:
         """Atomically, which needs no wait for what was there."""
-        masks = [values.row_mask, piece and piece.mask]
+        masks = [values.row_mask, piece.mask if piece else None]
         if self._own.rows not in axes_of(store.address):
             terms = f"tl.where({values.row_mask}, {terms}, 0.0)" if values.row_mask else terms
             terms, masks[0] = values.name("v", f"tl.reduce({terms}, 0, sw.add, keep_dims=True)"), None

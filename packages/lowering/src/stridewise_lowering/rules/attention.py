@@ -92,6 +92,6 @@ def _attention(
 def _emit(b: Builder, scores: Scores, library: Call, results: list[View | None]) -> list[View | None]:
     origins = b.draft.origins
     buffers = [None if x is None else x.buffer for x in results]
-    library = replace(library, results=buffers, reason=_REASON, origins=origins)
-    b.draft.steps.append(Attend(scores.attention, library, library_fuses=True, origins=origins))
+    kernel = Attend(scores.attention, library_fuses=True, origins=origins)
+    b.draft.steps.append(replace(library, results=buffers, decomposition=(kernel,), reason=_REASON, origins=origins))
     return results

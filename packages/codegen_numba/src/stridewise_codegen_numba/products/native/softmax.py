@@ -112,7 +112,7 @@ def is_any_low(problem: Attention, states: Floats, rows: int) -> bool:
     lowest = splat_float(inf)
     for row in range(rows):
         lowest = minimum(lowest, load(_largest(problem, states + row * state_floats(problem))))
-    return any_lane(~(lowest > splat_float(problem.floor)))
+    return bool(any_lane(~(lowest > splat_float(problem.floor))))
 
 
 def finish(problem: Attention, worker: Worker, states: Floats, sequence: int, head: int, first: int, rows: int) -> None:
