@@ -86,7 +86,7 @@ def written_out(b: Builder) -> None:
                 )
             case "distance":
                 scores += ".sub(({i} - {j}).abs().div(16).to({dtype}))".format(**at, dtype=q.dtype)
-            case "widen":
+            case "widen" if q.dtype != torch.float64:
                 scores += ".float()"
     hidden = b.one_of(f"torch.finfo({q.dtype}).min", "-1e4", "-1e4" if b.trains else "-torch.inf")
     if b.chance(0.7) and q.dtype != torch.float64:

@@ -48,11 +48,17 @@ def with_repeated_keys(q, k, v):
     return (q @ k.mT * 0.25 + torch.where(future(q, k), LOWEST, 0)).softmax(-1) @ v
 
 
+def summed(q, k, v):
+    return capped(q, k, v[..., :1].expand_as(v)).sum()
+
+
 def checkpointed(q, k, v):
     return checkpoint(lambda *args: capped(*args).sin(), q, k, v, use_reentrant=False)
 
 
-@pytest.mark.parametrize("f", [capped, by_einsum, with_keys_first, in_a_window, with_repeated_keys, checkpointed])
+@pytest.mark.parametrize(
+    "f", [capped, by_einsum, with_keys_first, in_a_window, with_repeated_keys, summed, checkpointed]
+)
 def test_every_spelling(check, f):
     with attention_kernels(scores=70 * 90) as kernels:
         check(f, heads())

@@ -24,7 +24,7 @@ def duplicate(x):
 
 
 def calls(program):
-    return [step for step in program.steps if isinstance(step, Call)]
+    return [step for step in program.steps if isinstance(step, Call) and not step.decomposition]
 
 
 def run(program, *args):

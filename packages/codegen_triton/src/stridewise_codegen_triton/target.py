@@ -27,7 +27,7 @@ from stridewise_ir import (
 )
 
 from . import autotune, driver
-from .attention.passes import attends, multiplies
+from .attention.passes import attends, fuses_scores
 from .dispatch import Choice, batched_launcher, in_turn, launcher, write_dispatch
 from .launches import FIRST_WITH_MATRIX_INSTRUCTIONS, choice_of, launches_of, workspace_bytes
 from .nest import VECTOR_BYTES
@@ -120,7 +120,7 @@ class TritonTarget:
         return Placement(multiple=VECTOR_BYTES // dtype.itemsize if dtype.is_half and is_static and is_large else 1)
 
     def fuses_scores(self, dtype: DType, count: int) -> bool:
-        return multiplies(dtype, self._gpu)
+        return fuses_scores(dtype, count, self._gpu)
 
     def attends(self, step: Attend) -> bool:
         return attends(step, self._gpu)

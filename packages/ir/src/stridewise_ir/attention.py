@@ -100,8 +100,18 @@ class Attention:
         assert self.weight is not None
         return Reduce(Op.ADD, (self.key,), self.weight)
 
+    @cached_property
+    def columns(self) -> dict[Node, set[Axis]]:
+        """For each mix, those along which it is stored."""
+        found: dict[Node, set[Axis]] = {mix: set() for mix in self.mixes}
+        for store in self.stores:
+            for node in walk(store.roots, found.__contains__):
+                found.get(node, set()).update(store.axes.intersection(self.outer[4:]))
+        return found
+
     def column(self, mix: Contraction) -> Axis:
-        return next(axis for axis in self.outer[4:] if axis in mix.right.axes)
+        [axis] = self.columns[mix]
+        return axis
 
     def epilogue(self, mix: Contraction) -> list[Store]:
         return [store for store in self.stores if self.column(mix) in store.axes]

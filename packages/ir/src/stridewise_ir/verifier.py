@@ -89,8 +89,9 @@ def attention_problems(attention: Attention) -> Iterator[str]:
         at_query.append((dot.left, dot.over[0]))
         at_key.append((dot.right, dot.over[0]))
     for mix in attention.mixes:
-        if mix.over not in ((key,), (member, query)) or mix.right.axes.isdisjoint(attention.outer[4:]):
-            yield f"a mix is over {mix.over}, or has no column"
+        if mix.over not in ((key,), (member, query)) or len(attention.columns[mix]) != 1:
+            yield f"a mix is over {mix.over}, or has no column of its own"
+            return
         (at_key if mix.over == (key,) else at_query).append((mix.right, attention.column(mix)))
     for operands, absent in (at_query, {key}), (at_key, {member, query}):
         if not all(attention.strides(x, axis) and absent.isdisjoint(x.axes) for x, axis in operands):

@@ -29,6 +29,7 @@ from stridewise_ir import (
     positions,
     product,
     rewrite,
+    roots_of,
     substitute,
     walk,
 )
@@ -84,7 +85,7 @@ class Scores:
         return kind[-1]
 
     def attention(self, stores: Sequence[Store] = ()) -> Attention:
-        used = {axis for node in walk(x for store in stores for x in store.roots) for axis in node.axes}
+        used = {axis for node in walk(roots_of(stores)) for axis in (*node.axes, *getattr(node, "over", ()))}
         columns, depths = ([axis for axis in axes if axis in used] for axes in (self.columns, self.depths))
         return Attention((*self.axes[:4], *columns), (self.key, *depths), tuple(stores))
 

@@ -53,12 +53,16 @@ _MOST_SPLITS, _SHORTEST_SPLIT = 64, 512
 _PROGRAMS_TO_FILL = 2
 """For each multiprocessor."""
 _CACHED_BYTES = 1 << 25
-_FIRST_WITH_BFLOAT16 = 80
+_FIRST_WITH_TILES = 80
+"""The compute capability from which Triton uses tensor cores, and has bfloat16."""
+_TOO_MANY_TO_STORE = 1 << 29
 
 # By the widest head: rows, columns, warps and stages.
-_FORWARD = {64: (128, 64, 4, 3), 128: (128, 64, 8, 3), 256: (128, 32, 8, 2), _LARGEST_HEAD: (32, 32, 8, 1)}
-_BY_QUERIES = {64: (128, 64, 8, 3), 128: (128, 64, 8, 3), 256: (64, 32, 8, 2), _LARGEST_HEAD: (16, 16, 8, 1)}
-_BY_KEYS = {64: (128, 64, 8, 3), 128: (128, 64, 8, 3), 256: (64, 32, 8, 2), _LARGEST_HEAD: (16, 16, 8, 1)}
+_FORWARD = {64: (64, 64, 4, 2), 128: (64, 64, 4, 2), 256: (128, 32, 8, 2), _LARGEST_HEAD: (32, 32, 8, 1)}
+_BY_QUERIES = {64: (64, 64, 4, 2), 128: (64, 64, 4, 2), 256: (64, 32, 8, 2), _LARGEST_HEAD: (16, 16, 8, 1)}
+_BY_KEYS = {64: (64, 64, 4, 2), 128: (64, 64, 4, 2), 256: (64, 32, 8, 2), _LARGEST_HEAD: (16, 16, 8, 1)}
+_FLOAT32 = {64: (128, 64, 8, 2), 128: (64, 32, 8, 2), _LARGEST_HEAD: (16, 16, 8, 1)}
+_WITHOUT_TENSOR_CORES = 32, 16, 8, 1
 
 
 def pieces(size: Index) -> list[tuple[int, int]]:
@@ -73,21 +77,24 @@ def attends(step: Attend, gpu: Gpu) -> bool:
     attention = step.attention
     sizes = [value_range(axis.extent)[1] for axis in (*attention.outer[4:], *(dot.over[0] for dot in attention.dots))]
     dtypes = {node.right.dtype for node in attention.dots + attention.mixes}
-    if max(sizes) > _LARGEST_HEAD or not all(multiplies(dtype, gpu) for dtype in dtypes):
+    if max(sizes) > _LARGEST_HEAD or not all(_multiplies(dtype, gpu) for dtype in dtypes):
         return False
     if step.library_fuses:
         is_plain = attention.weight is not None and attention.scaled_and_masked(attention.weight.body) is not None
         is_narrow = max(sizes) <= _LARGEST_DECODED and all(dtype.is_half for dtype in dtypes)
-        has_tensor_cores = gpu.capability >= _FIRST_WITH_BFLOAT16
+        has_tensor_cores = gpu.capability >= _FIRST_WITH_TILES
         return is_plain and is_narrow and has_tensor_cores and _has_few_rows(attention) and not attention.other_stores
     kernel = Kernel(attention.outer, attention.inner, attention.stores, ())
     return all(x.shared_bytes(x.tiling) <= gpu.shared_bytes for x in passes_of(kernel, gpu))
 
 
-def multiplies(dtype: DType, gpu: Gpu) -> bool:
-    return dtype in (DType.FLOAT16, DType.FLOAT32) or (
-        dtype is DType.BFLOAT16 and gpu.capability >= _FIRST_WITH_BFLOAT16
-    )
+def fuses_scores(dtype: DType, count: int, gpu: Gpu) -> bool:
+    """On an older card, only the library's matmuls reach the tensor cores."""
+    return _multiplies(dtype, gpu) and (gpu.capability >= _FIRST_WITH_TILES or count >= _TOO_MANY_TO_STORE)
+
+
+def _multiplies(dtype: DType, gpu: Gpu) -> bool:
+    return dtype in (DType.FLOAT16, DType.FLOAT32) or (dtype is DType.BFLOAT16 and gpu.capability >= _FIRST_WITH_TILES)
 
 
 def _has_few_rows(attention: Attention) -> bool:
@@ -183,15 +190,20 @@ class Pass:
         else:
             table = _FORWARD if self.given.is_forward else _BY_KEYS if self.by_keys else _BY_QUERIES
             rows, columns, warps, stages = next(tiles for most, tiles in table.items() if widest <= most)
-            if self.dtype is DType.FLOAT32 or self.gpu.capability < _FIRST_WITH_BFLOAT16:
-                rows, columns, warps, stages = rows // 2, columns // 2, 4, min(stages, 2)
+            if self.gpu.capability < _FIRST_WITH_TILES:
+                rows, columns, warps, stages = _WITHOUT_TENSOR_CORES
+            elif self.dtype is DType.FLOAT32:
+                rows, columns, warps, stages = next(tiles for most, tiles in _FLOAT32.items() if widest <= most)
         side, size = (self.listed.side, self.listed.size) if self.listed is not None else (rows, columns)
         fitted = min(power_above(roomy(self.rows.extent)), rows if self.is_packed else _fitting(rows, side))
         if not self.is_packed and fitted > _FEW_ROWS and self._count(fitted) < self.gpu.multiprocessors:
             fitted //= 2
         columns = min(power_above(roomy(self.across.extent)), _fitting(columns, size))
         tiling = Tiling(
-            max(fitted, NARROWEST), (max(columns, NARROWEST),), max(warps * fitted // rows, 4), stages=stages
+            max(fitted, NARROWEST),
+            (max(columns, NARROWEST),),
+            min(warps, max(warps * fitted // rows, 4)),
+            stages=stages,
         )
         while self.shared_bytes(tiling) > self.gpu.shared_bytes and (smaller := _smaller(tiling)):
             tiling = smaller
