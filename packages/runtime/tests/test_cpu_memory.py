@@ -120,7 +120,7 @@ def test_huge_memory_is_kept_from_its_second_use_until_it_is_no_longer_needed():
     assert held() == 0
     call(memory._HUGE)
     assert held() == 2 * memory._HUGE
-    for _ in range(1000):
+    for _ in range(1500):
         call(100)
     assert held() < 1000
 
@@ -144,6 +144,6 @@ def test_a_call_looks_at_few_blocks_however_many_results_are_kept(monkeypatch):
     kept += [pooled() for _ in range(500)]
     assert len(looks) < 500 * 30
     looks.clear()
-    assert len({pooled().data_ptr() for _ in range(1000)}) < 50
-    assert len(looks) < 1000 * 3
+    assert len({pooled().data_ptr() for _ in range(1500)}) < 50
+    assert len(looks) < 1500 * 3
     assert held() == COUNT

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -20,7 +21,7 @@ POOLED_BYTES = 1 << 17
 _MOST_KEPT = 1 << 29  # bytes of blocks, and as many of idle arenas
 _HUGE = 1 << 26
 _LEAST_SLACK, _MOST_SLACK = 1 << 24, 1 << 26  # bytes of blocks, beyond the most that were in use at once
-_LEAST_PATIENCE, _MOST_PATIENCE = 1 << 8, 1 << 14  # requests
+_SWEEP_PERIOD, _LEAST_PATIENCE, _MOST_PATIENCE = 1 << 8, 1 << 10, 1 << 14  # requests
 _BYTES_PER_PROBE = 1 << 14
 """Looking at one block for this many bytes costs a tenth of touching them anew, however many blocks there are."""
 _MOST_NOTED = 512
@@ -86,22 +87,19 @@ class _Block:
     def __init__(self, nbytes: int, dtype: torch.dtype) -> None:
         self.memory = _fresh(nbytes // dtype.itemsize, dtype)
         self._storage = self.memory.untyped_storage()
-        self._unused = self._references()
-        self._original = self._state()
+        self._unused = self._state()
 
-    def _references(self) -> tuple[int, int]:
-        return storage_users(self._storage), sys.getrefcount(self._storage)
-
-    def _state(self) -> tuple[int, int, bool, int]:
-        storage = self._storage
-        return storage.data_ptr(), storage.nbytes(), storage.resizable(), weakref.getweakrefcount(storage)
+    def _state(self) -> tuple[int, int, int, int, bool, int]:
+        references, storage = sys.getrefcount(self._storage), self._storage
+        watchers = weakref.getweakrefcount(storage)
+        return storage_users(storage), references, storage.data_ptr(), storage.nbytes(), storage.resizable(), watchers
 
     def is_idle(self) -> bool:
-        return self._references() == self._unused
+        return storage_users(self._storage) == self._unused[0] and sys.getrefcount(self._storage) == self._unused[1]
 
-    def is_intact(self) -> bool:
-        """False if the storage was resized or shared with NumPy or another process, or if someone awaits its death."""
-        return self._state() == self._original
+    def is_reusable(self) -> bool:
+        """Idle, and not resized, shared with NumPy or another process, or awaited by a weak reference."""
+        return self._state() == self._unused
 
 
 class _Pool:
@@ -113,6 +111,7 @@ class _Pool:
 
     def __init__(self) -> None:
         self.arenas: list[Arena] = []
+        """Whoever pops one has it, so they need no lock."""
         self.blocks: dict[_Kind, OrderedDict[_Block, int]] = {}
         """When each was last taken, in that order."""
         self.held = 0
@@ -125,44 +124,39 @@ class _Pool:
         self._dropped: OrderedDict[_Kind | None, int] = OrderedDict()
         """When the kinds that were let go had last been needed. None stands for arenas."""
 
-    def take_arena(self, nbytes: int) -> Arena:
-        with self._lock:
-            self.tick()
-            if self.arenas:
-                arena = self.arenas.pop()
-                if nbytes <= arena.nbytes:
-                    if 2 * nbytes >= arena.nbytes:
-                        arena.needed = self._clock
-                    return arena
-                nbytes = max(nbytes, arena.nbytes * 5 // 4)
-            with torch.inference_mode(False):  # an inference tensor could not be written outside that mode
-                arena = Arena(_fresh(max(nbytes, 1) + -max(nbytes, 1) % 64, torch.uint8))
+    def new_arena(self, nbytes: int) -> Arena:
+        with self._lock, torch.inference_mode(False):  # an inference tensor could not be written outside that mode
+            arena = Arena(_fresh(max(nbytes, 1) + -max(nbytes, 1) % 64, torch.uint8))
             arena.needed, arena.is_kept = self._clock, self._is_worth_keeping(None, nbytes)
             return arena
 
     def take(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
         kind = nbytes, dtype, torch.is_inference_mode_enabled()
         with self._lock:
-            self.tick()
+            now = self.tick()
+            alike = self.blocks.get(kind)
+            if alike and (latest := next(reversed(alike))).is_reusable():
+                alike[latest] = now
+                return reinterpret(latest.memory, shape, strides, 0)
             if (block := self._idle_block(kind) or self._new_block(kind)) is None:
                 return reinterpret(_fresh(nbytes // dtype.itemsize, dtype), shape, strides, 0)
-            alike = self.blocks[kind]
-            alike[block] = self._clock
-            alike.move_to_end(block)
+            self.blocks[kind][block] = now
+            self.blocks[kind].move_to_end(block)
             return reinterpret(block.memory, shape, strides, 0)
 
-    def tick(self) -> None:
-        self._clock += 1
-        if not self._clock % _LEAST_PATIENCE:
+    def tick(self) -> int:
+        now = self._clock = self._clock + 1
+        if not now % _SWEEP_PERIOD:
             with self._lock:
-                self._forget(self._clock - self._patience)
+                self._forget(now - self._patience)
+        return now
 
     def _idle_block(self, kind: _Kind) -> _Block | None:
         """Temporaries are among the latest taken, and the last step's activations among the earliest."""
         if alike := self.blocks.get(kind):
             for end in reversed(alike), alike:
                 for block in islice(end, kind[0] // _BYTES_PER_PROBE):
-                    if block.is_idle() and block.is_intact():
+                    if block.is_idle() and block.is_reusable():
                         return block
         return None
 
@@ -181,7 +175,7 @@ class _Pool:
         """Huge memory is, from the second time that it is asked for. What comes back teaches the pool to wait."""
         needed = self._dropped.get(kind)
         if needed is not None and self._clock - needed < _MOST_PATIENCE:
-            self._patience = max(self._patience, self._clock - needed)
+            self._patience = max(self._patience, min(2 * (self._clock - needed), _MOST_PATIENCE))
         if needed is not None or nbytes >= _HUGE:
             self._note_dropped(kind, self._clock)
         return needed is not None or nbytes < _HUGE
@@ -197,7 +191,7 @@ class _Pool:
         idle = [(kind, block) for kind, alike in self.blocks.items() for block in alike if block.is_idle()]
         self._most_in_use = max(self._most_in_use, self.held + nbytes - sum(kind[0] for kind, _ in idle))
         for kind, block in idle:
-            if self.held + nbytes > self._allowed() or not block.is_intact():
+            if self.held + nbytes > self._allowed() or not block.is_reusable():
                 self._drop(kind, block)
         return self.held + nbytes <= self._allowed()
 
@@ -205,10 +199,12 @@ class _Pool:
         return min(self._most_in_use * 9 // 8 + self._slack, _MOST_KEPT)
 
     def _forget(self, before: int) -> None:
-        for arena in self.arenas[:]:
-            if arena.needed < before:
-                self._note_dropped(None, arena.needed)
-        self.arenas = [arena for arena in self.arenas if arena.needed >= before]
+        with suppress(IndexError):  # other threads take arenas meanwhile
+            for _ in range(len(self.arenas)):
+                if (arena := self.arenas.pop(0)).needed < before:
+                    self._note_dropped(None, arena.needed)
+                else:
+                    self.arenas.append(arena)
         old = [(kind, block) for kind, alike in self.blocks.items() for block, taken in alike.items() if taken < before]
         for kind, block in old:
             self._drop(kind, block)
@@ -234,7 +230,18 @@ _pool = _Pool()
 
 def take_arena(nbytes: int) -> Arena:
     """An arena that nobody else has until it is given back."""
-    return _pool.take_arena(nbytes)
+    now = _pool.tick()
+    try:
+        arena = _pool.arenas.pop()
+    except IndexError:
+        return _pool.new_arena(nbytes)
+    if nbytes > arena.nbytes:
+        nbytes = max(nbytes, arena.nbytes * 5 // 4)
+        del arena  # before the next is made
+        return _pool.new_arena(nbytes)
+    if 2 * nbytes >= arena.nbytes:
+        arena.needed = now
+    return arena
 
 
 def give_back(arena: Arena) -> None:
