@@ -317,9 +317,11 @@ def tan(x: Value) -> Value:
 def atan2(y: Value, x: Value) -> Value:
     y, x = unify(y, x)
     rise, run = absolute(y), absolute(x)
-    ratio = where(rise == run, where(rise == 0.0, rise, 1.0), minimum(rise, run) / maximum(rise, run))
-    upper = ratio > math.tan(math.pi / 8)
-    t = where(upper, (ratio - 1.0) / (ratio + 1.0), ratio)
+    low, high = minimum(rise, run), maximum(rise, run)
+    scale = where(high > 2.0**60, x.code.constant(0.25, x.element), 2.0**60)  # away from overflow, and from denormals
+    low, high = where(rise == run, where(rise == 0.0, rise, 1.0), low * scale), where(rise == run, 1.0, high * scale)
+    upper = low > high * math.tan(math.pi / 8)
+    t = where(upper, low - high, low) / where(upper, low + high, high)
     angle = t * _polynomial(t * t, _ATAN[x.element])
     angle = where(upper, angle + math.pi / 4, angle)
     angle = where(rise > run, math.pi / 2 - angle, angle)
