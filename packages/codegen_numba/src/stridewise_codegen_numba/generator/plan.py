@@ -13,6 +13,7 @@ from stridewise_ir import (
     Apply,
     Axis,
     Expr,
+    Index,
     Kernel,
     Load,
     Node,
@@ -36,6 +37,7 @@ _LONGEST_WHOLE_SIDE = 96
 _SHORTEST_STREAM = 1024
 _LONGEST_TRANSPOSED_ROW = 1024
 _LONGEST_UNBANDED = 32
+_CACHE_WAY_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -180,7 +182,14 @@ def _access_cost(access: Load | Store, axis: Axis | None, lanes: int) -> float:
         return 1.5 if stride == 0 else 2
     if isinstance(access, Load) and stride in (-1, 2, 3, 4):
         return 2 + 2 * abs(hint(stride))
+    if isinstance(access, Store) and access.scatters and _shares_a_set(stride, access.value.dtype.itemsize):
+        return lanes * 20  # the lanes evict each other
     return lanes * (2 if isinstance(access, Load) else 5 if access.combine else 2.5) * (1 if stride is None else 1.5)
+
+
+def _shares_a_set(stride: Index | None, itemsize: int) -> bool:
+    """Whether elements that far apart compete for one set of the first cache."""
+    return isinstance(stride, int) and stride * itemsize % _CACHE_WAY_BYTES == 0
 
 
 def _operation_cost(node: Node, axis: Axis | None, lanes: int) -> float:
