@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from stridewise_decomp._torch import aten
+from stridewise_decomp._torch import aten, is_channels_last
 from stridewise_decomp.layouts import Decomposition, in_format_of
 from stridewise_decomp.registry import decomposes
 from stridewise_decomp.rules.common import along, cast, is_empty, widen
@@ -187,7 +187,7 @@ def mixed(taps_of: Any, x: Tensor, size: Sequence[int], align_corners: bool, *sc
         return functools.reduce(torch.add, terms)
 
     # A CPU gathers along rows once, and then mixes whole rows.
-    if x.is_cpu and len(axes) > 1 and statically_known_true(x.stride(-1) == 1):
+    if x.is_cpu and len(axes) > 1 and not is_channels_last(x):
         result = mix(mix(x, range(x.ndim - 1, x.ndim)), range(2, x.ndim - 1))
     else:
         result = mix(x, range(2, x.ndim))
