@@ -65,20 +65,20 @@ def device_seconds(step: Callable, count: int) -> float:
     return sum(e.time_range.elapsed_us() for e in trace.events() if e.device_type == DeviceType.CUDA) / count / 1e6
 
 
-def race(steps: list[Callable], device: str, is_settled: Callable[[float, float], bool]) -> list[float]:
-    """The least seconds of two steps, in turns. There are more rounds until that is settled, in case of noise."""
+def race(steps: list[Callable], device: str, fixed: float) -> tuple[float, float]:
+    """The least seconds of eager's step, and of ours less `fixed`. A loss gets more rounds, in case it was noise."""
     clock = host_seconds if device == "cpu" else device_seconds
     counts = [math.ceil(SECONDS_PER_TURN / host_seconds(step, 2)) if device == "cpu" else 5 for step in steps]
-    best = [math.inf, math.inf]
+    eager = ours = math.inf
     for done in range(1, MOST_ROUNDS + 1):
-        best = [min(least, clock(step, count)) for least, step, count in zip(best, steps, counts)]
-        if done >= ROUNDS and is_settled(*best):
+        eager, ours = min(eager, clock(steps[0], counts[0])), min(ours, max(clock(steps[1], counts[1]) - fixed, 0))
+        if done >= ROUNDS and ours <= SLOWEST * eager:
             break
-    return best
+    return eager, ours
 
 
-def steps_of(case: str, form: str, trains: bool, device: str, **settings) -> list[Callable] | None:
-    """Eager's step and a compiled one. None if eager has no kernel for the operands, or no gradient."""
+def steps_of(case: str, form: str, trains: bool, device: str) -> list[Callable] | None:
+    """Eager's step and ours. None if eager has no kernel for the operands, or no gradient."""
     function, arguments = build(case, FORMS[form], device)
     try:
         if (eager := step_of(function, arguments, trains)) is None:
@@ -89,28 +89,33 @@ def steps_of(case: str, form: str, trains: bool, device: str, **settings) -> lis
             return None
         raise
     torch._dynamo.reset()
-    compiled = step_of(torch.compile(function, dynamic=False, **settings), arguments, trains)
-    compiled()
-    return [eager, compiled]
+    compiled = torch.compile(function, backend="stridewise", dynamic=False, options={"cudagraphs": False})
+    ours = step_of(compiled, arguments, trains)
+    ours()
+    return [eager, ours]
 
 
 @functools.cache
-def cost_of_a_call(form: str, trains: bool, device: str) -> float:
-    """Around a large operator, which empties the caches, it is several times what it is around a small one."""
-    if device != "cpu":
-        return 0
-    steps = steps_of("-x", form, trains, device, backend="aot_eager")
-    eager, traced = race(steps, device, lambda *_: False)
-    return max(traced - eager, 0)
+def cost_of_a_call(trains: bool) -> float:
+    """What tracing alone adds to a tiny operator on a CPU, once a large one has emptied the caches."""
+    large = torch.ones(2**21)
+
+    def cold_seconds(function: Callable) -> float:
+        step, times = step_of(function, [torch.ones(2)], trains), []
+        for _ in range(50):
+            large.neg_()
+            times.append(host_seconds(step, 1))
+        return min(times)
+
+    traced = torch.compile(lambda x: -x, backend="aot_eager" if trains else "eager")
+    return cold_seconds(traced) - cold_seconds(lambda x: -x)
 
 
 def measure(case: str, form: str, trains: bool, device: str) -> tuple[float, float] | None:
     """Eager's seconds, and ours."""
-    fixed = cost_of_a_call(form, trains, device)
-    if not (steps := steps_of(case, form, trains, device, backend="stridewise", options={"cudagraphs": False})):
-        return None
-    eager, ours = race(steps, device, lambda eager, ours: ours - fixed <= SLOWEST * eager)
-    return eager, max(ours - fixed, 0)
+    fixed = cost_of_a_call(trains) if device == "cpu" else 0
+    steps = steps_of(case, form, trains, device)
+    return race(steps, device, fixed) if steps else None
 
 
 def chosen(arguments: argparse.Namespace) -> Iterator[tuple[str, str, str]]:
@@ -122,6 +127,8 @@ def main() -> None:
     arguments = parse_arguments()
     warnings.simplefilter("ignore")
     timed = slow = failed = 0
+    if arguments.device == "cpu":
+        print("Taken off:", ", ".join(f"{cost_of_a_call(name == 'training') * 1e6:.0f} µs {name}" for name in PASSES))
     for case, form, name in tqdm(list(chosen(arguments)), unit="case", disable=None):
         try:
             times = measure(case, form, name == "training", arguments.device)
