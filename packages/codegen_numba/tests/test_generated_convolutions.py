@@ -10,7 +10,7 @@ from stridewise_codegen_numba import NumbaTarget
 from stridewise_codegen_numba.machine import Machine
 from stridewise_codegen_numba.products import split
 from stridewise_codegen_numba.products.geometry import Geometry
-from stridewise_ir import Convolution, DType, Pointer
+from stridewise_ir import Convolution, DType, Matmul, Pointer
 from stridewise_ir.convolving import convolve
 
 TARGET = NumbaTarget()
@@ -26,6 +26,7 @@ CONVOLUTIONS = {
     "dilated": ((2, 37, 11, 12), (5, 37, 2, 3), Convolution((1, 3), (4, 7), (3, 2), 1)),
     "grouped": ((2, 24, 8, 9), (60, 8, 3, 3), Convolution((2, 1), (1, 0), (1, 1), 3)),
     "depthwise": ((3, 70, 21, 40), (70, 1, 5, 3), Convolution((1, 2), (2, 2), (1, 2), 70)),
+    "depthwise 7x7": ((2, 300, 9, 30), (300, 1, 7, 7), Convolution((2, 1), (3, 3), (1, 1), 300)),
 }
 
 
@@ -59,7 +60,7 @@ def test_convolution_with_each_layout_of_its_weight(name, kind):
     form, x, w, y = tensors(name)
     form, (given, wanted) = replace(form, kind=kind), (x, y) if kind == "forward" else (y, x)
     expected = convolve(form, *widened(given, w), wanted.shape)
-    planar = given if name == "depthwise" else np.ascontiguousarray(given)
+    planar = given if "depthwise" in name else np.ascontiguousarray(given)
     cases = [(given, w, 0), (planar, laid_out(w, CHANNELS_LAST), 0), (given, laid_out(w, (3, 2, 1, 0)), 0)]
     if form.groups == 1:
         matrix = w.transpose(2, 3, *((1, 0) if kind == "forward" else (0, 1))).reshape(1, -1, wanted.shape[1])
@@ -76,7 +77,7 @@ def test_weight_gradient_is_the_same_on_any_number_of_threads(name, order):
     form, x, w, y = tensors(name)
     form, x, y = (
         replace(form, kind="weight_gradient"),
-        x if name == "depthwise" else laid_out(x, order),
+        x if "depthwise" in name else laid_out(x, order),
         laid_out(y, order),
     )
     one, many = (computed(form, [tile(0, x), tile(1, y)], (x, y), laid_out(blank(*w.shape), order), n) for n in (1, 5))
@@ -99,6 +100,14 @@ def test_a_nan_meets_no_padding_and_no_gap_of_a_stride(name, kind):
     assert_close(out[~reached], expected[~reached])
 
 
+@pytest.mark.parametrize("orders", [((0, 1, 2), (0, 1, 2)), ((0, 2, 1), (0, 2, 1))], ids=["rows", "columns"])
+def test_a_deep_matmul_is_summed_in_parts(orders):
+    a, b, out = laid_out(random(1, 40, 5001), orders[0]), laid_out(random(1, 5001, 70), orders[1]), blank(1, 40, 70)
+    tiles, out = [tile(0, a), tile(1, b)], laid_out(out, orders[0])
+    assert TARGET.workspace(kernel_of(Matmul(), tiles, out))
+    assert_close(computed(Matmul(), tiles, (a, b), out, 3), np.matmul(*widened(a, b)))
+
+
 def test_a_weight_gradient_over_a_million_places_stays_accurate():
     x, y = np.full((4, 2, 512, 512), 0.1, np.float32), np.ones((4, 3, 512, 512), np.float32)
     form = Convolution((1, 1), (0, 0), (1, 1), 1, "weight_gradient")
@@ -111,7 +120,7 @@ def by_winograd(x, w, padding=(1, 1), panel=0):
     form, x = Convolution((1, 1), padding, (1, 1), 1), laid_out(x, CHANNELS_LAST)
     expected = convolve(form, *widened(x, w), result_shape(form, x.shape, w.shape))
     weight = in_panels(w.transpose(2, 3, 1, 0).reshape(1, -1, len(w)), panel) if panel else w
-    out = laid_out(blank(*expected.shape), CHANNELS_LAST)
+    out = laid_out(blank(*expected.shape), PLANAR if panel else CHANNELS_LAST)
     kernel = kernel_of(form, [tile(0, x), tile(1, weight, w.shape, panel)], out)
     assert "convolve" in split(kernel, TARGET.machine).linked
     run(TARGET, kernel, x, weight, out, threads=3)

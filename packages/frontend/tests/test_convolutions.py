@@ -10,11 +10,15 @@ from against_eager import INF, NAN, Checker, trainable
 CPU = Checker("cpu", {"target": "numba"})
 CONVOLUTIONS = {
     "strided": (lambda *x: F.conv2d(*x, stride=2, padding=1), (2, 10, 9, 8), (24, 10, 3, 3), 24),
-    "grouped": (lambda *x: F.conv2d(*x, padding=(3, 0), dilation=2, groups=2), (2, 32, 6, 7), (32, 16, 3, 2), 32),
+    "grouped": (lambda *x: F.conv2d(*x, padding=(3, 0), dilation=2, groups=2), (2, 48, 6, 7), (64, 24, 3, 2), 64),
     "depthwise": (lambda *x: F.conv2d(*x, stride=2, padding=2, groups=20), (3, 20, 9, 10), (20, 1, 5, 5), 20),
+    "few filters": (lambda *x: F.conv2d(*x, padding=(1, 2)), (2, 12, 6, 40), (4, 12, 3, 5), 4),
+    "few channels": (lambda *x: F.conv_transpose2d(*x, padding=1, groups=3), (2, 3, 9, 10), (3, 1, 3, 4), 3),
+    "long filter": (lambda *x: F.conv1d(*x, padding=9), (2, 1, 90), (2, 1, 33), 2),
+    "one pixel": (lambda *x: F.conv2d(*x, padding=1), (1, 40, 1, 1), (30, 40, 3, 3), 30),
     "1-d": (lambda *x: F.conv1d(*x, stride=3, padding=2), (2, 8, 700), (20, 8, 5), 20),
-    "transposed": (lambda *x: F.conv_transpose2d(*x, 2, 1, 1), (2, 12, 5, 6), (12, 20, 3, 3), 20),
-    "1-d transposed": (lambda *x: F.conv_transpose1d(*x, 2, 3, 2, 1, 3), (2, 12, 50), (12, 20, 4), 20),
+    "transposed": (lambda *x: F.conv_transpose2d(*x, 2, 1, 1), (2, 18, 5, 6), (18, 20, 3, 3), 20),
+    "1-d transposed": (lambda *x: F.conv_transpose1d(*x, 2, 3, 2, 1, 3), (2, 18, 50), (18, 20, 4), 20),
 }
 
 
@@ -66,7 +70,7 @@ def test_gradients_stay_channels_last_and_take_their_neighbours_in():
     def network(x, first, second):
         return F.conv2d(F.conv2d(x, first, padding=1).relu(), second, stride=2).relu().sum()
 
-    _, backward = stridewise.explain(network, torch.randn(2, 16, 9, 9), *(trainable(16, 16, 3, 3) for _ in "ab")).graphs
+    _, backward = stridewise.explain(network, torch.randn(2, 32, 9, 9), *(trainable(32, 32, 3, 3) for _ in "ab")).graphs
     assert {row.kind for row in backward.rows} == {"kernel"}
     [transposed] = [row for row in backward.rows if "transposed" in row.ir]
     assert "threshold_backward" in transposed.name
@@ -84,6 +88,14 @@ def test_an_outlier_reaches_only_the_gradients_that_depend_on_it(groups):
     assert of_weight.sum() == 4 * 16 // groups
     assert of_x[1, 0, 1:6:2, 1:6:2].all()
     assert of_x[1].sum() == 9
+
+
+def test_a_plain_sum_keeps_an_infinite_weight_from_the_padding():
+    weight = torch.ones(20, 1, 3, 3)
+    weight[:, :, 0, 0] = INF
+    result = CPU.compile(lambda x, w: F.conv2d(x, w, padding=1, groups=20))(torch.ones(1, 20, 5, 5), weight)
+    assert result[..., 1:, 1:].isposinf().all()
+    assert result.isfinite().sum() == 20 * 9
 
 
 def test_the_library_gives_all_the_gradients_that_it_keeps_in_one_call():

@@ -40,8 +40,9 @@ from stridewise_ir import (
 
 from .cost import bytes_read, size, work
 from .footprint import NEVER, Footprint
+from .moving import Relayout
 from .nests import buffer_of
-from .products import Headed, Relayout, Tiled
+from .products import Headed, Tiled
 from .usage import Usage, axes_of_result, is_barrier, storages
 
 _LARGEST_BODY = 160  # nodes: compile time grows faster than a kernel

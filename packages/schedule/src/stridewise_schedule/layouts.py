@@ -21,7 +21,7 @@ from stridewise_ir import (
     product,
 )
 
-from .moving import copy_step, is_movable, is_unseen, move_step, moved_program
+from .moving import Relayout, copy_step, is_movable, is_unseen, move_step, moved_program
 from .usage import Usage, is_barrier
 
 
@@ -108,7 +108,7 @@ def _carry_channels_last(program: Program, convolutions: Collection[str], unseen
             turn(step.args[0])
             if isinstance(step.results[0], Buffer):
                 turn(step.results[0].whole)
-        elif isinstance(step, Compute):
+        elif isinstance(step, Compute) and not isinstance(step, Relayout):
             sources = [node.source for node in step.nodes if isinstance(node, Load) and isinstance(node.source, View)]
             images = {x.buffer.shape if x.buffer in moves else regrouped.get(x.buffer, ()) for x in sources}
             alike = (x for x in sources if len(x.shape) == len(step.buffer.shape))

@@ -1,7 +1,7 @@
 """Rewrites steps when a buffer is replaced by another of the same shape, or of a larger one."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from stridewise_ir import (
@@ -34,6 +34,11 @@ from .usage import Usage
 
 Moves = Mapping[Buffer, Buffer]
 _S = TypeVar("_S", bound=Step)
+
+
+@dataclass(frozen=True, eq=False)
+class Relayout(Compute):
+    """A copy that is made for the sake of its strides, and so is never inlined."""
 
 
 def copy_step(target: Buffer, source: View, origins: tuple[Origin, ...] = ()) -> Compute:

@@ -17,10 +17,8 @@ from stridewise_ir import (
     Expr,
     Handle,
     HeadValue,
-    Index,
     Load,
     Matmul,
-    Op,
     Placement,
     Product,
     Program,
@@ -30,11 +28,9 @@ from stridewise_ir import (
     Target,
     Variable,
     View,
-    apply,
     as_sums,
     axes_for,
     dense_strides,
-    hint,
     load,
     nonnegative,
     positions,
@@ -42,22 +38,16 @@ from stridewise_ir import (
     variables,
     walk,
     where,
-    within,
 )
 
+from .convolutions import convolution_as_sum
 from .cost import size
-from .moving import copy_step
 from .usage import Usage, is_barrier
 
 
 @dataclass(frozen=True, eq=False)
 class LibraryCall(Call):
     """A product's call. Unlike other calls it has no effects, and so no place in their order."""
-
-
-@dataclass(frozen=True, eq=False)
-class Relayout(Compute):
-    """A copy that is made for the sake of its strides, and so is never inlined."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -158,8 +148,10 @@ def expand_sums(program: Program, placements: Mapping[str, Placement]) -> Progra
     for step in program.steps:
         if not isinstance(step, Product) or not placements[step.result.buffer.name].as_sum:
             steps.append(step)
+        elif isinstance(step.form, Convolution):
+            steps += convolution_as_sum(step, step.form, step.operands[0].buffer in program.inputs)
         else:
-            steps += _depthwise(step, step.form) if isinstance(step.form, Convolution) else [_as_sum(step)]
+            steps.append(_as_sum(step))
     return replace(program, steps=tuple(steps))
 
 
@@ -218,33 +210,6 @@ def _as_sum(product: Product) -> Compute:
 
     [store] = rewrite_stores(as_sums([step.store]), renamed, rebind)
     return Compute(axes, Store(whole, positions(axes), store.value), inner, origins=product.origins)
-
-
-def _depthwise(product: Product, form: Convolution) -> list[Compute]:
-    """The weights with their channels last, and a sum over the lines of the window."""
-    (x, weight), result = product.operands, product.result
-    strides = dense_strides(weight.shape, (1, 2, 3, 0))
-    turned = Buffer(f"{result.buffer.name}_taps", weight.dtype, weight.shape, strides, weight.buffer.device)
-    turning = copy_step(turned, weight)
-    axes = axes_for(result.shape)
-    inner = axes_for(weight.shape[2:3], len(axes))
-    image, channel, *pixel, down = positions(axes + inner)
-    dtype = x.dtype.computed_as
-
-    def factors(*tap: Index) -> tuple[Expr, Expr]:
-        at = [pixel[d] * form.stride[d] + tap[d] * form.dilation[d] - form.padding[d] for d in (0, 1)]
-        inside = within(at[0], 0, x.shape[2]) & within(at[1], 0, x.shape[3])
-        seen = where(inside, load(x, [image, channel, *at], inside).to(dtype), 0)
-        return seen, load(turned.whole, [channel, 0, *tap]).to(dtype)
-
-    line = apply(Op.MUL, *factors(down, 0))
-    for across in range(1, hint(weight.shape[3])):
-        line = apply(Op.FMA, *factors(down, across), line)
-    store = Store(result, positions(axes), product.finished(Reduce(Op.ADD, inner, line), positions(axes)))
-    return [
-        Relayout(turning.axes, turning.store, origins=product.origins),
-        Compute(axes, store, inner, origins=product.origins),
-    ]
 
 
 def _in_blocks(product: Product, layout: Blocked) -> Compute:

@@ -17,7 +17,7 @@ from stridewise_codegen_numba.generator.plan import THREAD_WORK, Plan, looped_ax
 from stridewise_codegen_numba.generator.ragged import with_limit
 from stridewise_codegen_numba.generator.spelling import element
 from stridewise_codegen_numba.generator.tasks import WIDEST_BAND, Task
-from stridewise_codegen_numba.generator.unrolling import unrolled
+from stridewise_codegen_numba.generator.unrolling import jammed, unrolled
 from stridewise_codegen_numba.machine import Machine
 from stridewise_ir import (
     FALSE,
@@ -46,7 +46,11 @@ def generate(kernel: Kernel, machine: Machine) -> str:
     if not kernel.stores or volume(kernel.outer) == 0:
         return module((_LAUNCH, []))
     kernel = with_limit(kernel)
-    forms = [(form, plan_kernel(form, machine)) for form in (kernel, unrolled(kernel)) if form and form.stores]
+    forms = [
+        (form, plan_kernel(form, machine))
+        for form in (kernel, unrolled(kernel), jammed(kernel))
+        if form and form.stores
+    ]
     kernel, plan = min(forms, key=lambda form: form[1].work * hint(volume(form[0].outer + looped_axes(form[0]))))
     tiling = _tiling(kernel, plan)
     size = volume(kernel.outer + looped_axes(kernel))

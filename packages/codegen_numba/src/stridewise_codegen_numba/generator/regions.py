@@ -33,6 +33,7 @@ from stridewise_ir import (
 
 _PROBES = (0.125, 0.375, 0.625, 0.875)
 _STENCIL_LOADS = 3
+_SHORT_LINE = 32
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,9 @@ def find_regions(
         probe = _Probe(axis, position, inside, is_stencil)
         simpler = rewrite_stores(stores, {node: node for node in settled}, probe.decide)
         first, reached = _typical(probe.start), _typical(probe.stop)
-        if probe.decided and reached - first >= shortest:
+        # On a short line, a stencil's edges would take as many steps as the whole does, with masks that vary.
+        is_short_line = is_stencil and isinstance(axis.extent, int) and reached - first < axis.extent <= _SHORT_LINE
+        if probe.decided and reached - first >= shortest and not is_short_line:
             regions.append(Region(probe.start, probe.stop, reached - first, simpler))
     return regions
 

@@ -16,6 +16,7 @@ from stridewise_ir import (
     FloorDiv,
     Index,
     Kernel,
+    Load,
     Mod,
     Reduce,
     Scan,
@@ -30,11 +31,13 @@ from stridewise_ir import (
     stride_along,
     substitute,
     volume,
+    walk,
 )
 
 _SHORT = (2, 3, 4)
 _FEWEST_POSITIONS = 4096
 _MOST_NODES = 600
+_STENCIL_LOADS, _MOST_JAMMED = 3, 8
 
 
 def unrolled(kernel: Kernel) -> Kernel | None:
@@ -58,6 +61,24 @@ def unrolled(kernel: Kernel) -> Kernel | None:
     groups = Axis(last.number, ceil_div(last.extent, count))
     stores = tuple(s for phase in range(count) for s in _at(kernel.stores, last, groups * count + phase))
     return replace(kernel, outer=(*kernel.outer[:-1], groups), stores=stores)
+
+
+def jammed(kernel: Kernel) -> Kernel | None:
+    """Several rows of a reduction in one loop, where they load the same stencil, as the filters of a convolution do."""
+    folds = [node for node in kernel.nodes if isinstance(node, Reduce | Scan)]
+    if len(folds) != 1 or isinstance(folds[0], Scan) or kernel.serial is not None or kernel.limit is not None:
+        return None
+    if any(s.scatters or s.combine or not s.axes.isdisjoint(kernel.inner) for s in kernel.stores):
+        return None
+    loads = [x for x in walk(folds) if isinstance(x, Load) and kernel.outer and kernel.outer[-1] in x.axes]
+    for axis in kernel.outer[:-1]:
+        if isinstance(axis.extent, int) and sum(axis not in x.axes for x in loads) >= _STENCIL_LOADS:
+            count = max(n for n in range(1, _MOST_JAMMED + 1) if axis.extent % n == 0)
+            if count > 1 and count * len(kernel.nodes) <= _MOST_NODES:
+                groups = Axis(axis.number, axis.extent // count)
+                stores = tuple(s for n in range(count) for s in _at(kernel.stores, axis, groups * count + n))
+                return replace(kernel, outer=tuple(groups if a is axis else a for a in kernel.outer), stores=stores)
+    return None
 
 
 def _phases(kernel: Kernel, axis: Axis) -> int:

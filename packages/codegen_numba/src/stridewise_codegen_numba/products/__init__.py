@@ -1,8 +1,8 @@
 """Matmuls of many rows, convolutions and attention: routines that all kernels share, and a little code for each."""
 
 from stridewise_codegen_numba.machine import Machine
-from stridewise_codegen_numba.products import attention, convolutions, matmuls
-from stridewise_codegen_numba.products.convolutions import workspace
+from stridewise_codegen_numba.products import attention, convolutions, deep, matmuls
+from stridewise_codegen_numba.products.deep import workspace
 from stridewise_codegen_numba.products.entry import Entry, Parts
 from stridewise_codegen_numba.products.geometry import Geometry
 from stridewise_codegen_numba.products.operands import accepts
@@ -18,6 +18,8 @@ def split(kernel: Kernel, machine: Machine, cores: int = 1) -> Parts:
     if kernel.attends:
         return attention.describe(entry)
     if kernel.head is None:
-        return matmuls.matmul(entry, machine)
+        return deep.matmul(entry, cores) or matmuls.matmul(entry, machine)
     first, second = kernel.head.operands
-    return convolutions.convolution(entry, kernel.head.form, first, second, cores)
+    if kernel.head.form.kind == "weight_gradient":
+        return deep.weight_gradient(entry, kernel.head.form, first, second, cores)
+    return convolutions.convolution(entry, kernel.head.form, first, second)

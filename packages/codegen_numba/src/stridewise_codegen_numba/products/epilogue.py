@@ -55,7 +55,9 @@ def make_epilogue(kernel: Kernel, axes: Sequence[Axis], positions: Sequence[Inde
     result: Expr = HeadValue(kernel.outer, DType.FLOAT32) if kernel.head else kernel.contractions[0]
     windows = Windows(kernel.pointers, result.dtype)
     changes[result] = load(windows.values, [ROW * STRIDE + COLUMN])
-    return windows.epilogue(windows.kernel(rewrite_stores(kernel.stores, changes), axes, "epilogue"))
+    return windows.epilogue(
+        windows.kernel(rewrite_stores(kernel.stores, changes), axes, "epilogue", may_transpose=True)
+    )
 
 
 class Windows:
@@ -71,8 +73,11 @@ class Windows:
         """With the numbers of all kernels so far."""
         return Epilogue(kernel, tuple(self._given.get(n, n) for n in self._used))
 
-    def kernel(self, stores: Sequence[Store], axes: Sequence[Axis], name: str) -> Kernel:
-        """`stores` are on `axes`, but for their accesses to the window itself, which are on `ROW` and `COLUMN`."""
+    def kernel(self, stores: Sequence[Store], axes: Sequence[Axis], name: str, may_transpose: bool = False) -> Kernel:
+        """`stores` are on `axes`, but for their accesses to the window itself, which are on `ROW` and `COLUMN`.
+
+        With `may_transpose`, the generator gets to see what is contiguous from row to row.
+        """
         general: dict[Index, Index] = {}
 
         def generalise(address: Index) -> Index:
@@ -81,8 +86,8 @@ class Windows:
                 offset = substitute(address, dict.fromkeys(axes, 0))
                 general[address] = address
                 if len(strides) == len(axes) and (isinstance(offset, int) or not offset.varies):
-                    *outer, last = strides
-                    steps = [*(self._argument(stride, 0) for stride in outer), self._argument(last, 0, 1)]
+                    kept = (0,), (0,), (0, 1) if may_transpose else (0,), (0, 1)
+                    steps = [self._argument(stride, *known) for stride, known in zip(strides, kept, strict=True)]
                     general[address] = total([self._argument(offset, 0), *(a * s for a, s in zip(axes, steps))])
             return general[address]
 

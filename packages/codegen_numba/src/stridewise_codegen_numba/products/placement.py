@@ -30,7 +30,12 @@ _NATIVE_FEATURES = {DType.BFLOAT16: ("avx512bf16", "amx-bf16"), DType.FLOAT16: (
 _LIBRARY_AT_PEAK = 384
 """With every size at least this, a library that is tuned for the processor runs near its peak."""
 _SCORES_BEYOND_CACHES = 1 << 25
-_NARROWEST_GROUP = 8
+_NARROWEST_GROUP = 24
+"""Narrower groups use little of each line of the cache that they load."""
+_SHALLOW_DEPTH = 64
+"""Loads bound a tile of one vector. Fusion makes up for what it loses to the library only up to this depth, and
+with more filters than a sum takes."""
+_LONGEST_DEPTHWISE_LINE, _MOST_SUMMED_FILTERS = 32, 8
 _MOST_SUMMED_TAPS, _LONGEST_SUMMED_DEPTH, _LARGEST_SUMMED = 9, 4, 1024
 """Up to these, a product is too short for tiles, and is better off as a sum that fuses with its neighbours."""
 _MOST_TRANSFORMED_CHANNELS = 1024
@@ -65,12 +70,28 @@ def place(product: Product, frozen: bool, machine: Machine) -> Placement:
             return Placement(generated=True, layout=layout, evaluations=(int(m > n and not layout), 1))
 
 
-def is_depthwise(form: Convolution, channels: Index, filters: Index) -> bool:
-    return channels == filters == form.groups > 1
+def is_depthwise(form: Convolution, weight: Sequence[Index]) -> bool:
+    return form.groups > 1 and tuple(weight[:2]) == (form.groups, 1)
 
 
 def is_pointwise(form: Convolution, window: Sequence[Index]) -> bool:
     return {*window, *form.stride} == {1} and not any(form.padding)
+
+
+def _is_better_summed(
+    product: Product, form: Convolution, filters: int, channels: int, is_packed: bool, geometry: Geometry
+) -> bool:
+    """Whether a plain sum, whose lanes may run along any axis, beats tiles. The counts are those of one group."""
+    if form.kind == "transposed" and set(form.stride) != {1}:
+        return False
+    image, weight = product.operands
+    if math.prod(map(hint, (image.shape[0], *image.shape[2:], *product.result.shape[2:]))) == 1:
+        return not is_packed  # one tap meets the one pixel, so packing them all does not pay
+    if form.groups == 1:
+        has_cheap_masks = geometry.lanes >= 16 and form.stride[-1] == 1
+        return filters <= _MOST_SUMMED_FILTERS // (1 if has_cheap_masks else 2)
+    is_short = math.prod(map(hint, weight.shape[2:])) <= _MOST_SUMMED_TAPS
+    return channels == 1 and (is_short or form.groups < geometry.lanes)
 
 
 def _place_convolution(product: Product, form: Convolution, packs: bool, geometry: Geometry) -> Placement:
@@ -79,20 +100,30 @@ def _place_convolution(product: Product, form: Convolution, packs: bool, geometr
     if not all(isinstance(n, int) and n > 0 for n in shape):
         return _LIBRARY
     filters, channels, *window = map(hint, shape)
-    if math.prod(window) > LONGEST_COPIED_DEPTH:
+    if max(math.prod(window), *form.stride) > LONGEST_COPIED_DEPTH:
         return _LIBRARY
-    depthwise = is_depthwise(form, channels * form.groups, filters)
-    if depthwise and form.kind == "forward" and len(window) == 2 and math.prod(window) <= _MOST_SUMMED_TAPS:
+    taps, depthwise = math.prod(window), is_depthwise(form, shape)
+    filters //= form.groups
+    if form.kind == "transposed":
+        filters, channels = channels, filters
+    is_matmul = is_pointwise(form, window) and not (depthwise or is_gradient)
+    if not (is_gradient or is_matmul) and _is_better_summed(product, form, filters, channels, packs, geometry):
         return Placement(as_sum=True)
-    if form.groups > 1 and not depthwise and min(filters // form.groups, channels) < _NARROWEST_GROUP:
-        return Placement(channels_last=len(window) == 2)
+    if depthwise:
+        is_narrow = window[-1] > _LONGEST_DEPTHWISE_LINE or form.stride[-1] > _LONGEST_DEPTHWISE_LINE
+    elif form.groups > 1:
+        is_narrow = min(filters, channels) < _NARROWEST_GROUP
+    else:
+        is_slow = channels * taps > _SHALLOW_DEPTH or filters <= _MOST_SUMMED_FILTERS
+        is_narrow = form.kind == "forward" and not is_matmul and filters <= geometry.lanes and is_slow
+    if is_narrow:  # a change of layout pays only inside a network
+        return Placement(channels_last=len(window) == 2 and channels > 1 and any(product.computed[:1]))
     layout = None
     if packs and form.groups == 1 and not is_gradient:
         columns = int(form.kind == "transposed")
         layout = Blocked((columns, *range(2, len(shape)), 1 - columns), columns, geometry.panel)
     # Patches of an image with a few colours are read faster line by line, unless the weight is packed.
     has_few_colours = form.kind == "forward" and 3 * channels < window[-1] and not layout
-    is_matmul = is_pointwise(form, window) and not (depthwise or is_gradient)
     return Placement(
         generated=True,
         channels_last=True,

@@ -11,6 +11,7 @@ _EXPORTS = {
     "attention_backward": ["attention_backward"],
     "convolution": ["find_spans", "multiply_patches", "gather_panels"],
     "decoding": ["decode"],
+    "depthwise": ["multiply_lines"],
     "matmul": ["matmul", "multiply_part"],
     "packing": ["copy", "pack", "dots"],
     "patch_tiles": ["multiply_tiles"],

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from stridewise_codegen_numba.products.geometry import PATCH_STRIP
+from stridewise_codegen_numba.products.geometry import PATCH_STRIP, TALL, UNROLL
 from stridewise_codegen_numba.products.native.intrinsics import (
     FLOAT_SIZE,
     as_bytes,
@@ -22,7 +22,8 @@ from stridewise_codegen_numba.products.native.intrinsics import (
     write_words,
 )
 from stridewise_codegen_numba.products.native.records import Block, Convolution, Matmul, Patches, Side
-from stridewise_codegen_numba.products.native.settings import LANES
+from stridewise_codegen_numba.products.native.settings import LANES, PANEL
+from stridewise_codegen_numba.products.native.tiles import prefetch_operand
 from stridewise_codegen_numba.vectors.annotations import Bytes, Floats, Record, Words
 
 ROW_WORDS = 2 * PATCH_STRIP
@@ -147,9 +148,35 @@ def list_segments(problem: Matmul, patches: Patches, lines: Span, places: Span, 
     patches.segment_count = found
 
 
+def prefetch_pixels(problem: Matmul, block: Block, first: int, count: int, channels: int, turns: int) -> None:
+    """Prefetch about the pixels that some places are the first to see. The `left` of the `Block` is the first image."""
+    convolution = problem.convolution
+    down = convolution.down
+    across = convolution.across
+    if down.places * across.places == 0:
+        return
+    line = first // across.places
+    y = line % down.places * down.stride + (down.taps - 1) * down.dilation - down.padding
+    x = first % across.places * across.stride
+    pixels = count * down.stride * across.stride
+    if convolution.is_transposed:
+        y = (line % down.places + down.padding) // down.stride
+        x = first % across.places // across.stride
+        pixels = ceil_div(count, down.stride * across.stride)
+    start = (
+        block.left + line // down.places * convolution.image_stride + y * down.pixel_stride + x * across.pixel_stride
+    )
+    prefetch_operand(block, problem.left, start, pixels, channels, turns)
+
+
 def multiply_patches(problem: Matmul, block: Block, first: int, first_k: int, spare: Floats) -> None:
     """Multiply a `Block` whose rows are the places from `first` on, and whose `left` is the first image."""
     convolution = problem.convolution
+    if problem.rows >= problem.columns:
+        channels = problem.depth // (convolution.down.taps * convolution.across.taps)
+        turns = ceil_div(block.rows, TALL) * ceil_div(block.columns, PANEL) * block.depth // UNROLL
+        phases = convolution.down.phases * convolution.across.phases
+        prefetch_pixels(problem, block, first + block.rows, block.rows, channels, turns // phases)
     lines = stack_words(ROW_WORDS)
     patches = Patches(rows=stack_words(ROW_WORDS), segments=as_words(spare), step=0)
     for y in range(convolution.down.span_count):
@@ -160,8 +187,7 @@ def multiply_patches(problem: Matmul, block: Block, first: int, first_k: int, sp
             patches.row_count = list_rows(convolution, across, lines, line_count, block.rows, patches.rows)
             if patches.row_count:
                 list_segments(problem, patches, down, across, first_k, block.depth)
-                if patches.segment_count or not block.accumulate:
-                    convolution.multiply(block, patches)
+                convolution.multiply(block, patches)
 
 
 def gather_panels(problem: Matmul, block: Block, filters: Bytes, first_k: int, spare: Floats) -> None:

@@ -18,12 +18,12 @@ from stridewise_codegen_numba.products.native.intrinsics import (
     round_up,
     splat_float,
 )
-from stridewise_codegen_numba.products.native.records import Block, Generated, Matmul, Operand, Worker
+from stridewise_codegen_numba.products.native.records import Block, Generated, Matmul, Worker
 from stridewise_codegen_numba.products.native.scratch import reserve
 from stridewise_codegen_numba.products.native.settings import FEW_COLUMNS, LANES, PANEL, PANEL_FLOATS, WIDEST_PANEL
-from stridewise_codegen_numba.products.native.tiles import plan_prefetch
-from stridewise_codegen_numba.products.native.windows import run_on
-from stridewise_codegen_numba.vectors.annotations import UNSET, Bytes, Floats, Record
+from stridewise_codegen_numba.products.native.tiles import plan_prefetch, prefetch_operand
+from stridewise_codegen_numba.products.native.windows import TURNED_COLUMNS, finish, run_on
+from stridewise_codegen_numba.vectors.annotations import UNSET, Floats, Record
 from stridewise_codegen_numba.vectors.memory import store
 
 LEAST_WORK = 1 << 18  # multiply-adds that are worth a thread
@@ -81,7 +81,9 @@ def plan_blocks(problem: Matmul, blocking: Blocking, block: Block, rows: int, co
     is_small = depth * right.row_stride <= SMALL_BYTES
     along_lanes = plain_right and right.element_size == FLOAT_SIZE and right.column_stride == FLOAT_SIZE
     right_in_place = along_lanes and problem.columns > FEW_COLUMNS and (problem.rows <= 2 * TALL or is_small)
-    width = WIDEST_PANEL if not (problem.prepacked or has_patches) and PANEL < columns <= WIDEST_PANEL else PANEL
+    width = WIDEST_PANEL if not problem.prepacked and PANEL < columns <= WIDEST_PANEL else PANEL
+    if has_patches and not problem.prepacked:
+        width = min(PANEL, round_up(problem.columns, LANES))
 
     # Panels that stream share the cache with the next ones. A block is wide if its rows are copied
     # for it, or if its width is the length of the runs that it is read in.
@@ -102,7 +104,7 @@ def plan_blocks(problem: Matmul, blocking: Blocking, block: Block, rows: int, co
     blocking.uses_dots = uses_dots
     blocking.left_in_place = left_in_place
     blocking.right_in_place = right_in_place
-    blocking.strip_rows = strip = PATCH_STRIP if has_patches else STRIP
+    blocking.strip_rows = strip = PATCH_STRIP if has_patches or problem.rows_per_head else STRIP
     blocking.row_span = even_span(rows, SUMS_FLOATS // block.sums_stride, strip) if depth > depth_span else rows
     blocking.column_span = column_span
     blocking.depth_span = depth_span
@@ -112,7 +114,8 @@ def plan_blocks(problem: Matmul, blocking: Blocking, block: Block, rows: int, co
 def reserve_blocks(problem: Matmul, worker: Worker, blocking: Blocking, block: Block) -> bool:
     is_staged = not blocking.left_in_place or problem.right.computes_transposed or bool(problem.convolution)
     panels = 0 if problem.prepacked else blocking.padded_depth * blocking.column_span
-    strip = (STRIP + LANES) * max(blocking.padded_depth if is_staged else 0, blocking.column_span)
+    strip = (STRIP if problem.convolution else blocking.strip_rows) + LANES
+    strip = max(strip * blocking.padded_depth if is_staged else 0, TURNED_COLUMNS * (blocking.strip_rows + LINE_FLOATS))
     rows = blocking.row_span if problem.depth > blocking.depth_span else blocking.strip_rows
     if not reserve(worker, panels + strip + (rows + TALL) * block.sums_stride):
         return False
@@ -198,14 +201,6 @@ def fetch_rows(problem: Matmul, worker: Worker, blocking: Blocking, block: Block
         )
 
 
-def prefetch_operand(block: Block, operand: Operand, start: Bytes, rows: int, columns: int, turns: int) -> None:
-    """Prefetch a block of an operand, along whichever way it is contiguous."""
-    if operand.column_stride == operand.element_size:
-        plan_prefetch(block, start, columns * operand.element_size, operand.row_stride, rows, turns)
-    else:
-        plan_prefetch(block, start, rows * operand.element_size, operand.column_stride, columns, turns)
-
-
 def prefetch_panels(
     problem: Matmul, blocking: Blocking, block: Block, batch: int, column: int, k: int, turns: int
 ) -> None:
@@ -229,18 +224,6 @@ def prefetch_panels(
         plan_prefetch(block, start, columns * right.column_stride, stride, depth // taps, turns)
     else:
         prefetch_operand(block, right, start, depth, columns, turns)
-
-
-def finish(problem: Matmul, worker: Worker, blocking: Blocking, block: Block, row: int, column: int) -> None:
-    """Hand a strip of finished sums to the epilogue."""
-    if problem.transposed:
-        stride = FLOAT_SIZE * block.sums_stride
-        problem.routines.copy_floats(
-            blocking.strip, STRIP, as_bytes(block.sums), FLOAT_SIZE, stride, block.columns, block.rows
-        )
-        run_on(worker.epilogue, worker, blocking.strip, STRIP, column, block.columns, row, block.rows)
-    else:
-        run_on(worker.epilogue, worker, block.sums, block.sums_stride, row, block.rows, column, block.columns)
 
 
 def multiply_strips(
@@ -271,12 +254,14 @@ def multiply_strips(
         else:
             fetch_rows(problem, worker, blocking, block, row, k)
             if problem.rows >= problem.columns:
-                next_row = row + (2 * height if blocking.left_in_place else STRIP)
+                next_row = row + (2 * height if blocking.left_in_place else blocking.strip_rows)
                 ahead = left.address + batch * left.batch_stride + next_row * left.row_stride + k * left.column_stride
                 prefetch_operand(block, left, ahead, block.rows, block.depth, turns * ceil_div(block.rows, height))
             multiply(block)
         if is_last:
-            finish(problem, worker, blocking, block, row, column)
+            finish(
+                problem, worker, block.sums, block.sums_stride, row, block.rows, column, block.columns, blocking.strip
+            )
 
 
 def multiply_part(problem: Matmul, worker: Worker, batch: int, top: int, bottom: int, begin: int, end: int) -> None:

@@ -93,6 +93,12 @@ def pinned(x: Value) -> Value:
     return x.like(x.builder.asm(ir.FunctionType(kind, [kind]), "", f"={register},0,~{{memory}}", [x.llvm], True))
 
 
+def hidden(offset: Value) -> Value:
+    """If LLVM saw how an offset grows, it would keep a pointer for each row and step, and run out of registers."""
+    kind = offset.llvm.type
+    return offset.like(offset.builder.asm(ir.FunctionType(kind, [kind]), "", "=r,0", [offset.llvm], False))
+
+
 def _left_rows(block: Block, row: Value, height: int, element: Element) -> list[Pointer]:
     """A tile that is taller than what is left repeats the last row."""
     left, stride, last = block.left, block.left_stride, block.rows - 1
@@ -122,11 +128,18 @@ class Prefetcher:
     def __init__(self, block: Block, per_turn: int) -> None:
         self.block, self.per_turn, self.ahead = block, per_turn, Variable(block.ahead)
         self.pace = minimum(ceil_div(block.ahead_pace, block.ahead.code.constant(per_turn, int64)), 64)
+        self.lone_pace = minimum(ceil_div(block.ahead_pace, block.ahead.code.constant(UNROLL, int64)), 64)
 
     def step(self, offset: int) -> None:
         if offset % (UNROLL // self.per_turn) == 0:
             prefetch(self.ahead.get(), 2)
             self.ahead.set(self.ahead.get() + self.pace)
+
+    def lone_step(self) -> None:
+        """For a step that is not part of a turn."""
+        prefetch(self.ahead.get(), 2)
+        self.ahead.set(self.ahead.get() + self.lone_pace)
+        self.end_turn()
 
     def end_turn(self) -> None:
         block = self.block

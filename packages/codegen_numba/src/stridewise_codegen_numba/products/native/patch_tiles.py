@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from llvmlite import ir
-
 from stridewise_codegen_numba.products.geometry import SHORT, TALL, UNROLL, Geometry
-from stridewise_codegen_numba.products.native.intrinsics import as_floats, ceil_div, lanes_of
+from stridewise_codegen_numba.products.native.intrinsics import FLOAT_SIZE, as_floats, ceil_div
 from stridewise_codegen_numba.products.native.microkernels import (
     Prefetcher,
     Variable,
     deposit,
+    hidden,
     loop,
     pinned,
     when,
@@ -24,18 +23,13 @@ from stridewise_codegen_numba.vectors.memory import load, prefetch
 from stridewise_codegen_numba.vectors.values import Value
 
 
-def _hidden(offset: Value) -> Value:
-    """If LLVM saw how an offset grows, it would keep a pointer for each row and step, and run out of registers."""
-    kind = offset.llvm.type
-    return offset.like(offset.builder.asm(ir.FunctionType(kind, [kind]), "", "=r,0", [offset.llvm], False))
-
-
 def _tile(
     block: Block, patches: Patches, rows: Words, column: Value, panel: Floats, shape: tuple[int, int], is_depthwise: int
 ) -> None:
     code, (height, vectors) = column.code, shape
-    lanes, width = lanes_of(code), Geometry.of(code.machine).panel
-    left = block.left + (column * 4 if is_depthwise else 0)
+    geometry = Geometry.of(code.machine)
+    lanes, width = geometry.lanes, geometry.panel if vectors == geometry.vectors else block.panel_width
+    left = block.left + (column * FLOAT_SIZE if is_depthwise else 0)
     sources, numbers = [left + rows[2 * r] for r in range(height)], [rows[2 * r + 1] for r in range(height)]
     last_lanes, step = block.columns - column - (vectors - 1) * lanes, patches.step
     sums = zero_sums(code, height, vectors)
@@ -52,14 +46,14 @@ def _tile(
                 factors = [load(at).widen(lanes)] * vectors
             for total, factor, x in zip(totals, factors, across, strict=True):
                 total.set(pinned(fma(factor, x, total.get())))
-        offset.set(_hidden(offset.get() + step))
         line.set(line.get() + width)
+        offset.set(hidden(offset.get() + step))
 
     with when(block.results_stride != 0):
         for number in numbers:
             prefetch(as_floats(block.results + number * block.results_stride) + column, 2, vectors * lanes)
-    is_unrolled = height == TALL and not is_depthwise
-    prefetcher = Prefetcher(block, 1 if lanes < 16 else UNROLL)
+    is_unrolled = height == TALL
+    prefetcher = Prefetcher(block, 1 if lanes < 16 or vectors == 1 else UNROLL)
     with loop(0, 3 * patches.segment_count, 3) as position:
         segment = patches.segments + position
         offset, line, depth = Variable(segment[0]), Variable(panel + segment[1] * width), segment[2]
@@ -71,6 +65,7 @@ def _tile(
                     add_products()
                 prefetcher.end_turn()
         with loop(whole, depth, 1):
+            prefetcher.lone_step()
             add_products()
     prefetcher.save()
     corners = [block.sums + number * block.sums_stride + column for number in numbers]
@@ -88,7 +83,7 @@ def _any_tile(
     vectors: Int,
     is_depthwise: int,
 ) -> None:
-    for tall in range(1, TALL + 1):
+    for tall in range(1, (1 if is_depthwise else TALL) + 1):
         with when(height == tall):
             for wide in range(1, Geometry.of(column.code.machine).vectors + 1):
                 with when(vectors == wide):
@@ -98,7 +93,7 @@ def _any_tile(
 def multiply_tiles(block: Block, patches: Patches) -> None:
     """A tile's rows stay in the first cache while the panels stream past."""
     row = 0
-    while row < patches.row_count:
+    while row < patches.row_count and (patches.segment_count or not block.accumulate):
         left = patches.row_count - row
         height = SHORT if TALL < left <= 2 * SHORT else min(left, TALL)
         panel = block.panels

@@ -207,6 +207,8 @@ class Matmul(Record):
     """`right` is in panels already."""
     result: Operand | None = None
     """Where the epilogue will write, if it writes rows of float32: only ever prefetched."""
+    rows_per_head: int = 0
+    """Unless it is 0, the epilogue takes so many rows as one head: an image, if those are not one run of rows."""
     convolution: Convolution = UNSET
 
 

@@ -18,6 +18,14 @@ IS_OFFSET: int = setting()
 IS_DEPTHWISE: int = setting()
 """As in `Convolution`."""
 
+TAPS: int = setting()
+STRIDE: int = setting()
+DILATION: int = setting()
+PADDING: int = setting()
+"""Of a depthwise convolution, along its lines."""
+IS_TRANSPOSED: int = setting()
+TILE_PLACES: int = setting()
+
 KEY_SIZE: int = setting()
 VALUE_SIZE: int = setting()
 TILE_QUERIES: int = setting()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from stridewise_codegen_numba.products.geometry import SHORT, TALL
 from stridewise_codegen_numba.products.native.intrinsics import ceil_div
 from stridewise_codegen_numba.products.native.microkernels import tiles
-from stridewise_codegen_numba.products.native.records import Block
+from stridewise_codegen_numba.products.native.records import Block, Operand
 from stridewise_codegen_numba.products.native.settings import ELEMENT, IS_OFFSET, LANES, PANEL
 from stridewise_codegen_numba.vectors.annotations import Bytes, Floats
 
@@ -44,3 +44,11 @@ def plan_prefetch(block: Block, start: Bytes, run: int, stride: int, runs: int, 
     block.ahead_run = run
     block.ahead_stride = stride
     block.ahead_pace = ceil_div(run, max(1, turns // max(1, runs)))
+
+
+def prefetch_operand(block: Block, operand: Operand, start: Bytes, rows: int, columns: int, turns: int) -> None:
+    """Prefetch a block of an operand, along whichever way it is contiguous."""
+    if operand.column_stride == operand.element_size:
+        plan_prefetch(block, start, columns * operand.element_size, operand.row_stride, rows, turns)
+    else:
+        plan_prefetch(block, start, rows * operand.element_size, operand.column_stride, columns, turns)

@@ -7,10 +7,11 @@ sizes alone decide on those, and they are added in order.
 
 from __future__ import annotations
 
+from stridewise_codegen_numba.products.geometry import TALL, UNROLL
+from stridewise_codegen_numba.products.native.convolution import prefetch_pixels
 from stridewise_codegen_numba.products.native.intrinsics import (
     FLOAT_SIZE,
     LINE_FLOATS,
-    as_bytes,
     as_words,
     ceil_div,
     even_span,
@@ -22,7 +23,8 @@ from stridewise_codegen_numba.products.native.intrinsics import (
 from stridewise_codegen_numba.products.native.records import Block, Matmul, Patches, WeightGradient, Worker
 from stridewise_codegen_numba.products.native.scratch import reserve
 from stridewise_codegen_numba.products.native.settings import LANES, PANEL
-from stridewise_codegen_numba.products.native.windows import run_on
+from stridewise_codegen_numba.products.native.tiles import prefetch_operand
+from stridewise_codegen_numba.products.native.windows import TURNED_COLUMNS, finish
 from stridewise_codegen_numba.vectors.annotations import Bytes, Floats, Words
 from stridewise_codegen_numba.vectors.memory import store
 
@@ -82,7 +84,7 @@ def list_segments(problem: Matmul, patches: Patches, lines: Words, line_count: i
     patches.segment_count = found
 
 
-def finish(plan: WeightGradient, worker: Worker, sums: Floats, spare: Floats, unit: int) -> None:
+def finish_unit(plan: WeightGradient, worker: Worker, sums: Floats, spare: Floats, unit: int) -> None:
     """Hand a unit's sums to the epilogue, whose rows are filters and whose columns are channels and taps."""
     problem = plan.problem
     taps = problem.convolution.down.taps * problem.convolution.across.taps
@@ -92,21 +94,15 @@ def finish(plan: WeightGradient, worker: Worker, sums: Floats, spare: Floats, un
     channels = min(plan.channel_span, problem.rows - channel)
     worker.window.batch = unit // (plan.column_blocks * plan.channel_blocks)
     length = channels if plan.is_by_tap else channels * taps
-    stride = round_up(length, LINE_FLOATS) + LINE_FLOATS
     for tap in range(taps if plan.is_by_tap else 1):
         first = tap * problem.rows + channel if plan.is_by_tap else channel * taps
-        for lane in range(0, columns, LANES):
-            count = min(LANES, columns - lane)
-            source = as_bytes(sums + tap * plan.channel_span * plan.column_span + lane)
-            problem.routines.copy_floats(
-                spare, stride, source, FLOAT_SIZE, FLOAT_SIZE * plan.column_span, count, length
-            )
-            run_on(worker.epilogue, worker, spare, stride, column + lane, count, first, length)
+        source = sums + tap * plan.channel_span * plan.column_span
+        finish(problem, worker, source, plan.column_span, first, length, column, columns, spare)
 
 
 def finishing_floats(plan: WeightGradient) -> int:
     length: int = round_up(plan.unit_floats // plan.column_span, LINE_FLOATS)
-    return LANES * (length + LINE_FLOATS)
+    return TURNED_COLUMNS * length
 
 
 def sum_part(plan: WeightGradient, worker: Worker, number: int) -> None:
@@ -131,10 +127,12 @@ def sum_part(plan: WeightGradient, worker: Worker, number: int) -> None:
     block.sums_stride = plan.column_span * (1 if plan.is_by_tap else taps)
     lines = as_words(block.panels + plan.column_span // PANEL * panel_stride)
     segments = lines + LINE_WORDS * CHUNK
-    patches = Patches(rows=segments + 3 * CHUNK, segments=segments, step=across.stride * across.pixel_stride)
-    patches.row_count = min(plan.channel_span, problem.rows - channel)
-    for row in range(patches.row_count):
-        write_words(patches.rows + 2 * row, row * left.column_stride, row)
+    rows = segments + 3 * CHUNK
+    patches = Patches(rows=rows, segments=segments, step=across.stride * across.pixel_stride)
+    channels = min(plan.channel_span, problem.rows - channel)
+    for row in range(channels):
+        write_words(rows + 2 * row, row * left.column_stride, row)
+    places = max(1, convolution.down.places * across.places)
 
     begin = problem.depth * (number // plan.units) // plan.parts
     end = problem.depth * (number // plan.units + 1) // plan.parts
@@ -143,13 +141,27 @@ def sum_part(plan: WeightGradient, worker: Worker, number: int) -> None:
         block.depth = min(chunk, end - first)
         block.accumulate = first > begin
         line_count = fetch_chunk(problem, block, gradient, first, lines) if block.depth else 0
+        # The first half of the work prefetches the next chunk of one operand, and the second half that of the other.
+        turns = ceil_div(channels, TALL) * ceil_div(block.columns, PANEL) * taps * chunk // (2 * UNROLL)
+        ahead = first + chunk
+        start = gradient + ahead // places * convolution.right_stride + ahead % places * across.right_stride
+        prefetch_operand(block, problem.right, start, chunk, block.columns, turns)
         for tap in range(taps):
             list_segments(problem, patches, lines, line_count, tap // across.taps, tap % across.taps)
             block.sums = sums + tap * plan.column_span * (plan.channel_span if plan.is_by_tap else 1)
-            if patches.segment_count or not block.accumulate:
+            early = channels if tap != taps // 2 else min(channels, round_up(channels // 2, TALL)) if taps == 1 else 0
+            patches.rows = rows
+            patches.row_count = early
+            convolution.multiply(block, patches)
+            if tap == taps // 2:
+                prefetch_pixels(
+                    problem, block, ahead, chunk, block.columns if convolution.is_depthwise else channels, turns
+                )
+                patches.rows += 2 * early
+                patches.row_count = channels - early
                 convolution.multiply(block, patches)
     if plan.parts == 1:
-        finish(plan, worker, sums, spare, unit)
+        finish_unit(plan, worker, sums, spare, unit)
 
 
 def sum_parts(plan: WeightGradient, worker: Worker, first: int, last: int) -> None:
@@ -169,7 +181,7 @@ def add_parts(plan: WeightGradient, worker: Worker, first: int, last: int) -> No
                 more = sums + part * plan.units * plan.unit_floats
                 for at in range(0, plan.unit_floats, LANES):
                     store(sums + at, load_floats(sums + at) + load_floats(more + at))
-            finish(plan, worker, sums, worker.scratch.start, unit)
+            finish_unit(plan, worker, sums, worker.scratch.start, unit)
 
 
 def weight_gradient(plan: WeightGradient) -> None:

@@ -31,7 +31,7 @@ from stridewise_codegen_numba.products.native.scratch import reserve
 from stridewise_codegen_numba.products.native.settings import CHANNEL_SPAN, LANES, PANEL
 from stridewise_codegen_numba.products.native.tiles import plan_prefetch
 from stridewise_codegen_numba.products.native.transforms import transform_pixels, transform_sums, transform_taps
-from stridewise_codegen_numba.products.native.windows import run_on
+from stridewise_codegen_numba.products.native.windows import finish
 from stridewise_codegen_numba.vectors.annotations import Bytes, Floats, Record, Words
 from stridewise_codegen_numba.vectors.arithmetic import where
 from stridewise_codegen_numba.vectors.memory import store
@@ -63,6 +63,7 @@ class Line(Record):
     window: Window
     values: Floats
     first_pixel: int
+    rows_per_head: int
 
 
 def transform_tiles(
@@ -124,7 +125,7 @@ def mend(pool: int, threads: int, arguments: Words) -> None:
     line = record_at(Line, arguments)
     window = line.window
     for row in range(window.rows):
-        results = line.values + (window.first_row + row - line.first_pixel) * PANEL
+        results = line.values + (window.head * line.rows_per_head + window.first_row + row - line.first_pixel) * PANEL
         for lane in range(0, window.columns, LANES):
             value = load_floats(results + lane)
             direct = load_floats(window.values + row * window.stride + lane)
@@ -164,7 +165,9 @@ def finish_tiles(
             pixel = (image * height + y) * width + x
             values = spare + (y - top) * line_stride
             if has_gaps:
-                line = Line(window=worker.window, values=values, first_pixel=pixel)
+                line = Line(
+                    window=worker.window, values=values, first_pixel=pixel, rows_per_head=winograd.problem.rows_per_head
+                )
                 mender = Worker(
                     arguments=words_of(line),
                     window=worker.window,
@@ -173,7 +176,7 @@ def finish_tiles(
                     scratch=worker.spare_scratch,
                 )
                 winograd.sum_directly(winograd.problem, mender, 0, pixel, pixel + length, column, column + columns)
-            run_on(worker.epilogue, worker, values, PANEL, pixel, length, column, columns)
+            finish(winograd.problem, worker, values, PANEL, pixel, length, column, columns, spare)
         tile += run
 
 

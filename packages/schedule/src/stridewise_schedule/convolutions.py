@@ -1,0 +1,95 @@
+"""A convolution as a plain reduction, for those that are too short or too narrow for tiles."""
+
+from collections.abc import Sequence
+
+from stridewise_ir import (
+    TRUE,
+    Buffer,
+    Compute,
+    Convolution,
+    Expr,
+    Index,
+    Op,
+    Product,
+    Reduce,
+    Store,
+    View,
+    apply,
+    axes_for,
+    const,
+    dense_strides,
+    hint,
+    load,
+    positions,
+    product,
+    where,
+    within,
+)
+
+from .moving import Relayout, copy_step
+
+_FEWEST_CHANNELS = 8
+"""Fewer leave lanes empty, which then run along the lines of the image."""
+_LONGEST_WRITTEN_LINE = 16
+
+
+def convolution_as_sum(step: Product, form: Convolution, is_given: bool) -> list[Compute]:
+    """A sum over the lines of the window and the channels of a group. `is_given` says that the image is an input."""
+    assert form.kind == "forward" or (form.kind == "transposed" and set(form.stride) == {1})
+    (x, weight), result = step.operands, step.result
+    sizes = weight.shape[1], weight.shape[0] // form.groups
+    channels, filters = sizes if form.kind == "forward" else reversed(sizes)
+    steps: list[Compute] = []
+
+    def laid_out(view: View, order: Sequence[int], name: str) -> View:
+        strides = dense_strides(view.shape, order)
+        buffer = Buffer(f"{result.buffer.name}_{name}", view.dtype, view.shape, strides, view.buffer.device)
+        copy = copy_step(buffer, view)
+        steps.append(Relayout(copy.axes, copy.store, origins=step.origins))
+        return buffer.whole
+
+    if 1 < hint(x.shape[1]) < _FEWEST_CHANNELS and not (is_given and x.strides[-1] == 1):
+        x = laid_out(x, range(len(x.shape)), "planes")
+    if hint(product([result.shape[0], *result.shape[2:]])) > 1:  # the lanes may run along the image's channels
+        first, last = (0, 1) if form.kind == "forward" and channels != 1 else (1, 0)
+        weight = laid_out(weight, (first, *range(2, len(weight.shape)), last), "taps")
+
+    lines = [_live_taps(step, form, side) for side in range(len(form.stride))]
+    written = [(tap,) for tap in lines.pop()] if len(lines[-1]) <= _LONGEST_WRITTEN_LINE else [()]
+    axes = axes_for(result.shape)
+    inner = axes_for([*map(len, lines), channels], len(axes))
+    image, filter_, *place = positions(axes)
+    *down, member = positions(inner)
+    channel, dtype = filter_ // filters * channels + member, step.accumulator
+    pair = (filter_, member) if form.kind == "forward" else (channel, filter_ % filters)
+
+    def plus_tap(line: Expr, *tap: Index) -> Expr:
+        at = [_pixel(form, side, place[side], tap[side]) for side in range(len(tap))]
+        inside: Expr = TRUE
+        for position, size in zip(at, x.shape[2:], strict=True):
+            inside &= within(position, 0, size)
+        seen, factor = load(x, [image, channel, *at], inside), load(weight, [*pair, *tap])
+        return where(inside, apply(Op.FMA, seen.to(dtype), factor.to(dtype), line), line)
+
+    line: Expr = const(0, dtype)
+    for tap in written:
+        line = plus_tap(line, *(taps.start + n for taps, n in zip(lines, down, strict=True)), *tap)
+    inner = tuple(axis for axis in inner if axis.extent != 1)
+    total = Reduce(Op.ADD, inner, line) if inner else line
+    store = Store(result, positions(axes), step.finished(total, positions(axes)))
+    return [*steps, Compute(axes, store, inner, origins=step.origins)]
+
+
+def _pixel(form: Convolution, side: int, place: Index, tap: Index) -> Index:
+    reach = tap * form.dilation[side] - form.padding[side]
+    return place * form.stride[side] + reach if form.kind == "forward" else place - reach
+
+
+def _live_taps(step: Product, form: Convolution, side: int) -> range:
+    """The taps of a side, without those at either end that only ever fall on the padding."""
+    size, taps, places = (view.shape[2 + side] for view in (*step.operands, step.result))
+    every = range(hint(taps))
+    if not isinstance(size, int) or not isinstance(places, int):
+        return every
+    live = [t for t in every if hint(_pixel(form, side, places - 1, t)) >= 0 and hint(_pixel(form, side, 0, t)) < size]
+    return range(live[0], live[-1] + 1) if live else every
