@@ -95,6 +95,8 @@ def written_out(b: Builder) -> None:
         )
         scores += f".masked_fill({mask}, {hidden})"
     weights = f"{scores}.softmax(-1).to({q.dtype})"
+    if b.trains:  # noise in these stands for the error of taking each row's mean gradient from the result
+        weights = str(b.define(weights, Kind.ROUNDED))
     if b.chance(0.2):
         weights += f".mul({b.new_input(_shapes_of_mask(b, q, k), torch.bool)})"
     forms = (

@@ -67,8 +67,10 @@ def chain_of_views(b: Builder) -> None:
 
 
 def attention(b: Builder) -> None:
-    b.one_of(scaled_dot_product, scaled_dot_product, written_out, written_out, flexible)(b)
-    grow(b, b.one_of(0, 1, 2))
+    kind = b.one_of(scaled_dot_product, scaled_dot_product, written_out, written_out, flexible)
+    kind(b)
+    if not (kind is flexible and b.trains):  # torch's saves its operands, so they may not be written as the model's may
+        grow(b, b.one_of(0, 1, 2))
 
 
 def _product(b: Builder, form: str, *shapes) -> None:

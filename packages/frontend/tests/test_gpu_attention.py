@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
@@ -80,9 +81,17 @@ def test_a_length_of_65536(is_flex):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 64), (torch.float16, 192), (torch.float16, 576)])
-def test_large_tiles(dtype, size):
-    shapes = (2, 32, 700, size), (2, 8, 1000, size), (2, 8, 1000, min(size, 512))
+@pytest.mark.parametrize(
+    ("dtype", "size", "value_size"),
+    [
+        *((torch.bfloat16, *sizes) for sizes in [(32, 32), (64, 16), (64, 128), (80, 80), (256, 256)]),
+        *((torch.float16, *sizes) for sizes in [(16, 64), (128, 64), (192, 128), (576, 512)]),
+        *((torch.float32, *sizes) for sizes in [(80, 16), (128, 128)]),
+    ],
+)
+def test_large_tiles(dtype, size, value_size):
+    torch._dynamo.reset()
+    shapes = (2, 16, 700, size), (2, 8, 1000, size), (2, 8, 1000, value_size)
     operands = [torch.randn(shape, device="cuda", dtype=dtype, requires_grad=True) for shape in shapes]
     mask = create_block_mask(lambda b, h, i, j: i + 300 >= j, None, None, 700, 1000)
 
@@ -92,4 +101,13 @@ def test_large_tiles(dtype, size):
 
     actual = results(torch.compile(flex_attention, backend="stridewise", dynamic=False), *operands)
     for got, wanted in zip(actual, results(flex_attention, *(x.float() for x in operands))):
-        assert (got - wanted).norm() < 2 * torch.finfo(dtype).eps * wanted.norm()
+        assert (got - wanted).norm() < max(2 * torch.finfo(dtype).eps, 1e-5) * wanted.norm()
+
+
+@pytest.mark.gpu
+def test_a_case_that_ptxas_got_wrong_with_warp_groups():
+    def f(q, k, v):
+        return F.scaled_dot_product_attention(q[..., ::2], k, v, is_causal=True, enable_gqa=True)
+
+    operands = [torch.randn(shape, device="cuda") for shape in ((2, 2, 129, 160), (2, 1, 100, 80), (2, 1, 100, 16))]
+    torch.testing.assert_close(torch.compile(f, backend="stridewise")(*operands), f(*operands), rtol=1e-4, atol=1e-4)

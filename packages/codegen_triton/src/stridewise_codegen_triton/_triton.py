@@ -17,6 +17,7 @@ from .source import Source
 LANGUAGE_LOCK = threading.RLock()
 """The interpreter patches `triton.language` while it runs, so nothing else may use it then."""
 
+_LAST_WITHOUT_WARP_GROUPS = 89
 _STRICT = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "debug": True, "sanitize_overflow": False}
 
 
@@ -36,7 +37,8 @@ def compile_stages(source: Source, capability: int) -> dict[str, Any]:
     """
     target = GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
-    options = backend.parse_options({**_STRICT, "num_warps": source.warps, "num_stages": source.stages})
+    architecture = f"sm{min(capability, _LAST_WITHOUT_WARP_GROUPS) if source.by_warps else capability}"
+    options = backend.parse_options({**_STRICT, "arch": architecture, "num_warps": source.warps, "num_stages": 1})
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)

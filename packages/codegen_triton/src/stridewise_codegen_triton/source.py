@@ -52,8 +52,8 @@ class Source:
     """If batched: the one parameter is a tuple of this many runs, each led by the number of its first program."""
     resident: int = 0
     """If not 0: only this many programs need fit on a multiprocessor, so a thread may have more registers."""
-    stages: int = 1
-    """In a loop that does not say, the operands of this many turns' `tl.dot` are in flight."""
+    by_warps: bool = False
+    """Each `tl.dot` is made of the instructions of single warps, even where groups of warps have their own."""
 
 
 def parameter_names(kernel: Kernel) -> dict[Any, str]:

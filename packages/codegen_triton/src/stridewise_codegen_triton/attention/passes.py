@@ -55,22 +55,17 @@ _PROGRAMS_TO_FILL = 2
 _CACHED_BYTES = 1 << 25
 _FIRST_WITH_TILES = 80
 """The compute capability from which Triton uses tensor cores, and has bfloat16."""
+_FIRST_WITH_WARP_GROUPS = 90
+_LINE = 64
+"""16-bit floats in a line of shared memory."""
 _TOO_MANY_TO_STORE = 1 << 29
 
 # By the widest head: rows, columns, warps and stages.
-_FORWARD = {64: (64, 64, 4, 2), 128: (64, 64, 4, 2), 256: (128, 32, 8, 2), _LARGEST_HEAD: (32, 32, 8, 1)}
-_BY_QUERIES = {64: (64, 64, 4, 2), 128: (64, 64, 4, 2), 256: (64, 32, 8, 2), _LARGEST_HEAD: (16, 16, 8, 1)}
-_BY_KEYS = {64: (64, 64, 4, 2), 128: (64, 64, 4, 2), 256: (64, 32, 8, 2), _LARGEST_HEAD: (16, 16, 8, 1)}
-_FLOAT32 = {64: (128, 64, 8, 2), 128: (64, 32, 8, 2), _LARGEST_HEAD: (16, 16, 8, 1)}
+_FORWARD = {128: (64, 64, 4, 3), 256: (128, 64, 8, 2), _LARGEST_HEAD: (32, 32, 8, 1)}
+_BY_QUERIES = {64: (64, 64, 4, 3), 128: (128, 64, 8, 3), 256: (128, 32, 8, 3), _LARGEST_HEAD: (16, 16, 8, 1)}
+_BY_KEYS = {64: (64, 64, 4, 3), 128: (128, 64, 8, 3), 256: (64, 64, 8, 2), _LARGEST_HEAD: (16, 16, 8, 1)}
+_FLOAT32 = {64: (64, 32, 4, 2), 128: (32, 32, 4, 2), _LARGEST_HEAD: (16, 16, 8, 1)}
 _WITHOUT_TENSOR_CORES = 32, 16, 8, 1
-
-
-def pieces(size: Index) -> list[tuple[int, int]]:
-    """The start and the width of the one or two tiles that cover a head."""
-    whole = max(math.ceil(value_range(size)[1] / NARROWEST) * NARROWEST, NARROWEST)
-    first = power_above(whole + 1) // 2
-    second = power_above(whole - first) if whole > first else 0
-    return [(0, first), (first, second)] if 0 < second < first else [(0, first + second)]
 
 
 def attends(step: Attend, gpu: Gpu) -> bool:
@@ -160,11 +155,36 @@ class Pass:
         assert isinstance(dot.left, Load) and isinstance(dot.right, Load)
         return (dot.right, dot.left) if self.by_keys else (dot.left, dot.right)
 
+    def pieces(self, axis: Axis) -> list[tuple[int, int]]:
+        """The start and the width of the one or two tiles that cover a head."""
+        size = value_range(axis.extent)[1]
+        fills_lines = self.dtype.is_half and self.gpu.capability >= _FIRST_WITH_WARP_GROUPS and not self.is_packed
+        unit = _LINE if fills_lines and size > _LINE // 2 else NARROWEST
+        whole = max(math.ceil(size / unit), 1) * unit
+        first = power_above(whole + 1) // 2
+        second = power_above(whole - first) if whole > first else 0
+        return [(0, first), (first, second)] if 0 < second < first else [(0, first + second)]
+
+    def suits_warp_groups(self, variant: Variant) -> bool:
+        """Whether all tiles have lines of 128 bytes, and are read where they lie in shared memory.
+
+        For others, the ptxas of CUDA 12 may get Hopper's asynchronous products wrong (triton-lang/triton#11781).
+        """
+        given = self.given
+        operands = [(x, dot.over[0]) for dot in given.dots for x in (dot.left, dot.right)]
+        operands += [(mix.right, given.column(mix)) for mix in given.mixes]
+        return bool(variant.aligned) and all(
+            x.dtype.is_half
+            and all(width % _LINE == 0 for _, width in self.pieces(axis))
+            and (variant.tiling.width % _LINE == 0 or (given.strides(x, axis) or [0])[-1] == 1)
+            for x, axis in operands
+        )
+
     @cached_property
     def _widths(self) -> tuple[list[int], list[int]]:
         """Of the dots and of the mixes."""
         axes = [dot.over[0] for dot in self.given.dots], [self.given.column(mix) for mix in self.given.mixes]
-        dots, mixes = ([sum(width for _, width in pieces(axis.extent)) for axis in some] for some in axes)
+        dots, mixes = ([sum(width for _, width in self.pieces(axis)) for axis in some] for some in axes)
         return dots, mixes
 
     @cached_property

@@ -29,7 +29,7 @@ from ..operators import filled
 from ..source import Setting, Source, begin, finish
 from ..values import Piece, Values
 from ..variants import Variant
-from .passes import Pass, pieces
+from .passes import Pass
 from .splits import SPLIT
 from .streams import FIRST_ROW, Stream, Tile
 
@@ -42,7 +42,7 @@ def write_pass(own: Pass, variant: Variant, setting: Setting) -> Source:
     values = Values(own.nest(own.attention.stores), variant, setting.faults)
     begin(values, setting)
     _Writer(values, own, setting).write()
-    return finish(values, setting)
+    return replace(finish(values, setting), by_warps=not own.suits_warp_groups(variant))
 
 
 class _Writer:
@@ -64,7 +64,7 @@ class _Writer:
         with self._over(batch, own.grid[batch]):
             self._held = {dot: self._own_tiles(own.operands(dot)[0], dot.over[0]) for dot in attention.dots}
             for mix in attention.mixes:
-                self._sums[mix] = [self._zeros(width) for _, width in pieces(attention.column(mix).extent)]
+                self._sums[mix] = [self._zeros(width) for _, width in self._own.pieces(attention.column(mix))]
             if attention.is_forward:
                 values.line(f'top = tl.full([{self._tiling.rows}, 1], float("-inf"), tl.float32)')
                 values.line(f"total = tl.zeros([{self._tiling.rows}, 1], tl.float32)")
@@ -138,11 +138,15 @@ class _Writer:
             values.operand(stride_along(access.address, axis)),
             self._tiling.width if down else self._tiling.rows,
         )
-        offsets = ((f"{row} + {self._along_head(axis, *piece)[0]} * {step}", piece[1]) for piece in pieces(axis.extent))
+        offsets = (
+            (f"{row} + {self._along_head(axis, *piece)[0]} * {step}", piece[1]) for piece in self._own.pieces(axis)
+        )
         return [f"tl.broadcast_to({access.source} + ({offset}), [{rows}, {width}])" for offset, width in offsets]
 
     def _load(self, addresses: Sequence[str], axis: Axis, rows: str | None) -> list[str]:
-        masks = (" & ".join(filter(None, [rows, self._along_head(axis, *piece)[1]])) for piece in pieces(axis.extent))
+        masks = (
+            " & ".join(filter(None, [rows, self._along_head(axis, *piece)[1]])) for piece in self._own.pieces(axis)
+        )
         loads = (f"tl.load({at}, {mask}, 0.0)" if mask else f"tl.load({at})" for at, mask in zip(addresses, masks))
         return [self._values.name("x", text) for text in loads]
 
@@ -254,7 +258,7 @@ class _Writer:
             if attention.is_forward:
                 values.define(attention.top, values.name("v", f"top * {self._scale!r}"))
                 values.define(attention.total, "total")
-            for sums, (start, width) in zip(self._sums[mix], pieces(column.extent)):
+            for sums, (start, width) in zip(self._sums[mix], self._own.pieces(column)):
                 lanes, mask = self._along_head(column, start, width)
                 piece = Piece(width, mask)
                 values.define(column, values.name("column", lanes), piece)
