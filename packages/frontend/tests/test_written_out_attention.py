@@ -80,6 +80,17 @@ def test_scores_round_as_in_eager(check, dtype):
     check(f, (q * 4, k, v))
 
 
+@pytest.mark.parametrize("beta", [0, 0.5])
+def test_scores_that_the_matmul_scales(check, beta):
+    def f(q, k, v, bias):
+        return torch.baddbmm(bias, q, k.mT, beta=beta, alpha=0.25).softmax(-1) @ v
+
+    bias = torch.randn(2, 1, 90) if beta else torch.full((2, 1, 90), math.nan)
+    with attention_kernels(scores=70 * 90) as kernels:
+        check(f, [x.detach().half() for x in (*(x[0] for x in heads()), bias)])
+    assert kernels == ["attention"]
+
+
 @pytest.mark.parametrize("shape", [(2, 70, 90), (70, 90), (9, 1, 70, 90), (9, 1, 1, 90), (2, 1, 1), ()])
 def test_the_gradient_of_what_changes_the_scores(check, shape):
     def f(q, k, v, learned):

@@ -205,6 +205,7 @@ def _step(step: Step, names: Mapping[Kernel, str]) -> str:
             return f"{results}{step.function}({', '.join(arguments)})"
         case Product():
             bias = "" if step.bias is None else f" + {step.bias}"
+            bias += "" if step.scales == (1, 1) else f", scaled by {step.scales}"
             return f"{step.result} = {step.form} of {', '.join(map(str, step.operands))}{bias}"
         case Bind():
             return f"{step.variable} = {_formula(step.value)}"

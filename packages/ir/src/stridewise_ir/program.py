@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, TypeAlias
 
 from .attention import Attention
@@ -136,6 +136,8 @@ class Product(Step):
     result: View
     library: Call
     bias: View | None = None
+    scales: tuple[float, float] = 1, 1
+    """Of a matmul and of its bias."""
     computed: tuple[bool, ...] = ()
     """For `Target.place`: whether each operand is the result of pointwise work, which a kernel could take in."""
 
@@ -145,7 +147,8 @@ class Product(Step):
 
     def finished(self, value: Expr, at: Sequence[Index]) -> Expr:
         """An element of the result, from the accumulator's value there."""
-        biased = value if self.bias is None else value + load(self.bias, at).to(value.dtype)
+        parts = [value] if self.bias is None else [value, load(self.bias, at).to(value.dtype)]
+        biased = reduce(Expr.__add__, (x if scale == 1 else x * scale for x, scale in zip(parts, self.scales)))
         return biased.to(self.result.dtype)
 
     def as_contraction(self) -> Compute:

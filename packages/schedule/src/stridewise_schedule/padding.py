@@ -118,7 +118,9 @@ class _Widener:
             wide = self._buffer_like(step, result, (batch, m, n)).whole
         rank = len(step.library.args[-1].shape)
         a, b, out = (View(x.buffer, x.shape[-rank:], x.strides[-rank:], x.offset, x.dtype) for x in (*operands, wide))
-        library = replace(step.library, args=(*biases, a, b), kwargs={"out": out}, writes=(wide.buffer,))
+        library = replace(
+            step.library, args=(*biases, a, b), kwargs={**step.library.kwargs, "out": out}, writes=(wide.buffer,)
+        )
         self.add(replace(step, library=library))
         if wide.buffer is not result.buffer:
             shape = self._used.get(result.buffer, result.buffer.shape)

@@ -23,15 +23,18 @@ def _batched(x: View) -> View:
     return x if len(x.shape) == 3 else View(x.buffer, (1, *x.shape), (0, *x.strides), x.offset, x.dtype)
 
 
-def _matmul(b: Builder, function: str, left: View, right: View, bias: View | None = None) -> View:
+def _matmul(
+    b: Builder, function: str, left: View, right: View, bias: View | None = None, alpha: float = 1, beta: float = 1
+) -> View:
     args = (left, right) if bias is None else (bias, left, right)
     _check_plain(args)
     result, origins = b.results[0].whole, b.draft.origins
-    library = Call(function, args, {"out": result}, writes=(result.buffer,), reason=_REASON, origins=origins)
+    factors = {} if alpha == beta == 1 else {"alpha": alpha, "beta": beta}
+    library = Call(function, args, {"out": result, **factors}, writes=(result.buffer,), reason=_REASON, origins=origins)
     whole = _batched(result)
-    spread = None if bias is None else broadcast(bias, whole.shape)
+    spread = None if bias is None or beta == 0 else broadcast(bias, whole.shape)
     operands = _batched(left), _batched(right)
-    b.draft.steps.append(Product(Matmul(), operands, whole, library, spread, origins=origins))
+    b.draft.steps.append(Product(Matmul(), operands, whole, library, spread, (alpha, beta), origins=origins))
     return result
 
 
@@ -58,6 +61,6 @@ def int_mm(b: Builder, left: View, right: View) -> View:
 
 @lowers(aten.addmm.default, aten.baddbmm.default)
 def addmm(b: Builder, bias: View, left: View, right: View, beta: Number, alpha: Number) -> View:
-    if alpha != 1 or beta != 1:
-        raise Unsupported("the library scales this product")
-    return _matmul(b, "torch.addmm" if len(left.shape) == 2 else "torch.baddbmm", left, right, bias)
+    if not (isinstance(alpha, int | float) and isinstance(beta, int | float)) or alpha == 0:
+        raise Unsupported("its factors are not fixed, or leave no product")
+    return _matmul(b, "torch.addmm" if len(left.shape) == 2 else "torch.baddbmm", left, right, bias, alpha, beta)
