@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .workloads import CLIFFS, DECODING, KERNELS, MODELS, PREFILL
+from .workloads import ATTENTION, CLIFFS, DECODING, KERNELS, MODELS, PREFILL, TRAINING
 
 COPY = "copy"
 """The memory floor: a plain copy of as many bytes as the workload must move."""
@@ -43,6 +43,8 @@ def studies(device: str) -> dict[str, Study]:
         "models": Study(list(MODELS), usual + [name for pair in captured for name in pair], gains + captured, "ms"),
         "decode": Study(list(DECODING), [COPY, *usual], [*gains, (COPY, "stridewise")], "ms"),
         "prefill": Study(list(PREFILL), usual, gains, "ms"),
+        "attention": Study(list(ATTENTION), usual, gains, "ms"),
+        "training": Study(list(TRAINING), usual, gains, "ms"),
         "cliffs": Study(list(CLIFFS), ["eager", "stridewise"], gains[:1], "µs"),
         "freezing": Study([name for name in MODELS if "train" not in name], frozen, [frozen], "ms"),
         "dynamic": Study([*KERNELS, "minilm_query", "bert_base"], dynamic, [dynamic], "µs"),

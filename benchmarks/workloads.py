@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from . import attention
 from .language import Int4, Int8, Int8Activations, LanguageModel, Plain, Sizes
 
 
@@ -60,6 +61,8 @@ KERNELS: dict[str, Callable[[Maker], Job]] = {}
 MODELS: dict[str, Callable[[Maker], Job]] = {}
 DECODING: dict[str, Callable[[Maker], Job]] = {}
 PREFILL: dict[str, Callable[[Maker], Job]] = {}
+ATTENTION: dict[str, Callable[[Maker], Job]] = {}
+TRAINING: dict[str, Callable[[Maker], Job]] = {}
 CLIFFS: dict[str, Callable[[Maker], Job]] = {}
 OTHERS: dict[str, Callable[[Maker], Job]] = {}
 
@@ -70,7 +73,7 @@ def among(group):
 
 def make(name: str, device: str) -> Job:
     torch.manual_seed(0)
-    return (KERNELS | MODELS | DECODING | PREFILL | CLIFFS | OTHERS)[name](Maker(device))
+    return (KERNELS | MODELS | DECODING | PREFILL | ATTENTION | TRAINING | CLIFFS | OTHERS)[name](Maker(device))
 
 
 def training(function: Callable, *arguments: torch.Tensor) -> Job:
@@ -317,6 +320,67 @@ def prefill_int8_activations(m):
 def upsampling(m: Maker, mode: str, scale: int, batch: int, channels: int, side: int) -> Job:
     images = m.normal(batch * m.either(1, 16), channels, side, side).float()
     return training(lambda x: F.interpolate(x, scale_factor=scale, mode=mode), images)
+
+
+def heads(m: Maker, length: int, size: int = 64, groups: int = 0) -> list[torch.Tensor]:
+    batch, count = m.either((1, 8), (2, 16))
+    return [m.normal(batch, n, length, size) for n in (count, groups or count, groups or count)]
+
+
+@among(ATTENTION)
+def flex_alibi(m):
+    length = m.either(1024, 4096)
+    return Job(attention.alibi(m.device, length), heads(m, length, m.either(64, 128), groups=4))
+
+
+@among(ATTENTION)
+def flex_documents(m):
+    length = m.either(2048, 4096)
+    return Job(attention.packed_documents(m.device, length), heads(m, length))
+
+
+@among(ATTENTION)
+def flex_capped_window(m):
+    """With gradients on a GPU."""
+    length = m.either(1024, 4096)
+    function, operands = attention.capped_window(m.device, length), heads(m, length, 128)
+    return Job(function, operands) if m.device == "cpu" else training(function, *operands)
+
+
+@among(ATTENTION)
+def written_out_capped(m):
+    return Job(attention.capped, heads(m, m.either(1024, 4096)))
+
+
+@among(ATTENTION)
+def written_out_bias_train(m):
+    operands = heads(m, length := m.either(512, 2048))
+    return training(attention.biased, *operands, m.normal(operands[0].shape[1], length, length))
+
+
+@among(ATTENTION)
+def causal_train(m):
+    return training(attention.causal, *heads(m, m.either(1024, 4096)))
+
+
+def picture_training(m: Maker, model: torch.nn.Module, batch: int, side: int, tolerance: float = 0) -> Job:
+    """Deep batch norms magnify a last bit, and it can switch a ReLU."""
+    model.train()
+    images = m.normal(batch, 3, side, side)
+    return Job(lambda x: model(x).last_hidden_state, [images], list(model.parameters()), tolerance=tolerance)
+
+
+@among(TRAINING)
+def resnet18_train(m):
+    model = m.model("ResNetModel", layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
+    return picture_training(m, model, *m.either((8, 128, 2e-2), (128, 224, 0.5)))
+
+
+@among(TRAINING)
+def mobilenet_train(m):
+    return picture_training(
+        m, m.model("MobileNetV2Model", tf_padding=False), *m.either((8, 128, 5e-2), (128, 224, 0.5))
+    )
 
 
 @among(CLIFFS)

@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
+import stridewise
 from against_eager import attention_kernels, trainable
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
@@ -23,7 +24,7 @@ def trains(check):
             yield True
 
 
-def heads(trains, queries=70, keys=100, size=16, value_size=16, groups=2, batches=(2, 2)):
+def heads(trains, queries=70, keys=100, size=16, value_size=16, groups=2, batches=(1, 1)):
     shapes = (batches[0], 2, queries, size), (batches[1], groups, keys, size), (batches[1], groups, keys, value_size)
     return tuple(trainable(*shape).requires_grad_(trains) for shape in shapes)
 
@@ -40,11 +41,14 @@ def with_mask(check, mask_mod, queries=70, keys=100, size=32, batch=None, head=N
     return create_block_mask(mask_mod, batch, head, queries, keys, check.device, size)
 
 
-@pytest.mark.parametrize("size", [128, 32, (48, 16), 7])
-def test_blocks_of_any_size(check, trains, size):
-    mask = with_mask(check, lambda b, h, i, j: (i + 5 * h >= j) & (i - j < 40 + b), size=size, batch=2, head=2)
-    with attention_kernels(scores=70 * 100) as kernels:
-        check(lambda q, k, v: flex_attention(q * 2, k, v, block_mask=mask) + 1, heads(trains))
+@pytest.mark.parametrize(("size", "queries", "keys"), [(128, 70, 100), (32, 40, 100), ((48, 16), 70, 50), (7, 15, 20)])
+def test_blocks_of_any_size(check, trains, size, queries, keys):
+    mask = with_mask(check, lambda b, h, i, j: (i + 5 * h >= j) & (i - j < 40 + b), queries, keys, size, 2, 2)
+    with attention_kernels(scores=queries * keys) as kernels:
+        check(
+            lambda q, k, v: flex_attention(q * 2, k, v, block_mask=mask) + 1,
+            heads(trains, queries, keys, batches=(2, 2)),
+        )
     assert kernels == fused(trains)
 
 
@@ -91,7 +95,7 @@ def test_statistics_and_rows_that_see_nothing(check, trains):
 def test_dynamic_batch_and_lengths(check, trains):
     with attention_kernels() as kernels:
         compiled = check.compile(lambda q, k, v, mask: flex_attention(q, k, v, block_mask=mask), dynamic=True)
-        for batch, queries, keys in (3, 70, 100), (4, 131, 65):
+        for batch, queries, keys in (3, 40, 50), (4, 70, 35):
             args = [x.to(check.device) for x in heads(trains, queries, keys, batches=(batch, batch))]
             mask = with_mask(check, causal, queries, keys)
             results = compiled(*args, mask), flex_attention(*args, block_mask=mask)
@@ -132,3 +136,17 @@ def test_a_function_that_is_not_pointwise_runs_in_torch(check):
     with attention_kernels() as kernels:
         check(f, (*heads(False), torch.randn(100, 3)), native=False)
     assert not kernels
+
+
+def test_verify_passes_it_and_finds_a_fault(check, trains):
+    def f(q, k, v):
+        return flex_attention(q, k, v, lambda s, b, h, i, j: s + (j - i) / 8, mask).float().sum(-1)
+
+    mask = with_mask(check, causal, 20, 40, 16)
+    args = [x.detach().to(check.device, torch.bfloat16).requires_grad_(trains) for x in heads(trains, 20, 40)]
+    result = check.compile(f, verify=True)(*args)
+    if trains:
+        result.sum().backward()
+    mask.kv_num_blocks[..., 1] = 0
+    with pytest.raises(stridewise.VerificationError, match="attention"):
+        check.compile(f, verify=True)(*args)

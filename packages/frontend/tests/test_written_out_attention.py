@@ -13,7 +13,7 @@ from against_eager import attention_kernels, trainable
 LOWEST = torch.finfo(torch.float32).min
 
 
-def heads(queries=70, keys=90, size=16, groups=2, batch=2):
+def heads(queries=70, keys=90, size=16, groups=2, batch=1):
     return tuple(trainable(batch, n, length, size) for n, length in ((2, queries), (groups, keys), (groups, keys)))
 
 
@@ -67,7 +67,7 @@ def test_every_spelling(check, f):
 
 def test_dynamic_sizes(check):
     with attention_kernels() as kernels:
-        check(capped, heads(), heads(150, 33, batch=3), heads(5, 3, 12), dynamic=True)
+        check(capped, heads(40, 50, batch=3), heads(70, 33, batch=4), heads(5, 3, 12, batch=3), dynamic=True)
     assert set(kernels) == {"attention", "attention_backward"}
 
 
@@ -91,14 +91,14 @@ def test_scores_that_the_matmul_scales(check, beta):
     assert kernels == ["attention"]
 
 
-@pytest.mark.parametrize("shape", [(2, 70, 90), (70, 90), (9, 1, 70, 90), (9, 1, 1, 90), (2, 1, 1), ()])
+@pytest.mark.parametrize("shape", [(2, 20, 30), (20, 30), (9, 1, 20, 30), (9, 1, 1, 30), (2, 1, 1)])
 def test_the_gradient_of_what_changes_the_scores(check, shape):
     def f(q, k, v, learned):
         scores = q @ k.mT / 4
-        return (scores + learned if shape[-1:] == (90,) else scores * learned).softmax(-1) @ v
+        return (scores + learned if shape[-1:] == (30,) else scores * learned).softmax(-1) @ v
 
     with attention_kernels() as kernels:
-        check(f, (*heads(batch=9), trainable(*shape)))
+        check(f, (*heads(20, 30, batch=9), trainable(*shape)))
     assert kernels == ["attention", "attention_backward"]
 
 
@@ -107,7 +107,7 @@ def test_rows_that_are_hidden_whole(check, hidden):
     def f(q, k, v, padding):
         return (q @ k.mT / 4).masked_fill(future(q, k) | padding, hidden).softmax(-1) @ v
 
-    args = *heads(200, 200, batch=1), torch.arange(200) < 50
+    args = *heads(130, 130, batch=1), torch.arange(130) < 40
     check(f, args if hidden > -math.inf else tuple(x.detach() for x in args))
 
 

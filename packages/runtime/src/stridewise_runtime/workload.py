@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stridewise_ir import (
+    Attention,
     Bind,
     Buffer,
     Call,
@@ -23,6 +24,7 @@ from stridewise_ir import (
     substitute,
     total,
     variables,
+    volume,
 )
 
 from .overlap import OverlapCheck
@@ -129,7 +131,7 @@ def capturable_workload(
         multiplies=any(_name(call) in (*_PRODUCTS, "mv", "addmv", "dot", "convolution") for call in calls),
         outputs=len(program.outputs),
         traffic=total([*(launch.nbytes for launch in launches), *(buffer.nbytes for buffer in touched)]),
-        operations=total(map(_operations, calls)),
+        operations=total([*map(_operations, calls), *(_attending(x) for x in launches if x.kernel.attends)]),
         scratch=_scratch(program, gpu),
     )
 
@@ -178,6 +180,15 @@ def _operations(call: Call) -> Index:
     else:
         return 0
     return multiplies * views[-1 if name in _PRODUCTS else 0].dtype.itemsize * (1 + backward)
+
+
+def _attending(launch: Launch) -> Index:
+    """As if a mask hid half of the scores."""
+    kernel = launch.kernel
+    attention = Attention(kernel.outer, kernel.inner, kernel.stores)
+    widths = total([*(dot.over[0].extent for dot in attention.dots), *(axis.extent for axis in kernel.outer[4:])])
+    multiplies = volume(attention.axes) * widths * (attention.dots[0].right.dtype.itemsize // 2)
+    return substitute(multiplies, dict(zip(kernel.numbers, launch.rows[0][len(kernel.pointers) :])))  # type: ignore[no-any-return]
 
 
 def _scratch(program: Program, gpu: str) -> Index:

@@ -77,7 +77,7 @@ class Reference:
         values = dict(self.given)
         for node in self.nodes:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-            computes = not getattr(node.target, "is_view", True)
+            computes = not getattr(node.target, "is_view", "flex_attention" not in str(node.target))
             values[node] = (call if call and computes else _call)(node, args, kwargs)
             if _is_uninitialised(node):
                 values[node].fill_(unset)
