@@ -16,7 +16,7 @@ CONVOLUTIONS = {
     "few channels": (lambda *x: F.conv_transpose2d(*x, padding=1, groups=3), (2, 3, 9, 10), (3, 1, 3, 4), 3),
     "long filter": (lambda *x: F.conv1d(*x, padding=9), (2, 1, 90), (2, 1, 33), 2),
     "one pixel": (lambda *x: F.conv2d(*x, padding=1), (1, 40, 1, 1), (30, 40, 3, 3), 30),
-    "1-d": (lambda *x: F.conv1d(*x, stride=3, padding=2), (2, 8, 700), (20, 8, 5), 20),
+    "1-d": (lambda *x: F.conv1d(*x, stride=3, padding=2), (2, 10, 700), (20, 10, 5), 20),
     "transposed": (lambda *x: F.conv_transpose2d(*x, 2, 1, 1), (2, 18, 5, 6), (18, 20, 3, 3), 20),
     "1-d transposed": (lambda *x: F.conv_transpose1d(*x, 2, 3, 2, 1, 3), (2, 18, 50), (18, 20, 4), 20),
 }
@@ -101,6 +101,17 @@ def test_a_plain_sum_keeps_an_infinite_weight_from_the_padding():
 def test_the_library_gives_all_the_gradients_that_it_keeps_in_one_call():
     _, backward = stridewise.explain(CONVOLUTIONS["strided"][0], *operands("strided", torch.float64)).graphs
     assert [row.kind for row in backward.rows] == ["library"]
+
+
+def test_one_gradient_can_be_generated_while_the_library_gives_the_other():
+    def strided(x, weight):
+        return F.conv2d(x.sin(), weight, stride=2).tanh()
+
+    arguments = trainable(2, 3, 12, 11), trainable(24, 3, 3, 3, scale=0.2)
+    _, backward = stridewise.explain(strided, *arguments).graphs
+    assert [row.kind for row in backward.rows].count("library") == 1
+    assert any("weight_gradient" in row.ir for row in backward.rows)
+    CPU(strided, arguments, native=False, verify=True)
 
 
 @pytest.mark.parametrize("settings", [{"output_padding": 2, "stride": 2}, {"bias": torch.ones(7)}])

@@ -109,7 +109,7 @@ class Call(Step):
     follows_layout: bool = False
     """It takes any strides, and gives channels-last results for such operands, as a convolution's gradient does."""
     decomposition: tuple[Step, ...] = ()
-    """Before scheduling: steps that give the same results. They replace it if the target generates their products."""
+    """Before scheduling: steps that give the same results. They replace it if the target takes their work."""
     reason: str = ""
     """Why no generated kernel does this."""
 

@@ -102,7 +102,7 @@ class Headed(Step):
 
 
 def decompose_calls(program: Program, targets: Mapping[str, Target]) -> Program:
-    """A call stays whole if any of its products would go to the library: it may share work between them."""
+    """A call stays whole if the library would get all its products, or any that has no call of its own."""
 
     def is_generated(product: Product | Attend) -> bool:
         if isinstance(product, Attend):
@@ -112,11 +112,16 @@ def decompose_calls(program: Program, targets: Mapping[str, Target]) -> Program:
         placement = target.place(product, False) if target else Placement()
         return placement.generated or placement.as_sum
 
+    def gives_way(call: Call) -> bool:
+        products = [part for part in call.decomposition if isinstance(part, Product | Attend)]
+        can_part = bool(products) and all(isinstance(part, Product) for part in products)
+        return (any if can_part else all)(map(is_generated, products))
+
     steps: list[Step] = []
     for step in program.steps:
         if not isinstance(step, Call) or not step.decomposition:
             steps.append(step)
-        elif all(is_generated(part) for part in step.decomposition if isinstance(part, Product | Attend)):
+        elif gives_way(step):
             steps += step.decomposition
         else:
             steps.append(replace(step, decomposition=()))

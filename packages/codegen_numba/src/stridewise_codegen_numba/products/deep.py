@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from stridewise_codegen_numba.products.algorithms import is_depthwise, is_pointwise
 from stridewise_codegen_numba.products.descriptions import (
     operand_record,
     routines_record,
@@ -16,7 +17,6 @@ from stridewise_codegen_numba.products.epilogue import Epilogue, make_epilogue, 
 from stridewise_codegen_numba.products.geometry import TALL
 from stridewise_codegen_numba.products.operands import Matrix, in_memory
 from stridewise_codegen_numba.products.packers import Computed
-from stridewise_codegen_numba.products.placement import is_depthwise, is_pointwise
 from stridewise_codegen_numba.products.sides import (
     FLOATS,
     convolution_record,

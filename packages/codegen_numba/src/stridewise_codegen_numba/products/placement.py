@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stridewise_codegen_numba.machine import Machine
+from stridewise_codegen_numba.products.algorithms import place_convolution
 from stridewise_codegen_numba.products.cells import BYTES
-from stridewise_codegen_numba.products.geometry import FEW_QUERIES, LARGEST_HEAD, LONGEST_COPIED_DEPTH, Geometry
+from stridewise_codegen_numba.products.geometry import FEW_QUERIES, LARGEST_HEAD, Geometry
 from stridewise_codegen_numba.products.operands import panels
 from stridewise_ir import (
     Attend,
     Attention,
-    Blocked,
     Convolution,
     DType,
     Expr,
-    Index,
     Placement,
     Product,
     block_lists,
@@ -30,15 +28,8 @@ _NATIVE_FEATURES = {DType.BFLOAT16: ("avx512bf16", "amx-bf16"), DType.FLOAT16: (
 _LIBRARY_AT_PEAK = 384
 """With every size at least this, a library that is tuned for the processor runs near its peak."""
 _SCORES_BEYOND_CACHES = 1 << 25
-_NARROWEST_GROUP = 24
-"""Narrower groups use little of each line of the cache that they load."""
-_SHALLOW_DEPTH = 64
-"""Loads bound a tile of one vector. Fusion makes up for what it loses to the library only up to this depth, and
-with more filters than a sum takes."""
-_LONGEST_DEPTHWISE_LINE, _MOST_SUMMED_FILTERS = 32, 8
-_MOST_SUMMED_TAPS, _LONGEST_SUMMED_DEPTH, _LARGEST_SUMMED = 9, 4, 1024
+_LONGEST_SUMMED_DEPTH, _LARGEST_SUMMED = 4, 1024
 """Up to these, a product is too short for tiles, and is better off as a sum that fuses with its neighbours."""
-_MOST_TRANSFORMED_CHANNELS = 1024
 
 # In cycles for each element. A cycle does two vectors of multiply-adds.
 _COPY, _TRANSPOSE = 0.15, 0.3
@@ -55,7 +46,7 @@ def place(product: Product, frozen: bool, machine: Machine) -> Placement:
     packs = frozen and dtype is DType.FLOAT32
     match product.form:
         case Convolution() as form:
-            return _place_convolution(product, form, packs, geometry)
+            return place_convolution(product, form, packs, geometry)
         case _:
             (batches, m, depth), n = map(hint, product.operands[0].shape), hint(product.result.shape[2])
             is_tiny = batches >= 64 and m * n * depth <= _LARGEST_SUMMED
@@ -68,69 +59,6 @@ def place(product: Product, frozen: bool, machine: Machine) -> Placement:
             layout = panels(geometry) if packs and not streams and n > geometry.few else None
             # The panels are packed once for many rows, and so is the left operand if it is the one that streams.
             return Placement(generated=True, layout=layout, evaluations=(int(m > n and not layout), 1))
-
-
-def is_depthwise(form: Convolution, weight: Sequence[Index]) -> bool:
-    return form.groups > 1 and tuple(weight[:2]) == (form.groups, 1)
-
-
-def is_pointwise(form: Convolution, window: Sequence[Index]) -> bool:
-    return {*window, *form.stride} == {1} and not any(form.padding)
-
-
-def _is_better_summed(
-    product: Product, form: Convolution, filters: int, channels: int, is_packed: bool, geometry: Geometry
-) -> bool:
-    """Whether a plain sum, whose lanes may run along any axis, beats tiles. The counts are those of one group."""
-    if form.kind == "transposed" and set(form.stride) != {1}:
-        return False
-    image, weight = product.operands
-    if math.prod(map(hint, (image.shape[0], *image.shape[2:], *product.result.shape[2:]))) == 1:
-        return not is_packed  # one tap meets the one pixel, so packing them all does not pay
-    if form.groups == 1:
-        has_cheap_masks = geometry.lanes >= 16 and form.stride[-1] == 1
-        return filters <= _MOST_SUMMED_FILTERS // (1 if has_cheap_masks else 2)
-    is_short = math.prod(map(hint, weight.shape[2:])) <= _MOST_SUMMED_TAPS
-    return channels == 1 and (is_short or form.groups < geometry.lanes)
-
-
-def _place_convolution(product: Product, form: Convolution, packs: bool, geometry: Geometry) -> Placement:
-    image, is_gradient = product.operands[0], form.kind == "weight_gradient"
-    shape = (product.result if is_gradient else product.operands[1]).shape
-    if not all(isinstance(n, int) and n > 0 for n in shape):
-        return _LIBRARY
-    filters, channels, *window = map(hint, shape)
-    if max(math.prod(window), *form.stride) > LONGEST_COPIED_DEPTH:
-        return _LIBRARY
-    taps, depthwise = math.prod(window), is_depthwise(form, shape)
-    filters //= form.groups
-    if form.kind == "transposed":
-        filters, channels = channels, filters
-    is_matmul = is_pointwise(form, window) and not (depthwise or is_gradient)
-    if not (is_gradient or is_matmul) and _is_better_summed(product, form, filters, channels, packs, geometry):
-        return Placement(as_sum=True)
-    if depthwise:
-        is_narrow = window[-1] > _LONGEST_DEPTHWISE_LINE or form.stride[-1] > _LONGEST_DEPTHWISE_LINE
-    elif form.groups > 1:
-        is_narrow = min(filters, channels) < _NARROWEST_GROUP
-    else:
-        is_slow = channels * taps > _SHALLOW_DEPTH or filters <= _MOST_SUMMED_FILTERS
-        is_narrow = form.kind == "forward" and not is_matmul and filters <= geometry.lanes and is_slow
-    if is_narrow:  # a change of layout pays only inside a network
-        return Placement(channels_last=len(window) == 2 and channels > 1 and any(product.computed[:1]))
-    layout = None
-    if packs and form.groups == 1 and not is_gradient:
-        columns = int(form.kind == "transposed")
-        layout = Blocked((columns, *range(2, len(shape)), 1 - columns), columns, geometry.panel)
-    # Patches of an image with a few colours are read faster line by line, unless the weight is packed.
-    has_few_colours = form.kind == "forward" and 3 * channels < window[-1] and not layout
-    return Placement(
-        generated=True,
-        channels_last=True,
-        reads_any_layout=(is_gradient or has_few_colours) and not depthwise,
-        widened=image.dtype.is_half and not (is_matmul and image.shape[2:] == product.result.shape[2:]),
-        layout=layout,
-    )
 
 
 def fuses_scores(dtype: DType, count: int, machine: Machine) -> bool:
@@ -205,15 +133,3 @@ def swapping_pays(geometry: Geometry, m: int, n: int, depth: int, a: Reading, b:
         return multiplying + copying + _TRANSPOSE * rows * columns * transposed
 
     return cycles(n, m, b, a, not result_along_m) < cycles(m, n, a, b, result_along_m)
-
-
-def winograd_pays(form: Convolution, filters: Sequence[Index], pixels: Sequence[Index]) -> bool:
-    """Whether Winograd's algorithm applies and saves work, for filters and a result of these shapes."""
-    count, channels, *taps = map(hint, filters)
-    images, height, width = map(hint, pixels)
-    if (taps, form.stride, form.dilation, form.groups) != ([3, 3], (1, 1), (1, 1), 1):
-        return False
-    tiles = images * math.ceil(height / 2) * math.ceil(width / 2)
-    # Transforming a filter takes about as long as using it for six tiles.
-    saves = 16 * (tiles + 6) < 9 * images * height * width
-    return saves and channels % 16 == 0 and 32 <= channels <= _MOST_TRANSFORMED_CHANNELS and count >= 32

@@ -70,8 +70,9 @@ def convolution_backward(b: Builder, grad: View, x: View, weight: View, *argumen
         if (result := results[number]) is not None:
             args = grad, x, weight, bias_shape, *settings, [n == number for n in range(3)]
             buffers = [result.buffer if n == number else None for n in range(3)]
-            call = Call("torch.ops.aten.convolution_backward.default", args, results=buffers, origins=b.draft.origins)
-            b.draft.steps.append(Product(replace(form, kind=kind), operands, result, call, origins=call.origins))
+            function, origins = "torch.ops.aten.convolution_backward.default", b.draft.origins
+            call = Call(function, args, results=buffers, reason=_REASON, origins=origins)
+            b.draft.steps.append(Product(replace(form, kind=kind), operands, result, call, origins=origins))
 
     if form.kind == "forward":
         add(0, "transposed", grad, weight)

@@ -27,6 +27,7 @@ from stridewise_codegen_numba.products.native.tiles import prefetch_operand
 from stridewise_codegen_numba.vectors.annotations import Bytes, Floats, Record, Words
 
 ROW_WORDS = 2 * PATCH_STRIP
+MOST_PREFETCHED = 48 * 1024  # floats: more would push the panels out of the second cache
 
 
 @dataclass(kw_only=True)
@@ -166,7 +167,7 @@ def prefetch_pixels(problem: Matmul, block: Block, first: int, count: int, chann
     start = (
         block.left + line // down.places * convolution.image_stride + y * down.pixel_stride + x * across.pixel_stride
     )
-    prefetch_operand(block, problem.left, start, pixels, channels, turns)
+    prefetch_operand(block, problem.left, start, pixels if pixels * channels <= MOST_PREFETCHED else 0, channels, turns)
 
 
 def multiply_patches(problem: Matmul, block: Block, first: int, first_k: int, spare: Floats) -> None:

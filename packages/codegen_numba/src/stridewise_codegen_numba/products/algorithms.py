@@ -1,0 +1,127 @@
+"""Which algorithm a convolution gets: a plain sum, register tiles, Winograd's, or the library's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stridewise_codegen_numba.products.geometry import LONGEST_COPIED_DEPTH, Geometry
+from stridewise_ir import Blocked, Convolution, Index, Placement, Product, hint
+
+_FEW = 4
+"""So few filters or channels leave most of a register tile empty."""
+_MOST_SUMMED_TAPS = 9
+_NARROWEST_GROUP = 24
+"""Narrower groups use little of each line of the cache that they load."""
+_SHALLOW_DEPTH = 64
+"""Loads bound a tile of one vector. Beyond this depth, fusion does not make up for what it loses to the library."""
+_LONGEST_DEPTHWISE_LINE = 32
+"""A depthwise tile is written out along a line, whose weights it keeps in registers."""
+_MOST_PHASES = 16
+"""With a longer stride, too few neighbouring places of a transposed convolution use the same taps."""
+_MOST_TRANSFORMED_CHANNELS = 1024
+
+
+def is_depthwise(form: Convolution, weight: Sequence[Index]) -> bool:
+    return form.groups > 1 and tuple(weight[:2]) == (form.groups, 1)
+
+
+def is_pointwise(form: Convolution, window: Sequence[Index]) -> bool:
+    return {*window, *form.stride} == {1} and not any(form.padding)
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """Typical ones. `filters` and `channels` are those that one group gives and takes."""
+
+    form: Convolution
+    filters: int
+    channels: int
+    window: list[int]
+    images: int
+    pixels: list[int]
+    places: list[int]
+    is_packed: bool
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.window)
+
+    def is_better_summed(self, lanes: int) -> bool:
+        """Whether a plain sum, whose lanes may run along any axis, beats tiles."""
+        form, is_matmul = self.form, is_pointwise(self.form, self.window)
+        if form.kind == "weight_gradient" or (form.kind == "transposed" and set(form.stride) != {1}):
+            return False
+        if math.prod([self.images, *self.pixels, *self.places]) == 1 and not is_matmul:
+            return not self.is_packed  # one tap meets the one pixel, so packing them all does not pay
+        if form.groups == 1:
+            has_cheap_masks = lanes >= 16 and form.stride[-1] == 1
+            return self.filters <= (2 * _FEW if has_cheap_masks and not is_matmul else _FEW)
+        return self.channels == 1 and (self.taps <= _MOST_SUMMED_TAPS or form.groups < lanes)
+
+    def fills_tiles(self, lanes: int) -> bool:
+        form, is_matmul = self.form, is_pointwise(self.form, self.window)
+        if form.groups > 1 and self.filters == self.channels == 1:
+            return max(self.window[-1], form.stride[-1]) <= _LONGEST_DEPTHWISE_LINE
+        if form.groups > 1 and min(self.filters, self.channels) < _NARROWEST_GROUP:
+            return False
+        if form.kind == "weight_gradient":
+            return self.filters > _FEW if is_matmul else self.channels > 1 or self.taps <= _SHALLOW_DEPTH
+        if is_matmul:
+            return True
+        # Each place near a border has taps of its own, and shares a tile only with its like in other lines and images.
+        sides = zip(self.places, self.window, form.padding, strict=True)
+        kinds = math.prod(min(places, taps, 1 + 2 * padding) for places, taps, padding in sides)
+        if max(self.window) > 3 and self.images * math.prod(self.places) < 2 * kinds and not self.is_packed:
+            return False
+        if form.kind == "transposed" and form.stride[-1] > _MOST_PHASES:
+            return False
+        is_deep = form.kind == "forward" and self.channels * self.taps > _SHALLOW_DEPTH
+        return self.filters > (max(lanes, 2 * _FEW) if is_deep else 2 * _FEW)
+
+
+def place_convolution(product: Product, form: Convolution, packs: bool, geometry: Geometry) -> Placement:
+    """`packs` says that the weight can be laid out once."""
+    image, is_gradient = product.operands[0], form.kind == "weight_gradient"
+    shape = (product.result if is_gradient else product.operands[1]).shape
+    if not all(isinstance(n, int) and n > 0 for n in shape):
+        return Placement()
+    first, second, *window = map(hint, shape)
+    if max(math.prod(window), *form.stride) > LONGEST_COPIED_DEPTH:
+        return Placement()
+    filters, channels = (second, first // form.groups) if form.kind == "transposed" else (first // form.groups, second)
+    (images, _, *pixels), places = map(hint, image.shape), list(map(hint, product.result.shape[2:]))
+    sizes = _Sizes(
+        form, filters, channels, window, images, pixels, places, packs and form.groups == 1 and not is_gradient
+    )
+    if sizes.is_better_summed(geometry.lanes):
+        return Placement(as_sum=True)
+    if not sizes.fills_tiles(geometry.lanes):  # a change of layout pays only inside a network
+        is_plain = form.kind == "forward" and len(window) == 2 and channels > 1
+        return Placement(channels_last=is_plain and any(product.computed[:1]))
+
+    columns, depthwise = int(form.kind == "transposed"), is_depthwise(form, shape)
+    blocks = Blocked((columns, *range(2, len(shape)), 1 - columns), columns, geometry.panel)
+    # Patches of an image with a few colours are read faster line by line, unless the weight is packed.
+    has_few_colours = form.kind == "forward" and 3 * channels < window[-1] and not sizes.is_packed
+    is_matmul = is_pointwise(form, window) and not (depthwise or is_gradient)
+    return Placement(
+        generated=True,
+        channels_last=True,
+        reads_any_layout=(is_gradient or has_few_colours) and not depthwise,
+        widened=image.dtype.is_half and not (is_matmul and image.shape[2:] == product.result.shape[2:]),
+        layout=blocks if sizes.is_packed else None,
+    )
+
+
+def winograd_pays(form: Convolution, filters: Sequence[Index], pixels: Sequence[Index]) -> bool:
+    """Whether Winograd's algorithm applies and saves work, for filters and a result of these shapes."""
+    count, channels, *taps = map(hint, filters)
+    images, height, width = map(hint, pixels)
+    if (taps, form.stride, form.dilation, form.groups) != ([3, 3], (1, 1), (1, 1), 1):
+        return False
+    tiles = images * math.ceil(height / 2) * math.ceil(width / 2)
+    # Transforming a filter takes about as long as using it for six tiles.
+    saves = 16 * (tiles + 6) < 9 * images * height * width
+    return saves and channels % 16 == 0 and 32 <= channels <= _MOST_TRANSFORMED_CHANNELS and count >= 32
