@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import stridewise
-from against_eager import attention_kernels, trainable
+from against_eager import Checker, attention_kernels, trainable
 
 LOWEST = torch.finfo(torch.float32).min
 
@@ -61,8 +61,40 @@ def checkpointed(q, k, v):
 )
 def test_every_spelling(check, f):
     with attention_kernels(scores=70 * 90) as kernels:
-        check(f, heads())
+        check(f, heads(batch=2 if f is by_einsum else 1))
     assert set(kernels) == {"attention", "attention_backward"}
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, grad):
+        return grad * -2
+
+
+LOOKALIKES = {
+    "along the queries": lambda s, v: s.softmax(-2) @ v,
+    "along the heads": lambda s, v: s.softmax(1) @ v,
+    "transposed": lambda s, v: s.softmax(-1).mT @ v,
+    "in groups": lambda s, v: s.unflatten(-1, (2, -1)).softmax(-1).flatten(-2) @ v,
+    "another gradient": lambda s, v: Reversed.apply(s.softmax(-1)) @ v,
+    "by hand": lambda s, v: (s.exp() / s.exp().sum(-1, keepdim=True)) @ v,
+    "two softmaxes": lambda s, v: (s.softmax(-1) - (s / 2).softmax(-1)) @ v,
+    "gated": lambda s, v: F.silu(s) @ v,
+    "only values learn": lambda s, v: s.detach().softmax(-1) @ v,
+    "zeros for hidden rows": lambda s, v: (
+        s.masked_fill(m := ~future(s, v), -math.inf).softmax(-1).masked_fill(m, 0) @ v
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_what_only_looks_like_it(name):
+    torch._dynamo.reset()
+    Checker("cpu", {"target": "interpreter"})(lambda q, k, v: LOOKALIKES[name](q @ k.mT / 4, v), heads(40, 40, batch=2))
 
 
 def test_dynamic_sizes(check):
@@ -115,7 +147,7 @@ def test_dropout_is_drawn_again_for_the_gradient(check):
     def f(q, k, v):
         return F.dropout((q @ k.mT / 4).softmax(-1), 0.5) @ v
 
-    q, k = (x.detach().to(check.device).requires_grad_() for x in heads(48, 48)[:2])
+    q, k = (x.detach().to(check.device).requires_grad_() for x in heads(48, 48, batch=2)[:2])
     v = torch.eye(48, device=check.device).repeat(2, 2, 1, 1).requires_grad_()
     with attention_kernels() as kernels:
         dropped = check.compile(f)(q, k, v)

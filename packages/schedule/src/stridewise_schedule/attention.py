@@ -1,5 +1,6 @@
 """Makes attention one step where it is written out as matmuls and pointwise work."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from stridewise_ir import (
     Call,
     Const,
     Contraction,
+    DType,
     Expr,
     FloorDiv,
     Index,
@@ -30,13 +32,16 @@ from stridewise_ir import (
     apply,
     attention_problems,
     blaming,
+    const,
     exact_quotient,
     has_dot,
     hint,
     product,
     rewrite,
     rewrite_stores,
+    substitute,
     walk,
+    where,
 )
 
 from .chains import Chain, Mismatch, is_matmul, loads_of
@@ -45,6 +50,7 @@ from .score_sums import SideResults, side_results
 from .scores import Scores, is_worth_fusing
 from .usage import Usage, prune, storages
 
+_SOFTMAXES = "aten._softmax.default", "aten._safe_softmax.default"
 _LARGEST_SCORE = 600  # nodes
 
 
@@ -148,7 +154,9 @@ def _steps(scores: Scores, target: Attending) -> tuple[list[Step], set[Step]]:
     if backward:
         attention = scores.attention(backward)
         found = attention.exponential(attention.terms)
-        if found is None or not set(walk([scores.dot])) <= set(walk([found[1]])):
+        # Only a softmax's shift is known to be the largest score.
+        operators = {origin.operator for step in scores.chain.links for origin in step.origins}
+        if found is None or operators.isdisjoint(_SOFTMAXES) or not set(walk([scores.dot])) <= set(walk([found[1]])):
             raise Mismatch
         sides = side_results(scores, replaced, target.traits)
         backward += sides.stores
@@ -232,6 +240,14 @@ def _linear_in(weight: Expr, term: Expr, key: Axis) -> tuple[Expr, Callable[[Exp
         args = [x.to(value.dtype) if x.dtype.is_float else x for x in term.args]
         return apply(term.op, *args[:at], value, *args[at + 1 :])
 
-    if any(key in x.axes for x in others):
-        return None if any(map(has_dot, others)) else (applied(part), finish)
-    return part, lambda total: applied(finish(total))
+    if not any(key in x.axes for x in others):
+        return part, lambda total: applied(finish(total))
+    if any(map(has_dot, others)):
+        return None
+    if not is_zeroing:
+        return applied(part), finish
+    # Zeros replace even the NaN of a row that is hidden whole. That is known of a row only if they replace all that is.
+    shown = substitute(weight, {others[0]: const(at == 1, DType.BOOL)})
+    if any(isinstance(node, Const) and node.value == -math.inf for node in walk([shown])):
+        return None
+    return applied(part), lambda total: where(total.eq(0), 0, finish(total))

@@ -23,6 +23,7 @@ from stridewise_ir import (
     Store,
     View,
     axes_for,
+    has_dot,
     hint,
     load,
     masked,
@@ -67,6 +68,8 @@ class Scores:
         self.elements: dict[Buffer, Load] = {chain.first.result.buffer: element}
         """Where each buffer of the chain holds the score."""
         self.dot = self.value(element)
+        if not has_dot(self.dot):
+            raise Mismatch
         for step in chain.links:
             self.follow(step)
 
