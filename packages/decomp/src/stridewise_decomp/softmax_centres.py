@@ -76,7 +76,8 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 def _is_zero(x: Any) -> bool:
-    return x == 0 or (isinstance(x, Node) and packet(x.target) is aten.scalar_tensor and x.args[0] == 0)
+    number = x.args[0] if isinstance(x, Node) and packet(x.target) is aten.scalar_tensor else x
+    return bool(number == 0)
 
 
 def _scaled(node: Any) -> Sequence[Any]:
@@ -92,7 +93,7 @@ def _scaled(node: Any) -> Sequence[Any]:
     is_linear = (
         moves or (operator is aten.div and not node.kwargs) or (operator is aten.masked_fill and _is_zero(args[2]))
     )
-    return args[:1] if is_linear else ()  # type: ignore[no-any-return]
+    return args[:1] if is_linear else ()
 
 
 def _path(node: Any, is_inside: Callable[[Node], bool], is_start: Callable[[Node], bool]) -> list[Any]:
