@@ -78,7 +78,7 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     tiles = {axis: _transposable(kernel, accesses, axis, native) for axis in candidates}
     costs: dict[Axis | None, float] = {a: _cost(kernel, a, native, tiles[a][1]) for a in reversed(candidates)}
     costs[None] = _cost(kernel, None, 1, ())
-    axis = min(costs, key=costs.__getitem__)
+    axis = min(costs, key=lambda a: costs[a] * (2 if _leaves_one_task(kernel, a, native) else 1))
     work = max(costs[axis], 1) / max(hint(volume(kernel.outer + looped_axes(kernel))), 1)
     if axis is None:
         return Plan(None, 1, 1, work, _task_chunks(kernel, work, {}))
@@ -96,6 +96,11 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     chunks = _task_chunks(kernel, work / (32 if streamed else 1), {axis: width})
     banded = _wants_bands(kernel, accesses, axis, width)
     return Plan(axis, native, width, work, chunks, banded=banded, streamed=streamed)
+
+
+def _leaves_one_task(kernel: Kernel, axis: Axis | None, lanes: int) -> bool:
+    """Whether all the rows of a scatter, which cannot be split, would share one vector and so one thread."""
+    return axis in kernel.outer and any(s.scatters for s in kernel.stores) and hint(volume(kernel.outer)) <= lanes
 
 
 def _can_vectorise(kernel: Kernel, axis: Axis) -> bool:

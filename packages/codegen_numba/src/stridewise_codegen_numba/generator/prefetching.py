@@ -110,7 +110,8 @@ def next_runs(kernel: Kernel, axis: Axis) -> list[Stream]:
         if moving and length * itemsize <= _AHEAD_BYTES:
             stride = stride_along(stream.address, moving[-1])
             if stride is None or hint(stride) > 4 * length:
-                found.append(_rows_later(stream, moving[-1], _AHEAD_BYTES // (length * itemsize)))
+                ahead = _AHEAD_BYTES * (2 if stride is None else 1)  # a gathered row may also miss the TLB
+                found.append(_rows_later(stream, moving[-1], ahead // (length * itemsize)))
         elif stream in distant and not kernel.inner:
             found.append(Stream(stream.pointer, stream.address + _AHEAD_BYTES // itemsize))
     return found
