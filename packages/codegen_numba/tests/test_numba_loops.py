@@ -20,6 +20,7 @@ from stridewise_ir import (
     Store,
     Symbol,
     apply,
+    const,
     index_value,
     larger,
     load,
@@ -363,6 +364,7 @@ def test_split_reductions_stop_at_the_limit(columns):
 HIDINGS = {
     "shown below the length": lambda j, length, x: where(index_value(j) < length, x, 0),
     "hidden from the length on": lambda j, length, x: where((index_value(j + 3) >= length) | (x > 1), 0, x),
+    "only counted": lambda j, length, x: where(index_value(j) < length, const(1, x.dtype), 0),
     "whole rows hidden": lambda j, length, x: where(~(length < 5) & (x < 1), x, 0),
 }
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from stridewise_ir import (
+    FALSE,
+    TRUE,
     Apply,
     Const,
     Expr,
@@ -18,6 +20,7 @@ from stridewise_ir import (
     Scan,
     apply,
     index_value,
+    rewrite_stores,
     smaller,
     stride_along,
     sweeps,
@@ -43,14 +46,28 @@ def with_limit(kernel: Kernel) -> Kernel:
     along = [node for node in kernel.nodes if not node.axes.isdisjoint(kernel.inner)]
     first, *others = map(_facts_of_terms, reductions)
     others += [_implied(node.condition, False) for node in along if isinstance(node, Require)]  # no fault is skipped
-    stops = [_stop(kernel, *fact) for fact in first if all(fact in facts for facts in others)]
     addresses = [x.address for x in along if isinstance(x, Load) and stride_along(x.address, kernel.inner[0]) != 0]
-    for stop in stops:
+    for fact in first:
+        stop = _stop(kernel, *fact) if all(fact in facts for facts in others) else None
         # Rows that are neighbours in memory share a vector, and so a loop.
         if stop is not None and not any(stride_along(at, axis) == 1 for at in addresses for axis in stop.axes):
             limit: Index = stop.as_index(kernel.inner[0].extent + 1)
             kernel = replace(kernel, limit=limit if kernel.limit is None else smaller(kernel.limit, limit))
+            kernel = _assuming(kernel, *fact)
     return kernel
+
+
+def _assuming(kernel: Kernel, test: Expr, outcome: bool) -> Kernel:
+    """Without a test that the loop's end has decided, unless it guards what may happen outside the loop."""
+    loads = [node for node in kernel.nodes if isinstance(node, Load)]
+    if test.axes.isdisjoint(kernel.inner) or test in walk(loads):
+        return kernel
+    simpler = replace(kernel, stores=rewrite_stores(kernel.stores, {test: TRUE if outcome else FALSE}))
+
+    def hoisted_checks(form: Kernel) -> int:
+        return sum(isinstance(node, Require) and node.axes.isdisjoint(form.inner) for node in form.nodes)
+
+    return simpler if hoisted_checks(simpler) == hoisted_checks(kernel) else kernel
 
 
 def _facts_of_terms(reduction: Reduce) -> list[Fact]:
