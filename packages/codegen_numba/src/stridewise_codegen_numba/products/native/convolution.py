@@ -149,8 +149,10 @@ def list_segments(problem: Matmul, patches: Patches, lines: Span, places: Span, 
     patches.segment_count = found
 
 
-def prefetch_pixels(problem: Matmul, block: Block, first: int, count: int, channels: int, turns: int) -> None:
-    """Prefetch about the pixels that some places are the first to see. The `left` of the `Block` is the first image."""
+def prefetch_pixels(
+    problem: Matmul, block: Block, images: Bytes, first: int, count: int, channels: int, turns: int
+) -> None:
+    """Prefetch about the pixels that some places are the first to see."""
     convolution = problem.convolution
     down = convolution.down
     across = convolution.across
@@ -164,9 +166,7 @@ def prefetch_pixels(problem: Matmul, block: Block, first: int, count: int, chann
         y = (line % down.places + down.padding) // down.stride
         x = first % across.places // across.stride
         pixels = ceil_div(count, down.stride * across.stride)
-    start = (
-        block.left + line // down.places * convolution.image_stride + y * down.pixel_stride + x * across.pixel_stride
-    )
+    start = images + line // down.places * convolution.image_stride + y * down.pixel_stride + x * across.pixel_stride
     prefetch_operand(block, problem.left, start, pixels if pixels * channels <= MOST_PREFETCHED else 0, channels, turns)
 
 
@@ -177,7 +177,7 @@ def multiply_patches(problem: Matmul, block: Block, first: int, first_k: int, sp
         channels = problem.depth // (convolution.down.taps * convolution.across.taps)
         turns = ceil_div(block.rows, TALL) * ceil_div(block.columns, PANEL) * block.depth // UNROLL
         phases = convolution.down.phases * convolution.across.phases
-        prefetch_pixels(problem, block, first + block.rows, block.rows, channels, turns // phases)
+        prefetch_pixels(problem, block, block.left, first + block.rows, block.rows, channels, turns // phases)
     lines = stack_words(ROW_WORDS)
     patches = Patches(rows=stack_words(ROW_WORDS), segments=as_words(spare), step=0)
     for y in range(convolution.down.span_count):
