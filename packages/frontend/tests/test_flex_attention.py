@@ -70,7 +70,7 @@ def test_captured_tensors_and_their_gradients(check, trains):
 
     def f(q, k, v, slopes, relative, of_keys):
         def score_mod(score, b, h, i, j):
-            return 4 * (score / 4).tanh() + slopes[h] * (j - i) + relative[h, i - j] + of_keys[j] * of_keys[i]
+            return 4 * (score / 4).tanh() + slopes[h] * (j - i) + relative[h, i - j] + of_keys[j] * of_keys[owner[i]]
 
         return flex_attention(q, k, v, score_mod, mask)
 

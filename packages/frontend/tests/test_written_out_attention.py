@@ -103,6 +103,27 @@ def test_dynamic_sizes(check):
     assert set(kernels) == {"attention", "attention_backward"}
 
 
+def test_one_graph_serves_all_lengths_and_batches(check):
+    def f(q, k, v, bias):
+        return (q @ k.mT + bias).softmax(-1) @ v
+
+    calls = [(*heads(m, n, batch=batch), trainable(2, m, n)) for m, n, batch in ((7, 5, 3), (70, 33, 9), (41, 90, 2))]
+    with attention_kernels() as kernels, torch._dynamo.config.patch(error_on_recompile=True):
+        check(f, *calls, dynamic=True)
+    assert set(kernels) == {"attention", "attention_backward"}
+
+
+@pytest.mark.parametrize("hidden", [None, -math.inf, LOWEST])
+def test_zeros_leave_the_nan_of_a_row_that_a_bias_hides(check, hidden):
+    def f(q, k, v, bias, mask):
+        scores = q @ k.mT + bias
+        return (scores if hidden is None else scores.masked_fill(mask, hidden)).softmax(-1).masked_fill(mask, 0) @ v
+
+    bias, mask = torch.zeros(70, 90), torch.rand(70, 90) < 0.2
+    bias[3:6], mask[4], mask[5] = -math.inf, True, False
+    check(f, (*(x.detach() for x in heads()), bias, mask), native=False)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_scores_round_as_in_eager(check, dtype):
     def f(q, k, v):  # 16 bits cannot hold these sums, and wider scores would give other weights

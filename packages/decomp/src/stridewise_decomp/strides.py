@@ -169,7 +169,7 @@ def _eager_order_of(call: Node) -> EagerOrder | None:
     if is_plain_fake(first) and _keeps_the_format(name, call, first):
         return lambda result, args, kwargs: format_of(0)(result, args)
     if name in _CONVOLUTIONS and _may_lose_channels_last(call):
-        layout = _true_layout  # the sizes decide which of ATen's kernels runs
+        layout = _true_layout  # the sizes and the device decide which of ATen's kernels runs
     elif name in _LIKE_POINTWISE or is_pointwise(name):
         layout = _small_layout
     else:
@@ -179,10 +179,10 @@ def _eager_order_of(call: Node) -> EagerOrder | None:
 
 
 def _may_lose_channels_last(convolution: Node) -> bool:
-    """A CPU makes the operands dense and judges their format again, which one element a row or group does not show."""
+    """ATen makes the operands dense and judges their format again, which one element a row or group does not show."""
     x, weight = map(told, (*convolution.args, convolution.kwargs.get("weight"))[:2])
     is_doubtful = {*_sizes(weight)[1:]} == {1} or {*_sizes(x)[2:]} == {1}
-    return x.is_cpu and is_doubtful and not is_known_contiguous(told(convolution))
+    return is_doubtful and not is_known_contiguous(told(convolution))
 
 
 def _keeps_the_format(name: str, call: Node, x: Tensor) -> bool:
@@ -216,7 +216,8 @@ def _tried(function: Callable[..., Any], args: Any, kwargs: Any, layout: Callabl
             return example_of(x)
         (shape, strides), dtype = layouts[id(x)]
         reach = 1 + sum(n * step for n, step in zip(shape, strides))
-        return torch.full((reach,), int(not is_subscript), dtype=dtype).as_strided(shape, strides)
+        device = x.device if layout is _true_layout else "cpu"
+        return torch.full((reach,), int(not is_subscript), dtype=dtype, device=device).as_strided(shape, strides)
 
     # A call that fails here is one that a CPU lacks or that eager refuses, and keeps the traced layout.
     with plain_eager(), torch.random.fork_rng([]), contextlib.suppress(RuntimeError, IndexError, ValueError):

@@ -1,5 +1,6 @@
 """Finds attention that is written out, and has its backward pass compute the scores again instead of saving them."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -122,7 +123,7 @@ def _after(first: Node) -> _Attention | None:
 
 def _with_masks(found: _Attention) -> set[Node]:
     """The scores at each step, and what is computed for them that has as many elements as one head's."""
-    least = example_of(found.first.meta["val"].shape[-2:].numel())
+    least = example_of(math.prod(found.first.meta["val"].shape[-2:]))
     nodes, pending = set(found.between), list(found.between - {found.first})
     while pending:
         for source in pending.pop().all_input_nodes:

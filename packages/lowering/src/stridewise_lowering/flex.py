@@ -164,12 +164,14 @@ class _Flex:
             if results[0] is not None:
                 scores.mix_keys(slope, k, results[0])
             for target, terms in zip(leaves(results[3] or ()), others[4:]):
-                if target is not None:
+                if isinstance(target, View):
                     sums.append((target, self._scatter(target, terms, visible)))
         return sums
 
-    def _scatter(self, target: Any, terms: Terms | Expr | None, visible: Expr) -> View:
-        if not isinstance(target, View) or terms is None or (target.shape and not isinstance(terms, Terms)):
+    def _scatter(self, target: View, terms: Terms | Expr | None, visible: Expr) -> View:
+        if terms is None:  # torch 2.11 has a result for a tensor that needs no gradient
+            return self.b.temporary(target.shape, DType.FLOAT32, lambda _: const(0, DType.FLOAT32))
+        if target.shape and not isinstance(terms, Terms):
             raise Unsupported("the gradient of a captured tensor is not a sum of single numbers")
         if torch.are_deterministic_algorithms_enabled():
             raise Unsupported("colliding writes on this device are not deterministic")

@@ -20,6 +20,7 @@ from stridewise_ir import (
     Expr,
     FloorDiv,
     Index,
+    Load,
     Op,
     Product,
     Program,
@@ -246,8 +247,17 @@ def _linear_in(weight: Expr, term: Expr, key: Axis) -> tuple[Expr, Callable[[Exp
         return None
     if not is_zeroing:
         return applied(part), finish
-    # Zeros replace even the NaN of a row that is hidden whole. That is known of a row only if they replace all that is.
-    shown = substitute(weight, {others[0]: const(at == 1, DType.BOOL)})
-    if any(isinstance(node, Const) and node.value == -math.inf for node in walk([shown])):
-        return None
-    return applied(part), lambda total: where(total.eq(0), 0, finish(total))
+    # Zeros replace even the NaN of a row that is hidden whole. So such a row must have all of them, or none.
+    kept, zeroed = (substitute(weight, {others[0]: const(at == n, DType.BOOL)}) for n in (1, 2))
+    if not _may_hide(kept):
+        return applied(part), lambda total: where(total.eq(0), 0, finish(total))
+    return None if _may_hide(zeroed) or has_dot(zeroed) else (applied(part), finish)
+
+
+def _may_hide(score: Expr) -> bool:
+    """Whether anything but its dot can make it minus infinity."""
+    nodes = set(walk([score]))
+    nodes -= set(walk([node for node in nodes if isinstance(node, Contraction)]))
+    return any(
+        x.value == -math.inf if isinstance(x, Const) else isinstance(x, Load) and x.dtype.is_float for x in nodes
+    )

@@ -21,6 +21,7 @@ from stridewise_ir import (
     load,
     positions,
     rewrite_stores,
+    smaller,
     substitute,
     volume,
     walk,
@@ -31,6 +32,8 @@ from .scores import Scores
 
 _QUERIES_AT_ONCE = 256
 """About how many make one task."""
+_LONG = 1 << 10
+"""What a dynamic length may well become."""
 
 
 @dataclass
@@ -99,12 +102,13 @@ def _in_parts(scores: Scores, step: Compute, traits: Traits) -> SideResults | No
     sides = [axis for axis in (query, key) if axis in kept] or [query]
     parts: Index = batch.extent
     if len(sides) == 2:
-        tasks = hint(group.extent * ceil_div(query.extent, _QUERIES_AT_ONCE))
+        length = query.extent if isinstance(query.extent, int) else max(hint(query.extent), _LONG)
+        tasks = hint(group.extent * ceil_div(length, _QUERIES_AT_ONCE))
         parts = -(-traits.rows_to_fill // max(tasks, 1))
         stored = scores.chain.first.result.dtype.itemsize
         if batch in kept or (isinstance(batch.extent, int) and batch.extent * stored <= parts * fold.dtype.itemsize):
             return None
-    part = batch if parts == batch.extent else Axis(batch.number, parts)
+    part = batch if parts == batch.extent else Axis(batch.number, smaller(parts, batch.extent))
     axes = part, group, *sides
     shape = tuple(axis.extent for axis in axes)
     sums = Buffer(f"{step.buffer.name}_parts", fold.dtype, shape, dense_strides(shape), step.buffer.device).whole
