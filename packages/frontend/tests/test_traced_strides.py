@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from against_eager import observe, replicate, trainable
+from against_eager import trainable
 
 
 def channels_last(*shape):
@@ -61,14 +61,7 @@ def test_callers_get_eagers_strides_and_aliases(check, case):
     ],
 )
 def test_convolutions_whose_operands_only_look_channels_last(check, convolve, x, weight, dynamic):
-    def f(x, weight):
-        return convolve(x, weight, padding=1)
-
-    operands = replicate((x, weight), check.device)
-    actual, eagers = (observe(function, operands) for function in (check.compile(f, dynamic), f))
-    assert actual["strides"] == eagers["strides"]
-    # On a GPU, eager scrambles the result of a weight with gaps.
-    torch.testing.assert_close(actual["results"][0].cpu(), f(x, weight))
+    check(lambda x, weight: convolve(x, weight, padding=1), (x, weight), dynamic=dynamic, native=False)
 
 
 @pytest.mark.parametrize("case", CASES)

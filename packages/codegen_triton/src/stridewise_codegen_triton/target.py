@@ -110,6 +110,8 @@ class TritonTarget:
         if not dtype.is_float:
             return Placement()
         if isinstance(product.form, Convolution):
+            if product.form.kind == "forward" and product.operands[1].shape[1:] == (1, 1, 1):
+                return Placement(as_sum=True)  # torch keeps one cuDNN plan for both layouts of such a result
             uses_tf32 = dtype is DType.FLOAT32 and product.form.groups == 1
             return Placement(channels_last=(dtype.is_half or uses_tf32) and self._index is not None)
         batch, *sizes = *product.operands[0].shape, product.result.shape[2]

@@ -182,7 +182,8 @@ def _may_lose_channels_last(convolution: Node) -> bool:
     """ATen makes the operands dense and judges their format again, which one element a row or group does not show."""
     x, weight = map(told, (*convolution.args, convolution.kwargs.get("weight"))[:2])
     is_doubtful = {*_sizes(weight)[1:]} == {1} or {*_sizes(x)[2:]} == {1}
-    return is_doubtful and not is_known_contiguous(told(convolution))
+    # A trial of a weight with gaps could leave cuDNN a wrong plan. There such a weight keeps the traced format.
+    return is_doubtful and (x.is_cpu or is_known_contiguous(weight)) and not is_known_contiguous(told(convolution))
 
 
 def _keeps_the_format(name: str, call: Node, x: Tensor) -> bool:
