@@ -54,5 +54,11 @@ def test_the_work_is_counted_for_the_sizes_of_a_call():
     a, b, c = (Buffer(name, DType.BFLOAT16, (n, n), (n, 1), GPU) for name in "abc")
     products = (Call("torch.mm", (p.whole, p.whole), {"out": q.whole}, writes=(q,)) for p, q in ((a, b), (b, c)))
     found = workload(*products, Free((b,)), inputs=(n, a), outputs=(c.whole,))
-    assert found.sized([10, torch.empty(10, 10)]) == (4 * 200, 2 * 2000, 200)
+    assert found.sized([10, torch.empty(10, 10)]) == (4 * 200, 2 * 2000, 200, 0)
     assert found.varying == (1,)
+
+
+def test_outputs_that_a_call_allocates_are_counted_as_copied():
+    a, b = (Buffer(name, DType.BFLOAT16, (8, 8), (8, 1), GPU) for name in "ab")
+    found = workload(Call("torch.mm", (a.whole, a.whole), results=b), inputs=(a,), outputs=(b.whole,))
+    assert found.sized(())[3] == 128

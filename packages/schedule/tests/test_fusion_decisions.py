@@ -2,7 +2,7 @@ from textwrap import dedent
 
 import pytest
 
-from stridewise_ir import Call, Free, Op, Placement, Symbol, Traits, apply
+from stridewise_ir import Call, DType, Free, Op, Placement, Symbol, Traits, apply
 from stridewise_schedule import footprint, sharing
 from tensor_programs import Machine, Tape, launches, narrow, permute, reshape
 
@@ -309,3 +309,11 @@ def test_a_long_chain_makes_no_giant_kernel():
     for _ in range(5000):
         x = t.map(lambda x: x * x - 0.5, x)
     assert max(len(launch.kernel.nodes) for launch in launches(t.check(x))) <= 400
+
+
+def test_a_widened_16_bit_float_is_stored_in_16_bits():
+    t = Tape()
+    terms = [t.input(512, 512) for _ in range(3)]
+    wide = t.map(lambda a, b, c: (exp(a) * b + c).to(DType.FLOAT16).to(DType.FLOAT32), *terms)
+    found = launches(t.check(t.map(lambda x, mean: x - mean, wide, t.mean(wide, 0, 1)), machine=Machine(Traits())))
+    assert any(pointer.dtype is DType.FLOAT16 for launch in found for pointer in launch.kernel.pointers)

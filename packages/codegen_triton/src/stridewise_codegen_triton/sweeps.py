@@ -99,7 +99,9 @@ class RowWriter:
             return
         values = self.values
         stop = values.text(self._body) if values.variant.narrow else values.typed(self._body)
-        with values.block(f"for start in range(0, {stop}, {self.tiling.width})"):
+        bounds, stages = f"0, {stop}, {self.tiling.width}", self.tiling.stages
+        turns = f"tl.range({bounds}, num_stages={stages})" if stages > 1 else f"range({bounds})"
+        with values.block(f"for start in {turns}"):
             yield self.chunk("start")
         if self.tiling.peels:
             yield self._edges()

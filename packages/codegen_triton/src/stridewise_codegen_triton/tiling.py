@@ -14,6 +14,7 @@ from stridewise_ir import (
     ceil_div,
     product,
     stride_along,
+    sweeps,
     value_range,
     volume,
 )
@@ -25,6 +26,7 @@ LONGEST_HELD_ROW = 16384
 _MOST_HELD_VALUES = 49152
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 _SPARE_SHARED_BYTES = 48 << 10
+_TURNS_AHEAD = 2
 _MOST_UNROLLED = 1000  # nodes
 _SHORT_ROW, _SHORTEST_PEELED = 384, 96
 _FEWEST_BYTES = 2048
@@ -45,7 +47,7 @@ class Tiling:
     peels: bool = False
     """Take the elements before and after the aligned part of a row apart, so that the rest loads as vectors."""
     stages: int = 1
-    """In a loop over a block of rows, the loads of this many turns are in flight."""
+    """In a loop over a block of rows or along the columns, the loads of this many turns are in flight."""
 
     @property
     def width(self) -> int:
@@ -201,7 +203,15 @@ def _columns(nest: Nest, enough: int, length: int | None) -> Tiling:
         is_read_only = not any(nest.columns in store.axes for store in nest.stores)
         is_busy = nest.all_rows >= 8 * enough * rows
         warps = 4 if loops and (is_busy or (is_read_only and max(len(nest.streams), nest.count(Reduce)) > 1)) else 8
-    return Tiling(rows, (width,), _clamp(rows * width // 128, 1, warps), loops=loops)
+    tiling = Tiling(rows, (width,), _clamp(rows * width // 128, 1, warps), loops=loops)
+    is_one_pass = len(sweeps(nest.kernel)[0]) == 1 and not (nest.count(Scan) or _gathers(nest))
+    is_long = typical(nest.columns.extent) >= 4 * width and typical(nest.rows.extent) % nest.vector == 0
+    return _prefetching(nest, tiling, _SPARE_SHARED_BYTES * 2 // 3) if loops and is_one_pass and is_long else tiling
+
+
+def _prefetching(nest: Nest, tiling: Tiling, spare_bytes: int) -> Tiling:
+    """The loads of later turns wait in shared memory."""
+    return replace(tiling, stages=1 + min(spare_bytes // (tiling.rows * tiling.width * _bytes(nest)), _TURNS_AHEAD))
 
 
 def _column_tile(nest: Nest, enough: int, depth: int, is_contiguous: bool) -> tuple[int, int]:
@@ -268,7 +278,7 @@ def _held_rows(nest: Nest, enough: int, length: int, peels: bool) -> Tiling:
 
 
 def _carried(nest: Nest, enough: int, length: int) -> Tiling:
-    """Few programs carry columns, so each must keep many bytes in flight. They wait in shared memory."""
+    """Few programs carry columns, so each must keep many bytes in flight."""
     if length <= 256 or (length <= 1024 and length % nest.vector == 0):
         tiling = _one_piece(nest, enough, length)
     else:
@@ -276,7 +286,7 @@ def _carried(nest: Nest, enough: int, length: int) -> Tiling:
         tiling = Tiling(1, _pieces(length, warps), warps)
     if tiling.rows == 1 and tiling.warps <= 2:
         tiling = replace(tiling, rows=2, warps=2 * tiling.warps)
-    return replace(tiling, stages=1 + min(_SPARE_SHARED_BYTES // (tiling.rows * tiling.width * _bytes(nest)), 2))
+    return _prefetching(nest, tiling, _SPARE_SHARED_BYTES)
 
 
 def _per_thread(nest: Nest, length: int) -> int:

@@ -49,12 +49,14 @@ def with_cuda_graphs(run: _Run, workload: Workload, always: bool) -> _Run:
 
 
 def _is_launch_bound(workload: Workload, args: Iterable[Any]) -> bool:
-    traffic, operations, _ = workload.sized(args)
+    traffic, operations, _, copied = workload.sized(args)
     processors = torch.cuda.get_device_properties(workload.device).multi_processor_count
     device = (traffic / _BYTES_A_SECOND + operations / _OPERATIONS_A_SECOND) / processors
     host = workload.launches * _LAUNCH + workload.calls * _CALL
     replay = _REPLAY + workload.outputs * _OUTPUT + workload.draws * _DRAW
-    return host > replay and device < 2 * host  # hosts vary, and peaks are not met
+    copying = 2 * copied / _BYTES_A_SECOND / processors
+    # Hosts vary, and peaks are not met. So a graph is worth a try, unless it adds much to the device's work.
+    return host > replay and (device < 2 * host if copying < device / 10 else device + copying < host)
 
 
 class _Variant:

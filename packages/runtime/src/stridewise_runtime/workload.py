@@ -77,9 +77,11 @@ class Workload:
     """The floating-point operations of products, counted double for each doubling of the element beyond 16 bits."""
     scratch: Index
     """The most bytes that are alive at once, other than inputs and the outputs that the program allocates."""
+    copied: Index
+    """The bytes of the outputs that calls allocate. A replay copies them out, however large."""
 
     def sized(self, args: Iterable[Any]) -> tuple[int, ...]:
-        """Traffic, operations and scratch for these inputs."""
+        """Traffic, operations, scratch and copied bytes for these inputs."""
         known: dict[Any, Any] = {}
         for declared, value in zip(self.inputs, args):
             if isinstance(declared, Buffer):
@@ -87,7 +89,8 @@ class Workload:
             else:
                 known[declared] = value
         symbols = {symbol: value for symbol, value in known.items() if isinstance(symbol, Symbol)}
-        return tuple(hint(substitute(size, symbols)) for size in (self.traffic, self.operations, self.scratch))
+        sizes = self.traffic, self.operations, self.scratch, self.copied
+        return tuple(hint(substitute(size, symbols)) for size in sizes)
 
 
 def capturable_workload(
@@ -114,6 +117,7 @@ def capturable_workload(
         return None
     launches = [step for step in program.steps if isinstance(step, Launch) and step.device == gpu]
     touched = [x for call in calls for x in (*call.uses, *call.defines) if isinstance(x, Buffer)]
+    results = {x for call in calls for x in leaves(call.results)}
     return Workload(
         device=device_number(gpu),
         inputs=program.inputs,
@@ -133,6 +137,7 @@ def capturable_workload(
         traffic=total([*(launch.nbytes for launch in launches), *(buffer.nbytes for buffer in touched)]),
         operations=total([*map(_operations, calls), *(_attending(x) for x in launches if x.kernel.attends)]),
         scratch=_scratch(program, gpu),
+        copied=total(x.nbytes for x in variables(program.outputs) if isinstance(x, Buffer) and x in results),
     )
 
 

@@ -13,6 +13,7 @@ from .in_place import update_in_place
 from .inlining import inline
 from .layouts import choose_layouts
 from .lifetimes import plan_memory
+from .narrowing import narrow_buffers
 from .ordering import order
 from .overwriting import overwrite_dead_buffers
 from .padding import pad_products
@@ -48,7 +49,8 @@ def schedule(
         program = pad_products(program, targets, placements, unseen)
     program = unroll_short_reductions(resolve_products(program, placements))
     limit = memory_limit(program)
-    program = transpose_reread(prune(inline(program, targets, frozen_steps(program, steady)[1], limit)), targets)
+    program = prune(inline(program, targets, frozen_steps(program, steady)[1], limit))
+    program = transpose_reread(narrow_buffers(program), targets)
 
     once = frozen_steps(program, steady)[0]
     setup = [step for step in program.steps if step in once]
