@@ -206,12 +206,14 @@ def _columns(nest: Nest, enough: int, length: int | None) -> Tiling:
     tiling = Tiling(rows, (width,), _clamp(rows * width // 128, 1, warps), loops=loops)
     is_one_pass = len(sweeps(nest.kernel)[0]) == 1 and not (nest.count(Scan) or _gathers(nest))
     is_long = typical(nest.columns.extent) >= 4 * width and typical(nest.rows.extent) % nest.vector == 0
-    return _prefetching(nest, tiling, _SPARE_SHARED_BYTES * 2 // 3) if loops and is_one_pass and is_long else tiling
+    ahead = _prefetching(nest, tiling)
+    return ahead if loops and is_one_pass and is_long and ahead.stages > 2 else tiling  # one turn ahead is slower
 
 
-def _prefetching(nest: Nest, tiling: Tiling, spare_bytes: int) -> Tiling:
+def _prefetching(nest: Nest, tiling: Tiling) -> Tiling:
     """The loads of later turns wait in shared memory."""
-    return replace(tiling, stages=1 + min(spare_bytes // (tiling.rows * tiling.width * _bytes(nest)), _TURNS_AHEAD))
+    turns = _SPARE_SHARED_BYTES // (tiling.rows * tiling.width * _bytes(nest))
+    return replace(tiling, stages=1 + min(turns, _TURNS_AHEAD))
 
 
 def _column_tile(nest: Nest, enough: int, depth: int, is_contiguous: bool) -> tuple[int, int]:
@@ -286,7 +288,7 @@ def _carried(nest: Nest, enough: int, length: int) -> Tiling:
         tiling = Tiling(1, _pieces(length, warps), warps)
     if tiling.rows == 1 and tiling.warps <= 2:
         tiling = replace(tiling, rows=2, warps=2 * tiling.warps)
-    return _prefetching(nest, tiling, _SPARE_SHARED_BYTES)
+    return _prefetching(nest, tiling)
 
 
 def _per_thread(nest: Nest, length: int) -> int:
