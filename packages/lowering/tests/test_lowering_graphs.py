@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lowering_checks import calls, check, run
-from stridewise_ir import Assert, Attend, Call, CompileError, Compute, Handle, Product, verify
+from stridewise_ir import Assert, Attend, Call, CompileError, Compute, Handle, HostOp, Product, verify
 from stridewise_lowering import lower, lower_graph, lowered_operators, registry
 
 
@@ -74,7 +74,7 @@ def test_a_row_chosen_by_an_item_is_checked():
 def test_a_size_that_tracing_replaced_is_still_checked():
     program = lower(lambda x, y: x.nonzero()[:, 0] + y, torch.ones(5), torch.ones(3), dynamic=True)
     verify(program)
-    assert any("==" in step.condition.template for step in program.steps if isinstance(step, Assert))
+    assert any(step.condition.has(HostOp.EQ) for step in program.steps if isinstance(step, Assert))
 
 
 def test_products():

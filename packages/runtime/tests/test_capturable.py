@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from scheduled_by_hand import launch, vector
-from stridewise_ir import Bind, Buffer, Call, DType, Formula, Free, InterpreterTarget, Program, Scalar, Symbol
+from stridewise_ir import Bind, Buffer, Call, DType, Free, HostOp, InterpreterTarget, Program, Scalar, Symbol
 from stridewise_runtime import build
 
 GPU = "cuda:0"
@@ -20,9 +20,9 @@ def workload(*steps, inputs=(x, on_host), outputs=(y.whole,)):
     ("step", "capturable"),
     [
         (Call("torch.ops.aten.sort.default", (x.whole,), results=[z, None]), True),
-        (Bind(rate, Formula("{0}.item()", (on_host,))), True),
-        (Bind(rate, Formula("{0}.item()", (x,))), False),
-        (Bind(Symbol("at", 0, None, 0), Formula("{0}.storage_offset()", (x,))), False),
+        (Bind(rate, HostOp.ITEM(on_host)), True),
+        (Bind(rate, HostOp.ITEM(x)), False),
+        (Bind(Symbol("at", 0, None, 0), HostOp.STORAGE_OFFSET(x)), False),
         (Call("torch.ops.aten.nonzero.default", (x.whole,), results=z), False),
         (Call("torch.ops.mine.sort.default", (x.whole,), results=z), False),
         (Call("torch.ops.aten._to_copy.default", (x.whole,), results=vector("moved")), False),

@@ -16,9 +16,9 @@ from stridewise_ir import (
     Call,
     DType,
     Fault,
-    Formula,
     Free,
     Handle,
+    HostOp,
     InterpreterTarget,
     Origin,
     Program,
@@ -86,7 +86,7 @@ def test_sizes_are_computed_on_the_host_and_views_follow_their_input():
     n = Symbol("n", 0, None, 5)
     a, b = vector("a", n), vector("b", n)
     half, bits = View(a, (n // 2,), (2,), n % 2, a.dtype), View(a, (2 * n,), (1,), 0, DType.INT16)
-    steps = Bind(n, Formula("{0}.size(0)", (a,))), launch(abs, b, a)
+    steps = Bind(n, HostOp.SIZE(a, 0)), launch(abs, b, a)
     run = function_of(Program((a,), steps, (b.whole, half, bits, 3 - 7 // n, None)))
     for size in (5, 6, 0):
         data = torch.randn(9)[2 : 2 + size]
@@ -101,7 +101,7 @@ def test_users_text_stays_text():
     steps = (
         Call(echo, arguments, {"from": 1, text: 2}, result, origins=origins),
         launch(abs, y, named, origins=origins),
-        Assert(Formula("{0}.sum() > 0", (y,)), text),
+        Assert(HostOp.GT(HostOp.ITEM(View(y, (), (), 0, y.dtype)), 0), text),
     )
     run = function_of(Program((named,), steps, (result,), {echo: lambda *args, **kwargs: (args, kwargs)}))
     assert run(torch.ones(8)) == [(arguments, {"from": 1, text: 2})]
@@ -112,7 +112,7 @@ def test_users_text_stays_text():
 
 def test_an_assertion_states_its_condition_and_values_and_the_traceback_shows_the_source():
     n = Symbol("n", None, None, 1)
-    run = function_of(Program((n,), (Assert(Formula("{0} <= {1}", (2 * n, 6)), "too many"),), (n,)))
+    run = function_of(Program((n,), (Assert(HostOp.LE(2 * n, 6), "too many"),), (n,)))
     assert run(3) == [3]
     with pytest.raises(RuntimeError, match=r"too many: expected 2\*n <= 6, but n = 4") as raised:
         run(4)

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from operator import itemgetter
@@ -78,13 +77,10 @@ def _compile_for(
 ) -> Boxed:
     hints = dict(zip(symbols, sizes))
     for step in lowered.steps:  # sizes that the host computes from those, as for a fractional scale
-        if (
-            isinstance(step, Bind)
-            and isinstance(step.variable, Symbol)
-            and all(x in hints for x in step.value.operands)
-        ):
-            text = step.value.template.format(*(f"({hints[x]})" for x in step.value.operands))
-            hints[step.variable] = int(eval(text, {"math": math}))
+        if not (isinstance(step, Bind) and isinstance(step.variable, Symbol) and step.uses):
+            continue
+        if all(x in hints or isinstance(x, int | float) for x in step.value.leaves):
+            hints[step.variable] = int(step.value.evaluate(lambda x: hints.get(x, x)))
     # A copy in which the symbols, and only they, are others.
     copies: dict[int, Any] = {id(constant): constant for constant in lowered.constants.values()}
     copies |= {id(x): Symbol(x.name, x.low, x.high, size) for x, size in hints.items()}

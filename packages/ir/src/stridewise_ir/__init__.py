@@ -79,12 +79,13 @@ from .expr import masked as masked
 from .expr import rebound as rebound
 from .expr import require as require
 from .expr import within as within
+from .formula import Formula as Formula
+from .formula import HostOp as HostOp
 from .index import exact_quotient as exact_quotient
 from .index import size_bound as size_bound
 from .memory import is_dense as is_dense
 from .printer import python_arithmetic as python_arithmetic
 from .program import Arena as Arena
-from .program import Formula as Formula
 from .program import Origin as Origin
 from .program import Step as Step
 from .program import Variable as Variable

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import pickle
 import pkgutil
 from collections.abc import Mapping, Sequence
@@ -20,7 +19,7 @@ from .kernel import Convolution, Kernel, Matmul, Store
 from .memory import Buffer, Handle, Pointer, View
 from .node import Node
 from .ops import Fault, storage_type
-from .program import Assert, Attend, Bind, Call, Compute, Formula, Launch, Product, Program, Step, leaves, map_leaves
+from .program import Assert, Attend, Bind, Call, Compute, Launch, Product, Program, Step, leaves, map_leaves
 from .target import Launcher, Placement, Traits
 
 
@@ -86,10 +85,6 @@ class _Machine:
 
         return map_leaves(leaf, tree)
 
-    def formula(self, formula: Formula) -> Any:
-        names = {f"x{n}": value for n, value in enumerate(self.resolve(formula.operands))}
-        return eval(formula.template.format(*names), {"math": math, **names})
-
     def run(self, step: Step) -> None:
         match step:
             case Compute():
@@ -118,10 +113,10 @@ class _Machine:
                 self.values.update(zip(leaves(step.results), returned))
             case Bind():
                 if step.variable not in self.values:  # sizes of inputs are already read from the arrays
-                    self.values[step.variable] = self.formula(step.value)
+                    self.values[step.variable] = step.value.evaluate(self.resolve)
             case Assert():
-                if not self.formula(step.condition):
-                    raise RuntimeError(f"{step.message}, with {self.resolve(step.condition.operands)}")
+                if not step.condition.evaluate(self.resolve):
+                    raise RuntimeError(f"{step.message}, with {self.resolve(step.uses)}")
 
     def store(self, outer: tuple[Axis, ...], inner: tuple[Axis, ...], stores: Sequence[Store]) -> None:
         ranges = {axis: range(self.sizes.size(axis.extent)) for axis in outer + inner}

@@ -26,7 +26,7 @@ from .kernel import Kernel, Store, Tile, roots_of
 from .memory import Buffer, Pointer, View
 from .node import Node, walk
 from .ops import Op
-from .program import Assert, Attend, Bind, Call, Compute, Formula, Free, Launch, Product, Program, Step, leaves
+from .program import Assert, Attend, Bind, Call, Compute, Free, Launch, Product, Program, Step, leaves
 from .shapes import dense_strides
 
 _INFIX = {
@@ -188,10 +188,6 @@ def format_kernel(kernel: Kernel, name: str = "kernel") -> str:
     return "\n".join([*lines, f"  {loops}:", *(f"    {line}" for line in _body(kernel.stores))])
 
 
-def _formula(formula: Formula) -> str:
-    return formula.template.format(*map(str, formula.operands))
-
-
 def _step(step: Step, names: Mapping[Kernel, str]) -> str:
     match step:
         case Compute():
@@ -208,9 +204,9 @@ def _step(step: Step, names: Mapping[Kernel, str]) -> str:
             bias += "" if step.scales == (1, 1) else f", scaled by {step.scales}"
             return f"{step.result} = {step.form} of {', '.join(map(str, step.operands))}{bias}"
         case Bind():
-            return f"{step.variable} = {_formula(step.value)}"
+            return f"{step.variable} = {step.value}"
         case Assert():
-            return f"assert {_formula(step.condition)}"
+            return f"assert {step.condition}"
         case Launch():
             rows = ("(" + ", ".join(str(_address(x)) for x in row) + ")" for row in step.rows)
             return names[step.kernel] + ", ".join(rows)

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from .attention import Attention
 from .dtypes import DType
 from .expr import Contraction, Expr, Load, Scalar, load
+from .formula import Formula
 from .index import Axis, Index, Symbol
 from .kernel import Form, Kernel, Store
 from .memory import Buffer, Handle, View
@@ -190,14 +191,6 @@ class Attend(Step):
         return tuple(dict.fromkeys(store.target.buffer for store in self.attention.stores))  # type: ignore[union-attr]
 
 
-@dataclass(frozen=True)
-class Formula:
-    """Python text for the host, with `math` in scope: "{0}.size(1)", "{0} <= 2 * {1}". Never a user's text."""
-
-    template: str
-    operands: tuple[Any, ...] = ()
-
-
 @dataclass(frozen=True, eq=False)
 class Bind(Step):
     """Give a name to a number. It is dropped if nothing uses it."""
@@ -207,7 +200,7 @@ class Bind(Step):
 
     @property
     def uses(self) -> tuple[Variable, ...]:
-        return variables(self.value.operands)
+        return variables(self.value.leaves)
 
     @property
     def defines(self) -> tuple[Variable, ...]:
@@ -223,7 +216,7 @@ class Assert(Step):
 
     @property
     def uses(self) -> tuple[Variable, ...]:
-        return variables(self.condition.operands)
+        return variables(self.condition.leaves)
 
 
 @dataclass(frozen=True, eq=False)

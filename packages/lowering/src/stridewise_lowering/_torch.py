@@ -1,7 +1,8 @@
 """Every private name of torch that this package uses, and the differences between its versions."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import Any, Literal
 
 import sympy
@@ -18,9 +19,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import SequenceKey
 from torch.utils._sympy import functions
-from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.numbers import int_oo
 
-from stridewise_ir import leaves
+from stridewise_ir import Formula, HostOp, leaves
 
 aten: Any = torch.ops.aten
 prims: Any = torch.ops.prims
@@ -193,22 +194,43 @@ def is_nested_int(value: Any) -> bool:
     return isinstance(value, torch.SymInt) and bool(value.node.is_nested_int())
 
 
-class _Printer(PythonPrinter):
-    def __init__(self, symbols: Sequence[Any]) -> None:
-        super().__init__()
-        self._symbols = list(symbols)
+_UNARY_FUNCTIONS = "sqrt exp log log2 sin cos tan asin acos atan sinh cosh tanh asinh".split()  # noqa: SIM905
+_CLASSES = {
+    HostOp.VALUE: "Identity", HostOp.SELECT: "Where ITE", HostOp.OR: "Or", HostOp.AND: "And", HostOp.NOT: "Not",
+    HostOp.EQ: "Equality", HostOp.NE: "Unequality", HostOp.LT: "StrictLessThan", HostOp.LE: "LessThan",
+    HostOp.GT: "StrictGreaterThan", HostOp.GE: "GreaterThan", HostOp.BIT_OR: "BitwiseFn_bitwise_or",
+    HostOp.BIT_XOR: "BitwiseFn_bitwise_xor", HostOp.BIT_AND: "BitwiseFn_bitwise_and", HostOp.ADD: "Add",
+    HostOp.MUL: "Mul", HostOp.DIV: "FloatTrueDiv IntTrueDiv", HostOp.FLOOR_DIV: "FloorDiv CleanDiv",
+    HostOp.MOD: "Mod PythonMod", HostOp.POW: "Pow FloatPow PowByNatural", HostOp.INT: "TruncToInt",
+    HostOp.FLOAT: "ToFloat", HostOp.ABS: "Abs", HostOp.MIN: "Min", HostOp.MAX: "Max", HostOp.ROUND: "RoundToInt",
+    HostOp.ROUND_TO: "RoundDecimal", HostOp.FLOOR: "floor FloorToInt", HostOp.CEIL: "ceiling CeilToInt",
+    **{HostOp[name.upper()]: f"OpaqueUnaryFn_{name}" for name in _UNARY_FUNCTIONS},
+}  # fmt: skip
+_OPERATIONS = {name: operation for operation, names in _CLASSES.items() for name in names.split()}
 
-    def _print_Symbol(self, symbol: Any) -> str:
-        return f"{{{self._symbols.index(symbol)}}}"
 
-    def _print_Not(self, negation: Any) -> str:
-        return f"(not ({self._print(negation.args[0])}))"
-
-
-def python_template(expr: Any, symbols: Sequence[Any]) -> str:
-    """`expr` as Python text, with "{0}" for the first symbol and so on."""
-    text: str = _Printer(symbols).doprint(expr)
-    return text.replace("torch.sym_float", "float").replace("torch._sym_sqrt", "math.sqrt")
+def translate(expr: Any, value_of: Callable[[Any], Any]) -> Any:
+    """A sympy expression as a formula, or as the operand that it is. `value_of` is asked about its symbols."""
+    if expr.is_Symbol:
+        return value_of(expr)
+    if expr in (int_oo, -int_oo):
+        return math.inf if expr is int_oo else -math.inf
+    if not expr.args:
+        return int(expr) if expr.is_Integer else bool(expr) if expr.is_Boolean else float(expr)
+    if isinstance(expr, sympy.Piecewise):
+        *cases, (otherwise, _) = ([translate(x, value_of) for x in case.args] for case in expr.args)
+        return reduce(lambda rest, case: HostOp.SELECT(case[1], case[0], rest), reversed(cases), otherwise)
+    name, operands = type(expr).__name__, [translate(x, value_of) for x in expr.args]
+    if name == "ModularIndexing":
+        return HostOp.MOD(HostOp.FLOOR_DIV(*operands[:2]), operands[2])
+    if name == "TruncToFloat":
+        return HostOp.FLOAT(HostOp.INT(*operands))
+    if name == "Pow" and expr.exp.is_Integer and expr.exp > 0:  # sympy's way to write a product, which cannot raise
+        name, operands = "Mul", operands[:1] * int(expr.exp)
+    if name not in _OPERATIONS:
+        raise TypeError(f"the host cannot compute {expr}")
+    operation = _OPERATIONS[name]
+    return operation(*operands) if len(operands) == 1 or operation is HostOp.SELECT else reduce(operation, operands)
 
 
 class ShapeFacts:
@@ -235,22 +257,25 @@ class ShapeFacts:
         """Relations that tracing took for granted, and that must be checked at run time."""
         return [check.expr for checks in self._env.deferred_runtime_asserts.values() for check in checks]
 
-    def new_symbols(self, node: Node) -> Iterator[tuple[Any, str, Any]]:
-        """Each symbol that `node` binds, a template that finds it in the result "{0}", and a divisor of that."""
+    def new_symbols(self, node: Node, result: Any) -> Iterator[tuple[Any, Formula, Any]]:
+        """Each symbol that `node` binds, a formula that finds it in `result`, and a divisor of that."""
         for symbol, path in (node.meta.get("unbacked_bindings") or {}).items():
-            template, divisor = "{0}", 1
-            for key in path:
-                if isinstance(key, symbolic_shapes.CallMethodKey):
-                    template += f".{key.name}()"
+            found, divisor, keys = result, 1, iter(path)
+            for key in keys:
+                if isinstance(key, symbolic_shapes.CallMethodKey) and key.name in ("size", "stride"):
+                    found = HostOp[key.name.upper()](found, next(keys).idx)
+                elif isinstance(key, symbolic_shapes.CallMethodKey) and key.name == "storage_offset":
+                    found = HostOp.STORAGE_OFFSET(found)
                 elif isinstance(key, SequenceKey):
-                    template += f"[{key.idx}]"
+                    found = HostOp.ELEMENT(found, key.idx)
                 elif isinstance(key, symbolic_shapes.DivideByKey):
                     divisor = key.divisor  # type: ignore[assignment]
                 elif isinstance(key, symbolic_shapes.ConvertIntKey):
-                    template = f"int({template})"
+                    found = HostOp.INT(found)
                 else:
                     raise TypeError(f"cannot follow {key} to the value of {symbol}")
-            yield self._env.unbacked_renamings.get(symbol, symbol), template, divisor
+            formula = HostOp.VALUE(result) if found is result else found
+            yield self._env.unbacked_renamings.get(symbol, symbol), formula, divisor
 
 
 def _environment(traced: Any) -> Any:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch.fx import Node as GraphNode
@@ -15,7 +15,7 @@ from stridewise_ir import (
     Compute,
     DType,
     Expr,
-    Formula,
+    HostOp,
     Index,
     Op,
     Reduce,
@@ -174,10 +174,6 @@ class Builder:
     def emit(self, axes: tuple[Axis, ...], store: Store, inner: tuple[Axis, ...] = ()) -> None:
         self.draft.compute(Compute(axes, store, inner, origins=self.draft.origins))
 
-    def check(self, template: str, operands: Sequence[Any], message: str) -> None:
-        """Raise at run time, before the steps that follow, unless the formula holds."""
-        self.draft.check(Formula(template, tuple(operands)), message)
-
     def check_fits(self, value: View | Number) -> None:
         """Eager refuses to fill a tensor with a number that its dtype cannot hold."""
         dtype = self.dtype
@@ -190,14 +186,14 @@ class Builder:
                 raise Unsupported("its value may overflow")
         elif isinstance(value, Symbolic) and dtype.is_integer and dtype.bits < 64:
             message = f"value cannot be converted to type {dtype.value} without overflow"
-            self.check("{0} <= {1} <= {2}", (least, value, most), message)
+            self.draft.check(HostOp.AND(HostOp.LE(least, value), HostOp.LE(value, most)), message)
 
     def check_not_empty(self, size: Index, message: str, unless_empty: Index = 1) -> None:
         """For operators that eager refuses on a dimension of size 0."""
         if not is_nonnegative(size - 1) and unless_empty != 0:
             if size == 0:
                 raise Unsupported(message)
-            self.check("{0} > 0 or {1} == 0", (size, unless_empty), message)
+            self.draft.check(HostOp.OR(HostOp.GT(size, 0), HostOp.EQ(unless_empty, 0)), message)
 
     def _writable(self, buffer: Buffer) -> Buffer:
         """Close the gaps that a result inherits from an operand, where nothing can see them."""

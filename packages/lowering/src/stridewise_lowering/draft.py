@@ -17,6 +17,7 @@ from stridewise_ir import (
     Expr,
     Formula,
     Handle,
+    HostOp,
     Index,
     Load,
     Origin,
@@ -110,7 +111,7 @@ class Draft:
         buffer = view.buffer
         if buffer not in self.storage_offsets and (buffer in self.inputs or buffer in self.constants):
             symbol = Symbol(self.name(f"{buffer.name}_offset"), 0, None, 0)
-            self.bind(symbol, Formula("{0}.storage_offset()", (buffer,)))
+            self.bind(symbol, HostOp.STORAGE_OFFSET(buffer))
             self.storage_offsets[buffer] = symbol
         start = self.storage_offsets.get(buffer, 0)
         return start * buffer.dtype.itemsize // view.dtype.itemsize + view.offset
@@ -153,7 +154,7 @@ class Draft:
     def _item(self, source: View) -> Expr:
         if source not in self._items:
             floating = source.dtype.is_float
-            value = Formula("{0}.item()" if floating else "int({0}.item())", (source,))
+            value = HostOp.ITEM(source) if floating else HostOp.INT(HostOp.ITEM(source))
             scalar = self.scalar(f"{source.buffer.name}_item", DType.FLOAT64 if floating else DType.INT64, value)
             self._items[source] = scalar.to(source.dtype)
         return self._items[source]

@@ -15,6 +15,7 @@ from stridewise_ir import (
     Call,
     DType,
     Expr,
+    HostOp,
     Listed,
     Op,
     Store,
@@ -111,7 +112,7 @@ class _Flex:
         needed = *scores.q.shape[:2], ceil_div((scores.k if by_keys else scores.q).shape[2], side)
         for dim, (has, needs) in (pair for x in (counts, entries) for pair in enumerate(zip(x.shape, needed))):
             if not is_nonnegative(has - needs) and (has != 1 or dim == 2):
-                self.b.check("{0} >= {1}", (has, needs), "the block mask has too few batches, heads or blocks")
+                self.b.draft.check(HostOp.GE(has, needs), "the block mask has too few batches, heads or blocks")
         slot, row = scores.new_axis(entries.shape[3]), (*scores.at[:2], own // side)
         return Listed((slot,), load(counts, row), load(entries, [*row, slot]), other, size, side)
 

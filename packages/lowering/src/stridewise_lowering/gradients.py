@@ -14,8 +14,8 @@ from stridewise_ir import (
     Buffer,
     Call,
     Compute,
-    Formula,
     Handle,
+    HostOp,
     Program,
     Step,
     Store,
@@ -69,7 +69,7 @@ class Backward:
         if isinstance(variable, Handle):
             return self.zeros[variable]
         if not isinstance(variable, Buffer):
-            return Bind(variable, Formula("0"))
+            return Bind(variable, HostOp.VALUE(0))
         axes = axes_for([1 if stride == 0 and n != 0 else n for n, stride in zip(variable.shape, variable.strides)])
         mask = FALSE if 0 in variable.shape else None
         return Compute(axes, Store(variable.whole, positions(axes), const(0, variable.dtype), mask))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx import Node as GraphNode
 
-from stridewise_ir import DType, Formula, Handle, View, map_leaves, smaller
+from stridewise_ir import DType, Handle, HostOp, View, map_leaves, smaller
 
 from . import _torch
 from .builder import Builder
@@ -74,8 +74,8 @@ def lower_higher_order(
             return lower_call(draft, node, args, kwargs, str(reason))
     if name == "cond":
         branch = Handle(draft.name(f"{node.name}_branch"))
-        template = "bool({0}.item())" if isinstance(args[0], View | Handle) else "bool({0})"
-        test = draft.scalar(f"{node.name}_test", DType.INT64, Formula(template, (args[0],)))
+        truth = HostOp.BOOL(HostOp.ITEM(args[0]) if isinstance(args[0], View | Handle) else args[0])
+        test = draft.scalar(f"{node.name}_test", DType.INT64, truth)
         draft.call("operator.getitem", ([args[2], args[1]], test), branch, reason="it picks a branch")
         return _call_body(draft, node, branch, args[3])
     if name.startswith("while_loop"):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Node as GraphNode
 
-from stridewise_ir import Bind, Buffer, DType, Formula, Handle, Scalar, Symbol, Variable
+from stridewise_ir import Bind, Buffer, DType, Handle, HostOp, Scalar, Symbol, Variable
 
 from ._torch import expression, is_nested_int
 from .draft import Draft
@@ -22,16 +22,16 @@ def declare_inputs(
     tensors = [node for node in placeholders if node.users and draft.can_address(traced[node])]
     measured = [node for node in placeholders if node.users and _has_plain_sizes(traced[node])]
     inputs: dict[GraphNode, Variable] = {}
-    readings: list[tuple[Symbol, str, GraphNode]] = []
+    readings: list[tuple[Symbol, HostOp, GraphNode, int]] = []
     for only_symbols in True, False:  # `s0 + 1` needs a variable of its own only if nothing gives `s0`
         for node in placeholders:
             if _is_new(draft, traced[node], only_symbols):
                 inputs[node] = draft.sizes.declare(traced[node])
         for node in measured:
-            for method in "size", "stride":
-                for dim, size in enumerate(getattr(traced[node], method)()):
+            for read, sizes in (HostOp.SIZE, traced[node].size()), (HostOp.STRIDE, traced[node].stride()):
+                for dim, size in enumerate(sizes):
                     if _is_new(draft, size, only_symbols):
-                        readings.append((draft.sizes.declare(size), f"{{0}}.{method}({dim})", node))
+                        readings.append((draft.sizes.declare(size), read, node, dim))
 
     values: dict[GraphNode, Any] = {}
     for node in placeholders:
@@ -43,7 +43,7 @@ def declare_inputs(
         elif node.users:
             values[node] = inputs[node] = _variable(draft, node.name, traced[node])
     draft.inputs.update(x for x in inputs.values() if isinstance(x, Buffer | Handle))
-    draft.steps[:0] = [Bind(symbol, Formula(text, (inputs[node],))) for symbol, text, node in readings]
+    draft.steps[:0] = [Bind(symbol, read(inputs[node], dim)) for symbol, read, node, dim in readings]
 
     for node in tensors if any_strides else []:
         buffer = draft.buffer_like(node.name, traced[node], aliases=[values[node]])

@@ -7,40 +7,21 @@ from typing import Any
 import torch
 from torch.fx import Node as GraphNode
 
-from stridewise_ir import DType, Formula, Scalar
+from stridewise_ir import DType, HostOp, Scalar
 
 from ._torch import SYMBOLIC, aten, is_nested_int
 from .draft import Draft
 
-_INFIX = {
-    operator.add: "+",
-    operator.sub: "-",
-    operator.mul: "*",
-    operator.truediv: "/",
-    operator.floordiv: "//",
-    operator.mod: "%",
-    operator.pow: "**",
-    operator.and_: "&",
-    operator.or_: "|",
-    operator.eq: "==",
-    operator.ne: "!=",
-    operator.lt: "<",
-    operator.le: "<=",
-    operator.gt: ">",
-    operator.ge: ">=",
-}
-_TEMPLATES: dict[Any, str] = {
-    **{function: f"{{0}} {sign} {{1}}" for function, sign in _INFIX.items()},
-    operator.neg: "-{0}",
-    operator.abs: "abs({0})",
-    operator.not_: "not {0}",
-    torch.sym_not: "not {0}",
-    torch.sym_float: "float({0})",
-    torch.sym_max: "max({0}, {1})",
-    torch.sym_min: "min({0}, {1})",
-    torch.sym_ite: "{1} if {0} else {2}",
-    torch.sym_sqrt: "math.sqrt({0})",
-    math.sqrt: "math.sqrt({0})",
+_OPERATIONS: dict[Any, HostOp] = {
+    **{op.function: op for op in HostOp if op.function and op.is_operator},
+    operator.abs: HostOp.ABS,
+    torch.sym_not: HostOp.NOT,
+    torch.sym_float: HostOp.FLOAT,
+    torch.sym_max: HostOp.MAX,
+    torch.sym_min: HostOp.MIN,
+    torch.sym_ite: HostOp.SELECT,
+    torch.sym_sqrt: HostOp.SQRT,
+    math.sqrt: HostOp.SQRT,
 }
 
 
@@ -69,20 +50,20 @@ def host_number(draft: Draft, node: GraphNode, args: tuple[Any, ...]) -> Any:
     if is_integer(traced):
         is_pure = not node.is_impure() and not node.meta.get("unbacked_bindings")
         return draft.sizes.index(traced) if is_pure and draft.sizes.knows(traced) else None
-    if node.target in _TEMPLATES:
-        return draft.scalar(node.name, scalar_dtype(traced), Formula(_TEMPLATES[node.target], args))
+    if node.target in _OPERATIONS:
+        return draft.scalar(node.name, scalar_dtype(traced), _OPERATIONS[node.target](*args))
     return None
 
 
 def _item(draft: Draft, node: GraphNode, tensor: Any) -> Any:
     traced = node.meta["val"]
-    item = draft.scalar(node.name, scalar_dtype(traced), Formula("{0}.item()", (tensor,)))
+    item = draft.scalar(node.name, scalar_dtype(traced), HostOp.ITEM(tensor))
     draft.sizes.bind_new_symbols(node, item)
     if not is_integer(traced):
         draft.sizes.remember_float(traced, item)
         return item
     if not draft.sizes.knows(traced):
-        draft.bind(draft.sizes.declare(traced), Formula("{0}", (item,)))
+        draft.bind(draft.sizes.declare(traced), HostOp.VALUE(item))
     return draft.sizes.index(traced)
 
 
@@ -91,12 +72,12 @@ def assert_scalar(draft: Draft, node: GraphNode, condition: Any, message: str) -
     if condition is True or (isinstance(traced, torch.SymBool) and draft.sizes.is_checked(traced)):
         return
     formula = draft.formulas.get(condition) if isinstance(condition, Scalar) else None
-    if formula is None or ".item()" in formula.template:
-        formula = Formula("{0}", (condition,))
+    if formula is None or formula.has(HostOp.ITEM):
+        formula = HostOp.VALUE(condition)
     draft.check(formula, message)
 
 
 def assert_range(draft: Draft, size: Any, low: int | None, high: int | None) -> None:
-    for template, bound in ("{0} >= {1}", low), ("{0} <= {1}", high):
+    for compare, bound in (HostOp.GE, low), (HostOp.LE, high):
         if bound is not None:
-            draft.check(Formula(template, (size, bound)), f"Invalid value range: not in [{low}, {high}]")
+            draft.check(compare(size, bound), f"Invalid value range: not in [{low}, {high}]")

@@ -11,6 +11,7 @@ from torch.fx import Node as GraphNode
 from stridewise_ir import (
     DType,
     Formula,
+    HostOp,
     Index,
     Scalar,
     Symbol,
@@ -90,16 +91,13 @@ class Sizes:
 
     def bind_new_symbols(self, node: GraphNode, result: Any) -> None:
         """Read the data-dependent numbers in a node's result, and check everything that was assumed of them."""
-        for symbol, template, divisor in self._facts.new_symbols(node):
-            value = Formula(template, (result,))
-            if (by := self.index(divisor)) != 1:
-                value = Formula(template + " // {1}", (result, by))
-            self.bind_unbacked(symbol, value)
+        for symbol, value, divisor in self._facts.new_symbols(node, result):
+            by = self.index(divisor)
+            self.bind_unbacked(symbol, value if by == 1 else HostOp.FLOOR_DIV(value, by))
 
     def bind_unbacked(self, symbol: Any, value: Formula) -> None:
         if symbol in self._known:
-            same = f"{value.template} == {{{len(value.operands)}}}"
-            self._draft.check(Formula(same, (*value.operands, self._known[symbol])), f"{symbol} has changed")
+            self._draft.check(HostOp.EQ(value, self._known[symbol]), f"{symbol} has changed")
             return
         assumed = [fact for fact in self._facts.assumptions() if symbol in fact.free_symbols]
         if symbol.is_integer:
@@ -117,7 +115,7 @@ class Sizes:
         self._check_assumptions()
 
     def symbols_bound_by(self, node: GraphNode) -> list[Any]:
-        return [symbol for symbol, _, _ in self._facts.new_symbols(node)]
+        return [symbol for symbol, _, _ in self._facts.new_symbols(node, None)]
 
     def is_checked(self, condition: Any) -> bool:
         return _torch.expression(condition) in self._checked
@@ -134,9 +132,8 @@ class Sizes:
                 self._draft.check(formula, f"Runtime assertion failed for expression {fact}")
 
     def _formula(self, expr: Any) -> Formula:
-        symbols = sorted(expr.free_symbols, key=str)
-        operands = tuple(map(self._symbol, symbols))
-        return Formula(_torch.python_template(expr, symbols), operands)
+        found = _torch.translate(expr, self._symbol)
+        return found if isinstance(found, Formula) else HostOp.VALUE(found)
 
     def _symbol(self, symbol: Any) -> Any:
         if symbol in self._known:
@@ -148,7 +145,7 @@ class Sizes:
 
     def _compute_on_host(self, expr: Any) -> None:
         formula = self._formula(expr)
-        self._draft.bind(self.declare(expr), Formula(f"int({formula.template})", formula.operands))
+        self._draft.bind(self.declare(expr), HostOp.INT(formula))
 
     def _combine(self, expr: Any, args: list[Index]) -> None:
         if expr.is_Integer:

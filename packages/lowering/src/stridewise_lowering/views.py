@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node as GraphNode
 
-from stridewise_ir import Expr, Formula, Index, View, exact_quotient, is_nonnegative, load, product, total
+from stridewise_ir import Expr, HostOp, Index, View, exact_quotient, is_nonnegative, load, product, total
 
 from ._torch import aten, expression, named_arguments, operator_name
 from .draft import Draft
@@ -31,7 +31,7 @@ def lower_view(draft: Draft, node: GraphNode, args: tuple[Any, ...], kwargs: dic
 def check_selection(draft: Draft, index: Index, size: Index) -> None:
     """Tracing takes for granted that an index which depends on data is in range."""
     if not (is_nonnegative(size - 1 - index) and is_nonnegative(size + index)):
-        draft.check(Formula("-{1} <= {0} < {1}", (index, size)), "select(): the index is out of range")
+        draft.check(HostOp.AND(HostOp.LE(-size, index), HostOp.LT(index, size)), "select(): the index is out of range")
 
 
 def _view_like(draft: Draft, source: View, base: torch.Tensor, traced: torch.Tensor) -> View:
@@ -58,13 +58,11 @@ def strided_view(draft: Draft, source: View, shape: Any, strides: Any, start: In
     end = (offset + total((n - 1) * step for n, step in zip(shape, strides)) + 1) * view.dtype.itemsize
     if 0 in view.shape or (is_nonnegative(offset) and is_nonnegative(view.buffer.nbytes - end)):
         return view
-    message = "as_strided is out of bounds for the storage"
     if view.buffer in draft.inputs or view.buffer.aliases:
-        room = "{0}.untyped_storage().nbytes() - {0}.storage_offset() * {0}.element_size()"
-        draft.check(Formula(f"{{1}} <= {room} or {{2}} == 0", (view.buffer, end, product(shape))), message)
+        fits = HostOp.LE(end, HostOp.STORAGE_LEFT(view.buffer))
     else:
-        operands = offset, end, view.buffer.nbytes, product(shape)
-        draft.check(Formula("0 <= {0} and {1} <= {2} or {3} == 0", operands), message)
+        fits = HostOp.AND(HostOp.LE(0, offset), HostOp.LE(end, view.buffer.nbytes))
+    draft.check(HostOp.OR(fits, HostOp.EQ(product(shape), 0)), "as_strided is out of bounds for the storage")
     return view
 
 

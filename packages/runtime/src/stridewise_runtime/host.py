@@ -8,7 +8,6 @@ from stridewise_ir import (
     Bind,
     Buffer,
     Call,
-    Formula,
     Free,
     Handle,
     Index,
@@ -84,7 +83,7 @@ class FunctionWriter:
             case Call() as call:
                 self._call(call)
             case Bind(variable, value):
-                self._lines.append(f"{self._names.of(variable)} = {self._formula(value)}")
+                self._lines.append(f"{self._names.of(variable)} = {value.python(self._value)}")
                 self._live.add(variable)
             case Assert() as assertion:
                 self._assert(assertion)
@@ -276,15 +275,11 @@ class FunctionWriter:
                 dtype = f", torch.{buffer.dtype}" if buffer in self._addressed else ""
                 self._lines.append(f"{name} = conform({name}, {layout}{dtype})")
 
-    def _formula(self, formula: Formula) -> str:
-        operands = map(self._value, formula.operands)
-        return formula.template.format(*(x if x.isidentifier() else f"({x})" for x in operands))
-
     def _assert(self, assertion: Assert) -> None:
-        condition = self._formula(assertion.condition)
+        condition = assertion.condition.python(self._value)
         named = (x for x in assertion.uses if not isinstance(x, Buffer | Handle))
         values = ", ".join(f"{x.name!r}: {self._names.of(x)}" for x in named)
-        stated = assertion.condition.template.format(*map(str, assertion.condition.operands))
+        stated = str(assertion.condition)
         self._lines.append(f"if not ({condition}):")
         self._lines.append(f"    raise assertion_error({assertion.message!r}, {stated!r}, {{{values}}})")
 

@@ -13,6 +13,7 @@ from stridewise_ir import (
     Call,
     Free,
     Handle,
+    HostOp,
     Index,
     Launch,
     Program,
@@ -157,10 +158,10 @@ def _name(call: Call) -> str:
 
 
 def _reads_no_device(bind: Bind) -> bool:
-    if "storage_offset" in bind.value.template:
+    if bind.value.has(HostOp.STORAGE_OFFSET):
         return False
     on_device = any(isinstance(x, Handle) or (isinstance(x, Buffer) and x.device != "cpu") for x in bind.uses)
-    return not on_device or bind.value.template.startswith(("{0}.size(", "{0}.stride("))
+    return not on_device or bind.value.operation in (HostOp.SIZE, HostOp.STRIDE)
 
 
 def _only_queues(call: Call, gpu: str) -> bool:

@@ -121,8 +121,7 @@ def move_step(step: _S, moves: Moves) -> _S:
     else:
         assert isinstance(step, Bind | Assert)
         name = "value" if isinstance(step, Bind) else "condition"
-        formula = getattr(step, name)
-        changes[name] = replace(formula, operands=move_tree(formula.operands, moves))
+        changes[name] = getattr(step, name).map_leaves(lambda x: move_tree(x, moves))
     return replace(step, **changes)
 
 

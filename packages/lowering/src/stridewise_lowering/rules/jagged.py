@@ -6,7 +6,7 @@ from stridewise_ir import (
     DType,
     Expr,
     Fault,
-    Formula,
+    HostOp,
     Index,
     Op,
     Symbol,
@@ -61,7 +61,7 @@ def padded_to_jagged(b: Builder, dense: View, offsets: Sequence[View], total: In
     starts = _only(offsets)
     for symbol in b.draft.sizes.symbols_bound_by(b.node):
         last = narrowed(starts, 0, starts.shape[0] - 1, 1)
-        b.draft.sizes.bind_unbacked(symbol, Formula("{0}.item()", (last,)))
+        b.draft.sizes.bind_unbacked(symbol, HostOp.ITEM(last))
     result = b.define(lambda _: const(0, b.dtype))
 
     def update(i: At, j: At) -> tuple[At, Expr, Expr]:
@@ -79,7 +79,7 @@ def sum_of_bags(b: Builder, table: View, indices: View, edges: View, weights: Vi
     """Any bag may hold all the indices, so this is fast only on a target that ends a loop where its mask does."""
     count = indices.shape[0]
     longest = Symbol(b.draft.name("longest_bag"), 0, None, max(hint(count) // max(hint(b.shape[0]), 1), 1))
-    b.draft.bind(longest, Formula("{0}", (count,)))
+    b.draft.bind(longest, HostOp.VALUE(count))
     b.check_not_empty(table.shape[0], EMPTY_DIMENSION, unless_empty=count)
 
     def element(at: At) -> Expr:

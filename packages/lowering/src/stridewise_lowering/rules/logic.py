@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from stridewise_ir import FALSE, Expr, View, const, where
+from stridewise_ir import FALSE, Expr, HostOp, View, const, where
 
 from .._torch import aten
 from ..builder import Builder
@@ -58,4 +58,4 @@ def assert_async(b: Builder, condition: View, message: str = "Expected a nonzero
     """The CPU raises with the message. Elsewhere the host must not wait for the answer, so ATen checks it."""
     if not b.on_cpu:
         raise Unsupported("it is an assertion on the device")
-    b.check("{0}.item()", [condition], message)
+    b.draft.check(HostOp.ITEM(condition), message)
