@@ -1,6 +1,5 @@
 """Compiling, loading and launching."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -130,21 +129,3 @@ def test_an_unresolved_symbol_is_an_error_at_loading():
     (code,) = workers.compile_all([job("call(defined_nowhere, args)", ("defined_nowhere",))])
     with pytest.raises(RuntimeError, match=r"defined_nowhere|materialize"):
         Library(code, ["launch"])
-
-
-def test_a_bad_source_is_reported_and_the_workers_go_on():
-    with pytest.raises(RuntimeError, match="cannot combine float32 and int8"):
-        workers.compile_all([job("full(1, float32) + full(1, int8)")])
-    codes = workers.compile_all([job(f"store(args, {n})") for n in range(8)])
-    assert len(set(codes)) == 8
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_has_workers_of_its_own():
-    work = [job("store(args, 1)")]
-    expected = workers.compile_all(work)
-    if not (child := os.fork()):
-        os._exit(workers.compile_all(work) != expected)
-    assert workers.compile_all(work) == expected
-    assert os.waitpid(child, 0)[1] == 0

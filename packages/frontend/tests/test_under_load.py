@@ -7,9 +7,11 @@ import os
 import random
 import re
 import sys
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,8 +19,10 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import stridewise
 from stridewise.options import Options
 from stridewise.pipeline import compile_graph
+from stridewise_ir import InterpreterTarget
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -41,6 +45,31 @@ def test_many_threads_call_one_function():
     compiled = torch.compile(block, backend="stridewise")
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(work, range(12)))
+
+
+def test_many_threads_name_the_backend_for_the_first_time(monkeypatch):
+    def load():
+        together.wait()  # as for the import
+        return stridewise.backend
+
+    together, registry = threading.Barrier(4, timeout=60), torch._dynamo.backends.registry
+    registry.lookup_backend("stridewise")
+    del registry._COMPILER_FNS["stridewise"]
+    monkeypatch.setitem(registry._BACKENDS, "stridewise", SimpleNamespace(load=load))
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(registry.lookup_backend, ["stridewise"] * 4)) == [stridewise.backend] * 4
+
+
+def test_a_compiler_that_fails_only_once_costs_a_warning(caplog):
+    class ShortOfMemory(InterpreterTarget):
+        def compile(self, kernels):
+            if failures:
+                raise failures.pop()
+            return super().compile(kernels)
+
+    failures, x = [MemoryError("killed")], torch.randn(5, 7)
+    assert_close(torch.compile(block, backend="stridewise", options={"target": ShortOfMemory})(x), block(x))
+    assert "second attempt, after: killed" in caplog.text
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

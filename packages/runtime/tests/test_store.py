@@ -62,6 +62,41 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path):
 
 
 @posix
+def test_a_full_disk_costs_one_warning_and_leaves_nothing_behind(store):
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.warns(UserWarning, match="cannot write its cache"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        try:
+            store.put("key", bytes(1000))
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [entry.path.name for entry in store.entries()] == ["key"]
+    assert store.get("key") == b"payload"
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_entry_that_is_being_read_hinders_no_writer(store, monkeypatch):
+    held = store.folder / "entries" / "key"
+
+    def as_on_windows(function):
+        def refusing(*paths):
+            if os.fspath(paths[-1]) == str(held):
+                raise PermissionError("the file is in use")
+            function(*paths)
+
+        return refusing
+
+    monkeypatch.setattr(os, "replace", as_on_windows(os.replace))
+    monkeypatch.setattr(os, "unlink", as_on_windows(os.unlink))
+    store.put("key", b"other")
+    store.put("large", bytes(store.limit - 40))
+    assert sorted(entry.path.name for entry in store.entries()) == ["key", "large"]
+    assert store.get("key") == b"payload"
+
+
+@posix
 def test_the_folder_is_private_and_one_that_others_can_write_is_not_trusted(store):
     files = store.folder / "entries"
     assert [stat.S_IMODE(path.stat().st_mode) for path in (store.folder, files, files / "key")] == [0o700, 0o700, 0o600]

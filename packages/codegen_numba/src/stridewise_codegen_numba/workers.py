@@ -1,7 +1,7 @@
 """Compiles sources in other processes, since Numba compiles one thing at a time in each.
 
-A worker is a fresh interpreter that runs this module, so nothing of the user's program is imported again,
-and the user's process never imports Numba. It ends when its input does.
+A worker is a fresh interpreter with no `site`, so the user's start-up code, search path, folder and streams have no
+part in it, and the user's process never imports Numba.
 """
 
 from __future__ import annotations
@@ -13,17 +13,27 @@ import queue
 import subprocess
 import sys
 import threading
-import traceback
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
+from stridewise_codegen_numba import worker as program
 from stridewise_codegen_numba.machine import Machine
+from stridewise_ir import map_on_threads
 
 _MOST_WORKERS = 8
 _JOBS_PER_WORKER = 8  # a worker takes as long to start as this many kernels take to compile
 _IDLE_SECONDS = 120.0
 _IMPORTED_SIZE = 6000
+_ATTEMPTS = 3
+_PACKAGES = [
+    f"{spec.name}={Path(spec.origin).absolute().parents[1]}"
+    for spec in map(find_spec, ("numba", "llvmlite", "numpy", "stridewise_ir", "stridewise_codegen_numba"))
+    if spec and spec.origin
+]
+_INSTALLATION_VARIABLES = "PYTHONHOME", "PYTHONPLATLIBDIR", "PYTHONPYCACHEPREFIX", "PYTHONDONTWRITEBYTECODE"
 
 
 class Job(NamedTuple):
@@ -37,25 +47,44 @@ class Job(NamedTuple):
         return _IMPORTED_SIZE if "__all__" in self.source else len(self.source)
 
 
+class _Ended(Exception):
+    """A worker is gone: it was killed, or crashed, or could not start."""
+
+
 class _Worker:
     def __init__(self) -> None:
-        # Numba's settings are the user's business, and have no place in code that is cached.
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-        environment |= {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-        command = [sys.executable, "-P", "-c", f"import {__name__} as workers; workers.serve()"]
+        # Numba's and Python's settings are the user's business, and have no place in code that is cached.
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if name in _INSTALLATION_VARIABLES or not name.startswith(("NUMBA_", "PYTHON"))
+        }
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
+            [sys.executable, "-S", "-P", program.__file__, *_PACKAGES],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            cwd=Path(program.__file__).parent,
+            env=environment | {"OPENBLAS_NUM_THREADS": "1"},
+            # Both keep the terminal's Ctrl-C away from it.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
 
     def run(self, job: Job) -> bytes | str:
         """Object code, or the text of the error."""
-        assert self._process.stdin is not None and self._process.stdout is not None
-        try:
-            self._process.stdin.write(pickle.dumps(job))
-            self._process.stdin.flush()
-            return pickle.load(self._process.stdout)  # type: ignore[no-any-return]
-        except (EOFError, BrokenPipeError):
-            return f"the compiling process ended with status {self._process.wait()}"
+        requests, output = self._process.stdin, self._process.stdout
+        assert requests is not None and output is not None
+        with suppress(OSError):  # its output says why it has ended
+            requests.write(pickle.dumps(tuple(job)))
+            requests.flush()
+        printed = []
+        with suppress(EOFError, pickle.UnpicklingError):
+            while line := output.readline():
+                if line.endswith(program.REPLY):
+                    return pickle.load(output)  # type: ignore[no-any-return]
+                printed.append(line.decode(errors="replace"))
+        raise _Ended(f"the compiling process ended with status {self._process.wait()}\n{''.join(printed)}")
 
     @property
     def is_alive(self) -> bool:
@@ -63,7 +92,8 @@ class _Worker:
 
     def stop(self) -> None:
         self._process.kill()
-        self._process.communicate()
+        with suppress(OSError), self._process:  # a request may still be in the buffer
+            pass
 
 
 class _Pool:
@@ -86,12 +116,27 @@ class _Pool:
         self._stop_later()
 
     def run(self, job: Job) -> bytes:
-        worker = next((worker for worker in iter(self._take, None) if worker.is_alive), None) or _Worker()
-        result = worker.run(job)
-        self._idle.put(worker)
-        self._stop_later()
+        for _ in range(_ATTEMPTS):
+            try:
+                result = self._attempt(job)
+                break
+            except _Ended as ended:
+                result = str(ended)
         if isinstance(result, str):
             raise RuntimeError(f"Numba could not compile a kernel: {result}\n{job.source}")
+        return result
+
+    def _attempt(self, job: Job) -> bytes | str:
+        while (worker := self._take()) and not worker.is_alive:
+            worker.stop()
+        worker = worker or _Worker()
+        try:
+            result = worker.run(job)
+        except BaseException:  # after an interrupt, its reply would be taken for the next job's
+            worker.stop()
+            raise
+        self._idle.put(worker)
+        self._stop_later()
         return result
 
     def stop(self) -> None:
@@ -109,7 +154,8 @@ class _Pool:
             self._timer.cancel()
         self._timer = timer = threading.Timer(_IDLE_SECONDS, self.stop)
         timer.daemon = True
-        timer.start()
+        with suppress(RuntimeError):  # with no thread to be had, the workers stay until the end
+            timer.start()
 
 
 _pool = _Pool()
@@ -135,22 +181,5 @@ def compile_all(jobs: Sequence[Job]) -> list[bytes]:
     """The object code of each job. The longest go first, so that the workers finish together."""
     count = max(_workers_for(sum(1 + job.size // 2000 for job in jobs)), _pool.idle)
     order = sorted(jobs, key=lambda job: -job.size)
-    with ThreadPoolExecutor(count) as threads:
-        codes = dict(zip(order, threads.map(_pool.run, order), strict=True))
+    codes = dict(zip(order, map_on_threads(_pool.run, order, count), strict=True))
     return [codes[job] for job in jobs]
-
-
-def serve() -> None:
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever is printed must stay out of the replies
-    from stridewise_codegen_numba.compiler import compile_source, warm_up
-
-    warm_up()
-    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        job = pickle.load(sys.stdin.buffer)
-        try:
-            result: bytes | str = compile_source(*job)
-        except Exception:
-            result = traceback.format_exc()
-        replies.write(pickle.dumps(result))
-        replies.flush()

@@ -6,7 +6,6 @@ import os
 import pickle
 import re
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from importlib import metadata, util
@@ -24,6 +23,7 @@ from stridewise_ir import (
     Product,
     Traits,
     hint,
+    map_on_threads,
 )
 
 from . import autotune, driver
@@ -205,8 +205,7 @@ class TritonTarget:
             return driver.Binary(stages["name"], stages["cubin"], threads, stages["shared"], words, source.overlaps)
 
         distinct = list(dict.fromkeys(sources))
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-            return dict(zip(distinct, pool.map(build, distinct)))
+        return dict(zip(distinct, map_on_threads(build, distinct, min(os.cpu_count() or 1, 16))))
 
     def _tune(self, launches: Sequence[list[Choice]]) -> None:
         """Replace the first choice of each launch by the quickest of its neighbours."""

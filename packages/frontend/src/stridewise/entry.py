@@ -19,7 +19,7 @@ from stridewise_decomp import (
 )
 from stridewise_runtime import release_memory
 
-from ._torch import aot, aot_cache
+from ._torch import aot, aot_cache, registry
 from .boundary import devices_of
 from .denormals import keeping_denormals
 from .finishing import Observer, is_logging
@@ -48,6 +48,7 @@ def backend(
 
 
 backend.reset = release_memory  # type: ignore[attr-defined]
+registry.allow_racing_lookups(backend)
 
 
 def compile_traced(

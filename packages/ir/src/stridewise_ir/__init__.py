@@ -97,6 +97,7 @@ from .shapes import dense_strides as dense_strides
 from .shapes import stride_order as stride_order
 from .target import Attending as Attending
 from .target import Chaining as Chaining
+from .threads import map_on_threads as map_on_threads
 from .verifier import attention_problems as attention_problems
 
 __all__ = [

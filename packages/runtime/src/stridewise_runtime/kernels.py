@@ -53,11 +53,13 @@ class KernelCache:
 def _compile(target: Target, launches: Sequence[Launch]) -> list[bytes]:
     try:
         return target.compile([launch.kernel for launch in launches])
-    except Exception:
+    except Exception as error:
+        codes = []
         for launch in launches:  # one at a time, to name the user's line behind the one that fails
             with blaming("code generation", launch.origins):
-                target.compile([launch.kernel])
-        raise
+                codes += target.compile([launch.kernel])
+        _log.warning("kernels compiled at the second attempt, after: %s", error)  # as when memory ran out
+        return codes
 
 
 def _identity(target: Target) -> str:

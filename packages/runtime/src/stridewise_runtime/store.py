@@ -15,6 +15,8 @@ import platformdirs
 
 _DEFAULT_MEGABYTES = 1024
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_RACES = FileNotFoundError, PermissionError
+"""Another process has just removed a file or, on Windows, has it open."""
 
 
 class Entry(NamedTuple):
@@ -70,10 +72,7 @@ class Store:
             self._files.mkdir(0o700, exist_ok=True)
             self._require_private()
             self._make_room(len(content))
-            with tempfile.NamedTemporaryFile(dir=self._files, prefix="partial-", delete=False) as file:
-                file.write(content)
-            with suppress(FileNotFoundError):  # another process has just cleared or trimmed the store
-                os.replace(file.name, path)
+            self._write(path, content)
         except OSError as error:
             if not self._warned:
                 self._warned = True
@@ -84,7 +83,7 @@ class Store:
         """Every file, least recently used first. A killed writer's partial file counts, and ages out."""
         found = []
         for path in self._files.glob("*"):
-            with suppress(FileNotFoundError):
+            with suppress(*_RACES):
                 status = path.stat()
                 found.append(Entry(status.st_mtime, status.st_size, path))
         return sorted(found)
@@ -98,6 +97,17 @@ class Store:
         if not re.fullmatch(r"[\w-]+", key, re.ASCII):
             raise ValueError(f"a key is made of letters, digits, '_' and '-', unlike {key!r}")
         return self._files / key
+
+    def _write(self, path: Path, content: bytes) -> None:
+        descriptor, partial = tempfile.mkstemp(dir=self._files, prefix="partial-")
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(content)
+            with suppress(*_RACES):
+                os.replace(partial, path)
+        finally:
+            with suppress(*_RACES):  # or on a full disk it would take what room is left
+                os.unlink(partial)
 
     def _require_private(self) -> None:
         """Entries are code that we run, so nobody but the user and root may be able to write them."""
@@ -114,7 +124,8 @@ class Store:
                 for entry in entries:
                     if self._nbytes + needed <= self.limit * 0.9:  # with slack, so that scans stay rare
                         break
-                    entry.path.unlink(missing_ok=True)
+                    with suppress(*_RACES):
+                        entry.path.unlink()
                     self._nbytes -= entry.nbytes
         self._nbytes += needed
 
