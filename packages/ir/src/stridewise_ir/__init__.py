@@ -87,6 +87,7 @@ from .memory import is_dense as is_dense
 from .printer import python_arithmetic as python_arithmetic
 from .program import Arena as Arena
 from .program import Origin as Origin
+from .program import Routine as Routine
 from .program import Step as Step
 from .program import Variable as Variable
 from .program import blaming as blaming

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property, reduce
 from typing import Any, TypeAlias
 
@@ -85,6 +86,25 @@ class Compute(Step):
         return (self.buffer,)
 
 
+class Routine(Enum):
+    """The kind of work that a call does. The operands named here are the views among its `args`."""
+
+    OTHER = auto()
+    SELECTION = auto()
+    """`args[0][args[1]]`: it computes nothing."""
+    MATMUL = auto()
+    """Of its last two operands."""
+    VECTOR_PRODUCT = auto()
+    CONVOLUTION = auto()
+    """Of an image and a weight."""
+    CONVOLUTION_GRADIENT = auto()
+    """The result's gradient comes before those."""
+    ATTENTION = auto()
+    """Of queries, keys and values. Its state of random numbers may be a handle."""
+    ATTENTION_GRADIENT = auto()
+    """The result's gradient comes before those."""
+
+
 @dataclass(frozen=True, eq=False)
 class Call(Step):
     """`results = function(*args, **kwargs)`, on the host. Calls that are not products keep their order.
@@ -113,6 +133,11 @@ class Call(Step):
     """Before scheduling: steps that give the same results. They replace it if the target takes their work."""
     reason: str = ""
     """Why no generated kernel does this."""
+    routine: Routine = Routine.OTHER
+    only_queues: bool = False
+    """On a GPU, it is known to do nothing but queue work on the current stream."""
+    draws: bool = False
+    """It is known to take numbers from a generator, so a replay must make it anew."""
 
     @cached_property
     def uses(self) -> tuple[Variable, ...]:

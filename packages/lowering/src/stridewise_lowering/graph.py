@@ -20,6 +20,7 @@ from .draft import Draft
 from .gradients import Backward, as_backward
 from .higher_order import Body, lower_higher_order
 from .inputs import declare_inputs
+from .library import described
 from .mutation import Update, apply_update, prepare_update
 from .origins import origin_of
 from .registry import Unsupported, rule_for, takes_float8
@@ -115,7 +116,7 @@ class _Walk:
         for update in self.updates.values():
             apply_update(draft, update)
         sources = {node.name: value for node, value in self.values.items()}
-        return Program(tuple(inputs), tuple(draft.steps), outputs, draft.constants, sources=sources)
+        return Program(tuple(inputs), tuple(map(described, draft.steps)), outputs, draft.constants, sources=sources)
 
     def lower_node(self, module: GraphModule, node: GraphNode, values: dict[GraphNode, Any]) -> Any:
         draft, target = self.draft, node.target

@@ -25,7 +25,6 @@ from .artefact import Chain, KernelCode
 from .memory import POOLED_BYTES, Layouts
 from .spelling import Names, Speller, as_keyword, as_tuple, places
 from .support import device_number, torch_dtype
-from .workload import draws
 
 LOCALS = ("run", "setup", "args", "allocate", "draw", "faults", "returned", "_")
 
@@ -251,7 +250,7 @@ class FunctionWriter:
             function = self._names.imported(call.function, called=True)
         arguments = [*map(self._value, call.args)]
         arguments += [as_keyword(key, self._value(value)) for key, value in call.kwargs.items()]
-        if self._gpu and draws(call):
+        if self._gpu and call.draws:
             function, arguments = "draw", [function, *arguments]
         assignment = f"{self._pattern(call.results)} = " if results else ""
         self._comment(call)

@@ -17,6 +17,7 @@ from stridewise_ir import (
     Index,
     Launch,
     Program,
+    Routine,
     Symbol,
     View,
     hint,
@@ -31,25 +32,8 @@ from stridewise_ir import (
 from .overlap import OverlapCheck
 from .support import device_number
 
-_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "_addmm_activation", "_int_mm"})
-_DRAWS = frozenset(
-    {"rand", "rand_like", "randn", "randn_like", "randint", "randint_like"}
-    | {"bernoulli", "native_dropout", "uniform", "normal_functional"}
-)
-_CAPTURABLE = {
-    *_PRODUCTS,
-    *_DRAWS,
-    *("convolution", "convolution_backward", "mv", "addmv", "dot"),
-    *("sort", "argsort", "topk", "getitem", "empty_strided"),
-    *("native_dropout_backward", "clone", "copy", "copy_", "_to_copy"),
-    *("cudnn_batch_norm", "cudnn_batch_norm_backward", "max_pool2d_with_indices_backward"),
-    *(
-        f"_scaled_dot_product_{kind}_attention{direction}"
-        for kind in ("flash", "efficient", "cudnn")
-        for direction in ("", "_backward")
-    ),
-}
-"""Operators that are known to do nothing but queue work on the current stream."""
+_ATTENTION = Routine.ATTENTION, Routine.ATTENTION_GRADIENT
+_CUBLAS = Routine.MATMUL, Routine.VECTOR_PRODUCT, Routine.CONVOLUTION
 
 
 @dataclass(frozen=True)
@@ -104,7 +88,7 @@ def capturable_workload(
     if gpu is None:
         return None
     calls = [step for step in program.steps if isinstance(step, Call)]
-    seeds = {x for call in calls if "attention" in _name(call) for x in (*call.uses, *call.defines)}
+    seeds = {x for call in calls if call.routine in _ATTENTION for x in (*call.uses, *call.defines)}
     if any(isinstance(x, Handle) and x not in seeds for x in (*program.inputs, *variables(program.outputs))):
         return None
     visible = [*variables(program.outputs), *(program.inputs[at] for at in program.written_inputs)]
@@ -132,29 +116,14 @@ def capturable_workload(
         padded=padded,
         launches=len(launches),
         calls=len(calls),
-        draws=sum(map(draws, calls)),
-        multiplies=any(_name(call) in (*_PRODUCTS, "mv", "addmv", "dot", "convolution") for call in calls),
+        draws=sum(call.draws for call in calls),
+        multiplies=any(call.routine in _CUBLAS for call in calls),
         outputs=len(program.outputs),
         traffic=total([*(launch.nbytes for launch in launches), *(buffer.nbytes for buffer in touched)]),
         operations=total([*map(_operations, calls), *(_attending(x) for x in launches if x.kernel.attends)]),
         scratch=_scratch(program, gpu),
         copied=total(x.nbytes for x in variables(program.outputs) if isinstance(x, Buffer) and x in results),
     )
-
-
-def draws(call: Call) -> bool:
-    """Whether a call that is otherwise capturable takes numbers from a generator, as attention with dropout does."""
-    name = _name(call)
-    return name in _DRAWS or (name in _CAPTURABLE and name.endswith("_attention") and call.effect)
-
-
-def _name(call: Call) -> str:
-    """ "mm" for ATen's operator and for torch's function. Operators of other namespaces keep their whole path."""
-    if not isinstance(call.function, str):
-        return ""
-    if call.function.startswith("torch.ops.aten."):
-        return call.function.split(".")[3]
-    return call.function.removeprefix("torch.").removeprefix("Tensor.").removeprefix("operator.")
 
 
 def _reads_no_device(bind: Bind) -> bool:
@@ -165,27 +134,24 @@ def _reads_no_device(bind: Bind) -> bool:
 
 
 def _only_queues(call: Call, gpu: str) -> bool:
-    # This operator keeps its seed on the host, where its gradient cannot read it under capture.
-    if "efficient_attention" in _name(call) and any(isinstance(x, float) and x for x in call.args):
-        return False
-    kinds = Buffer if "attention" in _name(call) else (Buffer, Handle)  # its state of random numbers is a handle
+    kinds = Buffer if call.routine in _ATTENTION else (Buffer, Handle)
     tensors = [x for x in (*call.uses, *call.defines) if isinstance(x, kinds)]
-    return _name(call) in _CAPTURABLE and all(isinstance(x, Buffer) and x.device == gpu for x in tensors)
+    return call.only_queues and all(isinstance(x, Buffer) and x.device == gpu for x in tensors)
 
 
 def _operations(call: Call) -> Index:
-    name, views = _name(call), [x for x in call.args if isinstance(x, View)]
-    backward = name.endswith("_backward")
-    if name in _PRODUCTS:
+    routine, views = call.routine, [x for x in call.args if isinstance(x, View)]
+    backward = routine in (Routine.CONVOLUTION_GRADIENT, Routine.ATTENTION_GRADIENT)
+    if routine is Routine.MATMUL:
         multiplies = product(views[-2].shape) * views[-1].shape[-1]
-    elif name.startswith("convolution"):
+    elif routine in (Routine.CONVOLUTION, Routine.CONVOLUTION_GRADIENT):
         result = views[0] if backward else next(x for x in leaves(call.defines) if isinstance(x, Buffer))
         multiplies = product(result.shape) * product(views[1 + backward].shape[1:])
-    elif "attention" in name:
+    elif routine in _ATTENTION:
         multiplies = 2 * product(views[backward].shape) * views[1 + backward].shape[-2]
     else:
         return 0
-    return multiplies * views[-1 if name in _PRODUCTS else 0].dtype.itemsize * (1 + backward)
+    return multiplies * views[-1 if routine is Routine.MATMUL else 0].dtype.itemsize * (1 + backward)
 
 
 def _attending(launch: Launch) -> Index:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from stridewise_ir import Buffer, Call, Index, Launch, Step, total
+from stridewise_ir import Buffer, Call, Index, Launch, Routine, Step, total
 
 from .._torch import inspecting
 from ..finishing import Stages
@@ -51,7 +51,7 @@ def device_of(stages: Stages) -> str:
 def bytes_moved(step: Launch | Call) -> Index:
     if isinstance(step, Launch):
         return step.nbytes
-    if step.function == "operator.getitem":
+    if step.routine is Routine.SELECTION:
         return 0
     return total(x.nbytes for x in {*step.uses, *step.defines} if isinstance(x, Buffer))
 
