@@ -52,10 +52,10 @@ def test_kernels_lines_boundaries_fallbacks_and_breaks(device):
     assert boundaries and all(read.note for read in boundaries)
 
     sort = report.graphs[1].rows[0]
-    assert (sort.kind, sort.name, sort.reason) == ("aten", "aten.sort", "it has no lowering rule")
+    assert (sort.kind, sort.name, sort.reason) == ("aten", "aten.sort", "only ATen orders ties as eager does")
     [found] = report.breaks
     assert found.line.code == "torch._dynamo.graph_break()"
-    assert all(text in str(report) for text in (softmax.name, "(ATen: it has no", f"graph break at {found.line}"))
+    assert all(text in str(report) for text in (softmax.name, "(ATen: only ATen", f"graph break at {found.line}"))
 
 
 def test_a_backward_pass_inside_the_function_is_one_break():

@@ -8,11 +8,11 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
-from stridewise_codegen_numba import few_rows, launching, products, workers
+from stridewise_codegen_numba import few_rows, launching, products, sorting, workers
 from stridewise_codegen_numba.generator import generate
 from stridewise_codegen_numba.machine import Machine
 from stridewise_codegen_numba.workers import Job
-from stridewise_ir import Attend, DType, Index, Kernel, Launcher, Placement, Product, Traits, without_float8
+from stridewise_ir import Attend, DType, Index, Kernel, Launcher, Placement, Product, Sort, Traits, without_float8
 
 _OPERATORS_PER_KERNEL = 10
 _MOST_REMEMBERED = 4096
@@ -31,11 +31,18 @@ class NumbaTarget:
     """Compiles kernels for this processor, or for another `machine`, whose code can be kept but not loaded."""
 
     def __init__(
-        self, device: str = "cpu", options: Mapping[str, Any] | None = None, *, machine: Machine | None = None
+        self,
+        device: str = "cpu",
+        options: Mapping[str, Any] | None = None,
+        *,
+        machine: Machine | None = None,
+        standalone: bool = False,
     ) -> None:
         if device != "cpu":
             raise ValueError(f"the Numba target runs on the CPU, not on {device}")
         self.machine = machine or Machine.host()
+        self.standalone = standalone
+        """There is no library to leave work to."""
         # In powers of two, so that like machines share their caches.
         self._cores = cores = max(8, 1 << (workers.cores() - 1).bit_length())
         self.traits = Traits(
@@ -64,7 +71,12 @@ class NumbaTarget:
     def attends(self, step: Attend) -> bool:
         return products.attends(step, self.machine)
 
+    def sorts(self, step: Sort) -> bool:
+        return self.standalone or sorting.is_faster_than_library(step)
+
     def workspace(self, kernel: Kernel) -> Index:
+        if kernel.sorts:
+            return sorting.workspace(kernel, self._cores)
         few = self._few_rows(kernel)
         return few.workspace if few else products.workspace(kernel, self._cores)
 
@@ -83,9 +95,9 @@ class NumbaTarget:
             linked = {name: (Job(text, self.machine), function) for name, (text, function) in sources.items()}
             return Job(entry, self.machine, (*linked, few_rows.MANY_ROWS)), linked
         kernel = without_float8(kernel)
-        if kernel.head is None and not kernel.contractions:
+        if kernel.head is None and not kernel.contractions and not kernel.sorts:
             return Job(generate(kernel, self.machine), self.machine), {}
-        parts = products.split(kernel, self.machine, self._cores)
+        parts = (sorting.split if kernel.sorts else products.split)(kernel, self.machine, self._cores)
         linked = {name: (Job(text, self.machine), function) for name, (text, function) in parts.linked.items()}
         for name, generated in parts.generated.items():
             linked[name] = Job(generate(generated, self.machine), self.machine), "launch"

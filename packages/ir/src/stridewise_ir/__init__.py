@@ -61,7 +61,7 @@ from .kernel import (
 from .memory import Buffer, Handle, Pointer, View
 from .node import Node, rewrite, substitute, walk
 from .ops import Fault, Op, convert
-from .program import Assert, Attend, Bind, Call, CompileError, Compute, Free, Launch, Product, Program
+from .program import Assert, Attend, Bind, Call, CompileError, Compute, Free, Launch, Product, Program, Sort
 from .shapes import Blocked, axes_for, ceil_div, flatten, int64_terms, positions, stride_along, unflatten, volume
 from .target import Launcher, Placement, Target, TargetFactory, Traits
 from .verifier import verify
@@ -98,6 +98,7 @@ from .shapes import dense_strides as dense_strides
 from .shapes import stride_order as stride_order
 from .target import Attending as Attending
 from .target import Chaining as Chaining
+from .target import Sorting as Sorting
 from .threads import map_on_threads as map_on_threads
 from .verifier import attention_problems as attention_problems
 
@@ -148,6 +149,7 @@ __all__ = [
     "Require",
     "Scalar",
     "Scan",
+    "Sort",
     "Store",
     "Sum",
     "Sweep",

@@ -206,6 +206,12 @@ def run_kernel(kernel: Kernel, numbers: Mapping[Any, Any], memory: Memory) -> in
     ranges = {axis: range(sizes.size(axis.extent)) for axis in kernel.outer + looped}
     if any(not ranges[axis] for axis in kernel.outer):
         return 0
+    if kernel.sorts:
+        rows, wanted, length = map(len, ranges.values())
+        keys, at = memory(kernel.pointers[0], grid(sizes, (rows, length), (length, 1)))
+        order, to = memory(kernel.pointers[1], grid(sizes, (rows, wanted), (wanted, 1)))
+        order[to] = np.argsort(keys[at], kind="stable")[:, :wanted]
+        return 0
     parts = [ranges]
     if kernel.limit is not None:
         parts = []

@@ -19,7 +19,7 @@ from .kernel import Convolution, Kernel, Matmul, Store
 from .memory import Buffer, Handle, Pointer, View
 from .node import Node
 from .ops import Fault, storage_type
-from .program import Assert, Attend, Bind, Call, Compute, Launch, Product, Program, Step, leaves, map_leaves
+from .program import Assert, Attend, Bind, Call, Compute, Launch, Product, Program, Sort, Step, leaves, map_leaves
 from .target import Launcher, Placement, Traits
 
 
@@ -91,6 +91,9 @@ class _Machine:
                 self.store(step.axes, step.inner, [step.store])
             case Attend(attention=attention):
                 self.store(attention.outer, attention.inner, attention.stores)
+            case Sort():
+                keys, order = self.resolve([step.keys, step.order])
+                order[...] = np.argsort(keys, kind="stable")[..., : order.shape[-1]]
             case Launch():
                 for row in step.rows:
                     self.launch(step.kernel, row)
@@ -166,6 +169,9 @@ class InterpreterTarget:
         return dtype.is_float
 
     def attends(self, step: Attend) -> bool:
+        return True
+
+    def sorts(self, step: Sort) -> bool:
         return True
 
     def workspace(self, kernel: Kernel) -> Index:

@@ -151,6 +151,11 @@ class Kernel:
     """Scratch memory of the size that `Target.workspace` asked for. It is the last of the pointers."""
     batched: bool = False
     """The launcher takes the arguments of many independent runs, one after the other. There are no inner axes."""
+    sorts: bool = False
+    """It is a `Sort` from its first pointer to its second, and has no stores.
+
+    The outer axes are the rows and the positions that are wanted of each. The inner one runs over a row's keys.
+    """
     name: str = field(default="kernel", compare=False)
     """An identifier that tells what it does."""
 

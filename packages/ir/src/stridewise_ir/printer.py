@@ -26,7 +26,7 @@ from .kernel import Kernel, Store, Tile, roots_of
 from .memory import Buffer, Pointer, View
 from .node import Node, walk
 from .ops import Op
-from .program import Assert, Attend, Bind, Call, Compute, Free, Launch, Product, Program, Step, leaves
+from .program import Assert, Attend, Bind, Call, Compute, Free, Launch, Product, Program, Sort, Step, leaves
 from .shapes import dense_strides
 
 _INFIX = {
@@ -185,7 +185,8 @@ def format_kernel(kernel: Kernel, name: str = "kernel") -> str:
     loops = _loops(kernel.outer, kernel.inner)
     loops += "" if kernel.serial is None else f"; serial {_ranges([kernel.serial])}"
     loops += "" if kernel.limit is None else f"; limit {kernel.limit}"
-    return "\n".join([*lines, f"  {loops}:", *(f"    {line}" for line in _body(kernel.stores))])
+    body = ["p1 = order of p0"] if kernel.sorts else _body(kernel.stores)
+    return "\n".join([*lines, f"  {loops}:", *(f"    {line}" for line in body)])
 
 
 def _step(step: Step, names: Mapping[Kernel, str]) -> str:
@@ -195,6 +196,8 @@ def _step(step: Step, names: Mapping[Kernel, str]) -> str:
             return f"{head} {body[0]}" if len(body) == 1 else "\n  ".join([head, *body])
         case Attend(attention=attention):
             return "\n  ".join([f"{_loops(attention.outer, attention.inner)}:", *_body(attention.stores)])
+        case Sort():
+            return f"{step.order} = order of {step.keys}"
         case Call():
             arguments = [*map(repr, step.args), *(f"{key}={value!r}" for key, value in step.kwargs.items())]
             results = "" if step.results is None else f"{', '.join(map(_declare, leaves(step.results)))} = "

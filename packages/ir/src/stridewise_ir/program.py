@@ -217,6 +217,26 @@ class Attend(Step):
 
 
 @dataclass(frozen=True, eq=False)
+class Sort(Step):
+    """Before scheduling, in the `decomposition` of a call: each row of `order` gets the positions of the smallest
+    `keys` of that row, from the smallest on, and of equal keys the earliest first.
+
+    Both are contiguous, and differ only in their last size. Keys are int32 or int64, and no fewer than the positions.
+    """
+
+    keys: Buffer
+    order: Buffer
+
+    @property
+    def uses(self) -> tuple[Variable, ...]:
+        return variables([self.keys.whole, self.order.shape])
+
+    @property
+    def defines(self) -> tuple[Variable, ...]:
+        return (self.order,)
+
+
+@dataclass(frozen=True, eq=False)
 class Bind(Step):
     """Give a name to a number. It is dropped if nothing uses it."""
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 from .dtypes import DType
 from .index import Index
 from .kernel import Kernel
-from .program import Attend, Product
+from .program import Attend, Product, Sort
 from .shapes import Blocked
 
 Launcher: TypeAlias = Callable[..., int]
@@ -121,6 +121,14 @@ class Attending(Target, Protocol):
         """Whether about that many scores are better computed where they are used than stored."""
 
     def attends(self, step: Attend) -> bool:
+        """Whether its own kernel should run this step."""
+
+
+@runtime_checkable
+class Sorting(Target, Protocol):
+    """A target that generates sorts."""
+
+    def sorts(self, step: Sort) -> bool:
         """Whether its own kernel should run this step."""
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TypeAlias
 
@@ -12,6 +13,7 @@ from stridewise_ir import (
     FALSE,
     Axis,
     Buffer,
+    Call,
     Compute,
     DType,
     Expr,
@@ -173,6 +175,12 @@ class Builder:
 
     def emit(self, axes: tuple[Axis, ...], store: Store, inner: tuple[Axis, ...] = ()) -> None:
         self.draft.compute(Compute(axes, store, inner, origins=self.draft.origins))
+
+    def decompose_last_call(self, position: int) -> None:
+        """The steps from `position` on become the decomposition of the call before them."""
+        call, *steps = self.draft.steps[position - 1 :]
+        assert isinstance(call, Call)
+        self.draft.steps[position - 1 :] = [replace(call, decomposition=tuple(steps))]
 
     def check_fits(self, value: View | Number) -> None:
         """Eager refuses to fill a tensor with a number that its dtype cannot hold."""

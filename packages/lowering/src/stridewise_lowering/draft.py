@@ -41,8 +41,10 @@ _LARGEST_FORWARDED = 16
 
 
 class Draft:
-    def __init__(self, facts: ShapeFacts, devices: Collection[str]) -> None:
+    def __init__(self, facts: ShapeFacts, devices: Collection[str], standalone: bool = False) -> None:
         self.devices = devices
+        self.standalone = standalone
+        """The program will run without ATen."""
         self.steps: list[Step] = []
         self.constants: dict[Buffer | Handle, Any] = {}
         self.origins: tuple[Origin, ...] = ()

@@ -40,6 +40,7 @@ def lower_graph(
     compile_subgraph: SubgraphCompiler | None = None,
     assuming: Iterable[tuple[SymInt, int]] = (),
     is_refused: Refusals = lambda node: False,
+    standalone: bool = False,
 ) -> Program:
     """Lower a functional ATen graph whose nodes have their fake values in `meta["val"]`.
 
@@ -47,8 +48,9 @@ def lower_graph(
     branch or loop into a function from a list of inputs to the outputs; without it, bodies run as they are.
     `assuming` gives some symbols a value, and the program is then right only for inputs that agree.
     A node that `is_refused` becomes a call too, so that ATen raises its error.
+    A `standalone` program is to run without ATen, so its sorts break ties by position, where ATen's follow no rule.
     """
-    return _Walk(graph, devices, compile_subgraph, assuming, is_refused).run(any_strides=False)
+    return _Walk(graph, devices, compile_subgraph, assuming, is_refused, standalone).run(any_strides=False)
 
 
 def lower_backward(
@@ -90,11 +92,12 @@ class _Walk:
         compile_subgraph: SubgraphCompiler | None,
         assuming: Iterable[tuple[SymInt, int]] = (),
         is_refused: Refusals = lambda node: False,
+        standalone: bool = False,
     ) -> None:
         self.is_refused = is_refused
         self.graph = graph
         self.compile_subgraph = compile_subgraph
-        self.draft = Draft(_torch.ShapeFacts(graph), devices)
+        self.draft = Draft(_torch.ShapeFacts(graph), devices, standalone)
         self.values: dict[GraphNode, Any] = {}
         self.updates: dict[GraphNode, Update] = {}
         self.bodies: dict[GraphModule, Handle] = {}
@@ -212,9 +215,9 @@ class _Walk:
         if module not in self.bodies:
             function: Any = module
             if self.compile_subgraph is not None:
-                program = _Walk(module, self.draft.devices, self.compile_subgraph, is_refused=self.is_refused).run(
-                    any_strides=True
-                )
+                program = _Walk(
+                    module, self.draft.devices, self.compile_subgraph, (), self.is_refused, self.draft.standalone
+                ).run(any_strides=True)
                 returns_tuple = isinstance(module.graph.output_node().args[0], list | tuple)
                 function = Body(self.compile_subgraph(program), returns_tuple)
             self.bodies[module] = self.draft.constant("body", function)

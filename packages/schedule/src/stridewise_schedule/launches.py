@@ -19,11 +19,13 @@ from stridewise_ir import (
     Matmul,
     Pointer,
     Scalar,
+    Sort,
     Store,
     Symbol,
     Target,
     Tile,
     View,
+    axes_for,
     hint,
     is_nonnegative,
     load,
@@ -52,6 +54,17 @@ def launches(nest: Nest, target: Target, refusals: Mapping[Buffer, str]) -> Iter
     for part in [nest] if nest.is_anchored else split(arrange(nest), target.traits):
         launch = _with_workspace(_launch(part), target)
         yield replace(launch, boundaries=tuple((b.name, str(refusals[b])) for b in part.reads if b in refusals))
+
+
+def sorting_launch(step: Sort, target: Target) -> Launch:
+    keys, order = step.keys, step.order
+    rows, wanted, length = axes_for([product(keys.shape[:-1]), order.shape[-1], keys.shape[-1]])
+    kernel, numbers = without_names(
+        Kernel((rows, wanted), (length,), (), (Pointer(0, keys.dtype), Pointer(1, order.dtype)))
+    )
+    kernel, row = replace(kernel, sorts=True, name="sort"), (_start(keys.whole, 0), _start(order.whole, 0), *numbers)
+    launch = Launch(kernel, keys.device, (row,), (keys,), (order,), keys.nbytes + order.nbytes, origins=step.origins)
+    return _with_workspace(launch, target)
 
 
 def _launch(nest: Nest) -> Launch:

@@ -16,6 +16,7 @@ from stridewise_ir import (
     Origin,
     Product,
     Program,
+    Sort,
     Step,
     Store,
     View,
@@ -114,6 +115,8 @@ def move_step(step: _S, moves: Moves) -> _S:
     elif isinstance(step, Call):
         changes["kwargs"] = move_tree(dict(step.kwargs), moves)
         changes |= {name: move_tree(getattr(step, name), moves) for name in ("args", "results", "writes")}
+    elif isinstance(step, Sort):
+        changes = move_tree({"keys": step.keys, "order": step.order}, moves)
     elif isinstance(step, Product):
         changes["library"] = move_step(step.library, moves)
         views = ("operands", "result", "bias")

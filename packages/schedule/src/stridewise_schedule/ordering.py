@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from stridewise_ir import Call, Kernel, Launch, Step, Target, Variable, blaming, hint, total
+from stridewise_ir import Call, Kernel, Launch, Sort, Step, Target, Variable, blaming, hint, total
 
 from .fusion import Task
-from .launches import launches, of_any_length
+from .launches import launches, of_any_length, sorting_launch
 from .nests import Nest
 from .products import LibraryCall
 
@@ -54,6 +54,8 @@ def _steps(task: Task, targets: Mapping[str, Target]) -> list[Step]:
     work = task.work
     if isinstance(work, LibraryCall):
         return [Call(**{name: getattr(work, name) for name in Call.__dataclass_fields__})]
+    if isinstance(work, Sort):
+        return [sorting_launch(work, targets[work.keys.device_type])]
     if not isinstance(work, Nest):
         return [work]
     with blaming("scheduling", work.origins):

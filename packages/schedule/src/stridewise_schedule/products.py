@@ -23,6 +23,8 @@ from stridewise_ir import (
     Product,
     Program,
     Reduce,
+    Sort,
+    Sorting,
     Step,
     Store,
     Target,
@@ -104,7 +106,10 @@ class Headed(Step):
 def decompose_calls(program: Program, targets: Mapping[str, Target]) -> Program:
     """A call stays whole if the library would get all its products, or any that has no call of its own."""
 
-    def is_generated(product: Product | Attend) -> bool:
+    def is_generated(product: Product | Attend | Sort) -> bool:
+        if isinstance(product, Sort):
+            target = targets.get(product.keys.device_type)
+            return isinstance(target, Sorting) and target.sorts(product)
         if isinstance(product, Attend):
             target = targets.get(product.defines[0].device_type)
             return isinstance(target, Attending) and target.attends(product)
@@ -113,7 +118,7 @@ def decompose_calls(program: Program, targets: Mapping[str, Target]) -> Program:
         return placement.generated or placement.as_sum
 
     def gives_way(call: Call) -> bool:
-        products = [part for part in call.decomposition if isinstance(part, Product | Attend)]
+        products = [part for part in call.decomposition if isinstance(part, Product | Attend | Sort)]
         can_part = bool(products) and all(isinstance(part, Product) for part in products)
         return (any if can_part else all)(map(is_generated, products))
 

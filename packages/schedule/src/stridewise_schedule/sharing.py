@@ -53,7 +53,7 @@ def share_kernels(steps: Sequence[Step]) -> tuple[Step, ...]:
 
 def _is_plain(kernel: Kernel) -> bool:
     extras = kernel.head, kernel.workspace, kernel.serial, kernel.limit
-    return all(x is None for x in extras) and not kernel.batched and not kernel.contractions
+    return all(x is None for x in extras) and not (kernel.batched or kernel.sorts or kernel.contractions)
 
 
 def _as_nest(kernel: Kernel) -> Nest:

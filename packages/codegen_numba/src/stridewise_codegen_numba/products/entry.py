@@ -22,7 +22,7 @@ _IMPORTS = (
     "from math import inf, nan",
     f"from {NATIVE}.intrinsics import stack_words, write_words",
     f"from {NATIVE}.records import *",
-    "from stridewise_codegen_numba.vectors import float32, pointer, uint8",
+    "from stridewise_codegen_numba.vectors import float32, int64, pointer, uint8",
 )
 
 

@@ -15,6 +15,7 @@ _EXPORTS = {
     "matmul": ["matmul", "multiply_part"],
     "packing": ["copy", "pack", "dots"],
     "patch_tiles": ["multiply_tiles"],
+    "sorting": ["sort"],
     "threads": ["share"],
     "tiles": ["multiply"],
     "weight_gradient": ["weight_gradient"],

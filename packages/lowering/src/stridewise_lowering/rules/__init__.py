@@ -22,6 +22,7 @@ from . import (  # noqa: F401
     scans,
     scatters,
     searching,
+    sorting,
     special,
     view_scatters,
     windows,

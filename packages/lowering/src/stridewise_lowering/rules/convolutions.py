@@ -27,13 +27,6 @@ def _form(operands: Sequence[View], settings: Sequence[Any]) -> Convolution:
     return Convolution(stride, padding, dilation, groups, "transposed" if transposed else "forward")
 
 
-def _decompose_last_call(b: Builder, position: int) -> None:
-    """The steps from `position` on become the decomposition of the call before them."""
-    call, *steps = b.draft.steps[position - 1 :]
-    assert isinstance(call, Call)
-    b.draft.steps[position - 1 :] = [replace(call, decomposition=tuple(steps))]
-
-
 @lowers(aten.convolution.default)
 def convolution(b: Builder, x: View, weight: View, bias: View | None, *settings: Any) -> View:
     form = _form([x, weight], settings)
@@ -53,7 +46,7 @@ def convolution(b: Builder, x: View, weight: View, bias: View | None, *settings:
         bias = View(bias.buffer, result.shape, strides, bias.offset, bias.dtype)
     b.draft.steps.append(Product(form, (x, weight), result, library, bias, origins=origins))
     if not is_plain:
-        _decompose_last_call(b, position)
+        b.decompose_last_call(position)
     return result
 
 
@@ -83,5 +76,5 @@ def convolution_backward(b: Builder, grad: View, x: View, weight: View, *argumen
     if results[2] is not None:
         images, _, *sides = grad.shape
         b.fill(results[2], lambda at: b.reduce(Op.ADD, [images, *sides], lambda i: read(grad, [i[0], *at, *i[1:]])))
-    _decompose_last_call(b, position)
+    b.decompose_last_call(position)
     return results
