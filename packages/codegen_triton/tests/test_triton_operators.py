@@ -6,7 +6,8 @@ import math
 import numpy as np
 import pytest
 
-from stridewise_codegen_triton import TritonTarget
+from stridewise_codegen_triton import TritonTarget, target
+from stridewise_codegen_triton.driver import Gpu
 from stridewise_ir import Axis, DType, Op, Scalar, apply, const, index_value, where
 from stridewise_ir.ops import convert, storage_type
 from triton_checks import check, kernel_of, on_each_device, read, write
@@ -68,8 +69,7 @@ def test_operators(device, dtype):
         check(kernel, device, arguments, tolerance=tolerance, floor=tolerance / 16)
 
 
-@on_each_device
-def test_each_step_is_rounded_to_bfloat16(device):
+def rounded_steps():
     def steps(a, b, c):
         a, b, c = (x.to(DType.FLOAT32) for x in (a, b, c))
 
@@ -79,8 +79,23 @@ def test_each_step_is_rounded_to_bfloat16(device):
         scaled = rounded(rounded(a + b) * 0.3)
         return [rounded(rounded(a * b) - c), rounded(where(scaled < 0, 0, scaled)) * 3 - rounded(scaled + c)]
 
-    kernel, arguments = on_all_pairs(DType.BFLOAT16, steps)
+    return on_all_pairs(DType.BFLOAT16, steps)
+
+
+@on_each_device
+def test_each_step_is_rounded_to_bfloat16(device):
+    kernel, arguments = rounded_steps()
     check(kernel, device, arguments, tolerance=0)
+
+
+def test_bfloat16_compiles_for_a_t4_which_has_no_instructions_for_it(monkeypatch):
+    monkeypatch.setattr(target, "_EMULATED", Gpu("Tesla T4", 75, multiprocessors=40, shared_bytes=64 << 10))
+    kernel, arguments = rounded_steps()
+    casts, _ = on_all_pairs(DType.BFLOAT16, lambda a, b, c: [a.to(x).to(DType.BFLOAT16) for x in DType])
+    for each in kernel, casts:
+        [ptx] = TritonTarget("cpu").assembly(each)  # ptxas has accepted it
+        assert ".target sm_75" in ptx
+    check(kernel, "cpu", arguments, tolerance=0)
 
 
 @pytest.mark.parametrize("dtype", [DType.BOOL, DType.UINT8, DType.INT64, DType.FLOAT32, DType.FLOAT64])

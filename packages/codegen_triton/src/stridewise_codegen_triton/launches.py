@@ -12,8 +12,9 @@ from .driver import Gpu
 from .nest import Nest, nest_of
 from .products.contraction import operand_pointers, write_contractions
 from .products.contraction_plan import partial_sums_bytes, plan_contractions, split_depth, splits_wanted
-from .source import Setting, write_source
+from .source import write_source
 from .tiling import programs
+from .values import Setting
 from .variants import Variant, variants_of
 
 FIRST_WITH_MATRIX_INSTRUCTIONS = 80

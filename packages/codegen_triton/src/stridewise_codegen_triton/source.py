@@ -4,13 +4,13 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stridewise_ir import DType, Fault, Kernel, Pointer, Reduce, Scalar, const, hint, volume
+from stridewise_ir import DType, Kernel, Pointer, Reduce, Scalar, const, hint, volume
 
 from .nest import Form, Nest
 from .operators import filled
 from .sweeps import RowWriter
 from .tiling import tile_counts
-from .values import Values
+from .values import Setting, Values
 from .variants import Variant
 
 _HEADER = """\
@@ -26,14 +26,6 @@ _MOST_BATCHED_WORDS = 112
 _MOST_POINTS_TO_ADMIT = 1 << 17
 """Beside a larger kernel, the next one's programs would crowd onto the first multiprocessors to come free."""
 _SIGNATURE_TYPES = {"bool": "u8", "bfloat": "bf", "float": "fp", "uint": "u", "int": "i"}
-
-
-@dataclass(frozen=True)
-class Setting:
-    faults: Fault
-    """Those that fail an assertion."""
-    overlaps: bool
-    """A kernel starts while the one before it ends, and waits for that before it touches memory."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +54,7 @@ def parameter_names(kernel: Kernel) -> dict[Any, str]:
 
 
 def write_source(nest: Nest, variant: Variant, setting: Setting) -> Source:
-    values = Values(nest, variant, setting.faults)
+    values = Values(nest, variant, setting)
     begin(values, setting)
     chunk = _locate(values)
     writer = RowWriter(values)

@@ -32,8 +32,9 @@ from .dispatch import Choice, batched_launcher, in_turn, launcher, write_dispatc
 from .launches import FIRST_WITH_MATRIX_INSTRUCTIONS, choice_of, launches_of, workspace_bytes
 from .nest import VECTOR_BYTES
 from .products.placement import streamed_placement
-from .source import Setting, Source
+from .source import Source
 from .tiling import LONGEST_HELD_ROW, neighbours
+from .values import Setting
 
 _log = logging.getLogger("stridewise.triton")
 _EMULATED = driver.Gpu("Triton's interpreter", capability=90, multiprocessors=2)
@@ -76,7 +77,8 @@ class TritonTarget:
 
     @cached_property
     def _setting(self) -> Setting:
-        return Setting(self._faults, overlaps=self._gpu.capability >= _FIRST_TO_OVERLAP_KERNELS)
+        overlaps = self._gpu.capability >= _FIRST_TO_OVERLAP_KERNELS
+        return Setting(self._faults, overlaps, has_bfloat16=self._gpu.capability >= FIRST_WITH_MATRIX_INSTRUCTIONS)
 
     @cached_property
     def traits(self) -> Traits:

@@ -59,27 +59,37 @@ class Piece:
     """In the aligned part of a peeled row: the column, counted from the start of that part."""
 
 
+@dataclass(frozen=True)
+class Setting:
+    faults: Fault
+    """Those that fail an assertion."""
+    overlaps: bool
+    """A kernel starts while the one before it ends, and waits for that before it touches memory."""
+    has_bfloat16: bool
+    """Instructions round to it. Without them, Triton's casts do so in software."""
+
+
 class Values:
     """The lines of a function's body, and what is already computed at the end of them.
 
     A value that depends on the columns is computed once for each piece, and any other once for the tile.
     """
 
-    def __init__(self, nest: Nest, variant: Variant, faults: Fault) -> None:
+    def __init__(self, nest: Nest, variant: Variant, setting: Setting) -> None:
         self.nest = nest
         self.variant = variant
         self.lines: list[str] = []
         self.row_mask: str | None = None
         self.tile_rows = variant.tiling.rows
         self.index_type = "tl.int32" if variant.narrow else "tl.int64"
-        self._faults = faults
+        self._faults = setting.faults
         self._depth = 1
         self._counts: Counter[str] = Counter()
         self._texts: dict[tuple[Node, Piece | None], str] = {}
         self._loose: set[str] = set()
         self._uses = Counter([*(c for node in nest.nodes for c in node.children), *roots_of(nest.stores)])
         self._short = short_nodes(nest.nodes, nest.stores)
-        self._roundings = roundings(nest.nodes)
+        self._roundings = roundings(nest.nodes) if setting.has_bfloat16 else {}
 
     def continue_after(self, outer: Values) -> None:
         """Write on in the same function, where `outer` stands."""

@@ -26,8 +26,8 @@ from stridewise_ir import (
 
 from ..nest import axes_of
 from ..operators import filled
-from ..source import Setting, Source, begin, finish
-from ..values import Piece, Values
+from ..source import Source, begin, finish
+from ..values import Piece, Setting, Values
 from ..variants import Variant
 from .passes import Pass
 from .splits import SPLIT
@@ -39,7 +39,7 @@ _DEPTH = Axis(-4, 1 << 20)
 
 
 def write_pass(own: Pass, variant: Variant, setting: Setting) -> Source:
-    values = Values(own.nest(own.attention.stores), variant, setting.faults)
+    values = Values(own.nest(own.attention.stores), variant, setting)
     begin(values, setting)
     _Writer(values, own, setting).write()
     return replace(finish(values, setting), by_warps=not own.suits_warp_groups(variant))
@@ -245,7 +245,7 @@ class _Writer:
 
     def _values_for(self, stores: Sequence[Store], columns: Axis | None = None) -> Values:
         outer = self._values
-        values = Values(self._own.nest(stores, columns), outer.variant, self._setting.faults)
+        values = Values(self._own.nest(stores, columns), outer.variant, self._setting)
         values.continue_after(outer)
         values.row_mask = outer.row_mask
         return values

@@ -14,7 +14,6 @@ from stridewise_ir import (
     Contraction,
     DType,
     Expr,
-    Fault,
     Index,
     Kernel,
     Load,
@@ -27,10 +26,10 @@ from stridewise_ir import (
 
 from ..nest import Form, Nest
 from ..operators import filled, type_name
-from ..source import Setting, Source, begin, finish
+from ..source import Source, begin, finish
 from ..sweeps import RowWriter
 from ..tiling import WARP, Tiling
-from ..values import Piece, Values
+from ..values import Piece, Setting, Values
 from ..variants import Variant
 from .contraction_plan import GROUPS, PITCH, QUAD, STEP, Part, Plan
 from .registers import Registers, first_field
@@ -57,7 +56,7 @@ def write_contractions(kernel: Kernel, plan: Plan, setting: Setting) -> Source:
             values.line(f"column_block = program - {values.operand(start)}")
             inner = _values_for(kernel, plan, part, variant, setting)
             inner.continue_after(values)
-            _PartWriter(inner, plan, part, setting.faults).write()
+            _PartWriter(inner, plan, part, setting).write()
         start = end
     return replace(finish(values, setting), resident=plan.resident)
 
@@ -71,12 +70,12 @@ def operand_pointers(kernel: Kernel) -> tuple[Pointer, ...]:
 def _values_for(kernel: Kernel, plan: Plan, part: Part, variant: Variant, setting: Setting) -> Values:
     stops = plan.rows.extent, part.columns.extent
     nest = Nest(kernel, Form.POINTWISE, (plan.batch,), plan.rows, part.columns, *stops, part.stores)
-    return Values(nest, variant, setting.faults)
+    return Values(nest, variant, setting)
 
 
 class _PartWriter:
-    def __init__(self, values: Values, plan: Plan, part: Part, faults: Fault) -> None:
-        self._values, self._plan, self._part, self._faults = values, plan, part, faults
+    def __init__(self, values: Values, plan: Plan, part: Part, setting: Setting) -> None:
+        self._values, self._plan, self._part, self._setting = values, plan, part, setting
         self._threads = WARP * plan.warps
         self._numbers = iter(range(100, 1000))  # for axes, beyond the kernel's own
         self._columns = self._thread_columns()
@@ -152,7 +151,7 @@ class _PartWriter:
             for tile, row in enumerate(self._rows)
         }
         elements = [x for found in (*weights.values(), *inputs.values()) for x in found]
-        registers = Registers(self._values, self._threads, elements, self._faults)
+        registers = Registers(self._values, self._threads, elements, self._setting)
         own = {axis for column in self._columns if not isinstance(column, int) for axis in column.axes}
         for vector in dict.fromkeys(vector for vector, _ in registers.vectors.values()):
             if not isinstance(vector.address, int) and not own.isdisjoint(vector.address.axes):

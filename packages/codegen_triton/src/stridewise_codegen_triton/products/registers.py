@@ -13,7 +13,6 @@ from stridewise_ir import (
     Const,
     DType,
     Expr,
-    Fault,
     Index,
     Load,
     Node,
@@ -27,7 +26,7 @@ from stridewise_ir import (
 
 from ..nest import VECTOR_BYTES, Nest
 from ..operators import type_name
-from ..values import Piece, Values
+from ..values import Piece, Setting, Values
 from ..variants import Variant
 
 _WORD_BYTES = 4
@@ -82,11 +81,11 @@ def vectors_in(roots: Iterable[Expr], aligned: Collection[Pointer]) -> dict[Load
 class Registers(Values):
     """The values of `elements`, which are 16-bit floats."""
 
-    def __init__(self, outer: Values, threads: int, elements: Sequence[Expr], faults: Fault) -> None:
+    def __init__(self, outer: Values, threads: int, elements: Sequence[Expr], setting: Setting) -> None:
         stores = tuple(Store(Pointer(0, x.dtype), (0,), x) for x in elements)
         nest: Nest = replace(outer.nest, rows=Axis(-1, 1), columns=Axis(-2, 1), stores=stores)
         variant: Variant = outer.variant
-        super().__init__(nest, variant, faults)
+        super().__init__(nest, variant, setting)
         self.continue_after(outer)
         self.vectors = vectors_in(elements, variant.aligned)
         self._threads = threads
