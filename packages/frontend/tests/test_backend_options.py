@@ -5,11 +5,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import stridewise.__main__
 from stridewise import targets
 from stridewise.options import Options
+from stridewise.pipeline import compile_graph
+from stridewise_codegen_numba import launching
 from stridewise_ir import InterpreterTarget
 
 
@@ -83,10 +87,42 @@ def test_the_command_line_shows_the_installation_and_shows_and_clears_the_cache(
         return " ".join(capsys.readouterr().out.split())
 
     monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path))
-    assert all(text in command() for text in ("torch 2.", "numba", "bit vectors", str(tmp_path)))
+    shown = command()
+    assert all(text in shown for text in ("torch 2.", "numba", "bit vectors", "eager's result", str(tmp_path)))
     first_result(options={"target": "interpreter"})
     assert "graphs 1 kernels 1" in command("cache")
     assert "graphs 0 kernels 0" in command("cache", "clear")
+
+
+def fail_to_load(*_):
+    raise OSError("no executable memory")
+
+
+@pytest.mark.parametrize(
+    ("breakage", "message"),
+    [
+        (lambda patch: patch.setattr(launching, "Library", fail_to_load), "no executable memory"),
+        (lambda patch: patch.setattr(launching, "load", lambda code: lambda *_: 0), "not close"),
+        (lambda patch: patch.setenv("TORCHDYNAMO_DISABLE", "1"), "compiled nothing"),
+    ],
+    ids=["not loaded", "wrong", "disabled"],
+)
+def test_the_command_line_fails_if_no_kernel_works(monkeypatch, capsys, breakage, message):
+    monkeypatch.setattr(sys, "argv", ["stridewise"])
+    breakage(monkeypatch)
+    with pytest.raises(SystemExit, match="1"):
+        stridewise.__main__.main()
+    assert message in capsys.readouterr().out.partition("FAILED")[2]
+
+
+def test_a_rocm_build_of_torch_leaves_its_gpus_to_aten(monkeypatch):
+    with FakeTensorMode():
+        inputs = [torch.empty(8, device="cuda:0"), torch.empty(8)]
+        graph = make_fx(lambda x, y: (x.sin(), y.cos()))(*inputs)
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    assert list(targets.targets_for(["cpu", "cuda:0"], Options())) == ["cpu"]
+    source = compile_graph(graph, inputs, "inference", Options(cudagraphs=True), None)._state[0].source
+    assert "aten_sin" in source and "aten_cos" not in source
 
 
 @torch.no_grad()

@@ -159,3 +159,9 @@ def test_outputs_are_not_allocated_early_for_a_graph_that_the_device_bounds(even
     for _ in range(4):
         run([torch.ones(3, 8)[:, :5], torch.ones(24)])
     assert events == ["run", "allocate"] * 4
+
+
+def test_a_rocm_build_of_torch_captures_nothing(monkeypatch, events, workload):
+    assert replay.with_cuda_graphs(list, workload, always=True) is not list
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    assert replay.with_cuda_graphs(list, workload, always=True) is list

@@ -1,37 +1,59 @@
-"""`python -m stridewise` describes the installation, and `python -m stridewise cache` the cache."""
+"""`python -m stridewise` describes and tries the installation, and `python -m stridewise cache` shows the cache."""
 
 import argparse
+import os
 import platform
 from collections import Counter
 from importlib.metadata import distributions
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import torch
 
 from .caches import store
 from .options import Options
-from .targets import DEFAULTS, device_type, installed, named_target
+from .targets import default_target, installed, named_target
 
 _LIBRARIES = ("torch", "numba", "llvmlite", "triton")
 
 
-def show_installation() -> None:
+def show_installation() -> bool:
+    """Whether every device that has a target ran a kernel."""
     versions = {found.name: found.version for found in distributions()}
     rows = {"python": f"{platform.python_version()} on {platform.system()} {platform.machine()}"}
     rows |= {name: versions[name] for name in sorted(versions) if name.startswith("stridewise")}
     rows |= {name: versions.get(name, "not installed") for name in _LIBRARIES}
-    rows["targets"] = ", ".join(sorted(installed()))
-    for device in ["cpu", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]:
-        name = DEFAULTS[device_type(device)]
-        try:
-            machine = getattr(named_target(name, device, Options()), "machine", None)
-            if device == "cpu" and machine:
-                rows[device] = f"{name}, for {machine.cpu} with {8 * machine.vector_bytes}-bit vectors"
-            else:
-                rows[device] = f"{name}, for {torch.cuda.get_device_name(device)}"
-        except ModuleNotFoundError as error:
-            rows[device] = str(error)
-    rows["cache"] = str(store().folder)
+    rows |= {"targets": ", ".join(sorted(installed())), "cache": str(store().folder)}
     _print_table(rows)
+    works = True
+    for device in ["cpu", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]:
+        try:
+            outcome = _try_device(device)
+        except Exception as error:
+            works, outcome = False, f"FAILED with {type(error).__name__}: {error}"
+        print(f"{device:{max(map(len, rows))}}  {outcome}")
+    return works
+
+
+def _try_device(device: str) -> str:
+    if not (name := default_target(device)):
+        return f"no target for {torch.cuda.get_device_name(device)}, so ATen runs everything"
+    machine = getattr(named_target(name, device, Options()), "machine", None)
+    model = (
+        f"{machine.cpu} with {8 * machine.vector_bytes}-bit vectors" if machine else torch.cuda.get_device_name(device)
+    )
+
+    def function(x: torch.Tensor) -> torch.Tensor:
+        return (x.sin() * 2).softmax(1)
+
+    x = torch.randn(512, 509, device=device)  # enough for several threads
+    torch.compiler.reset()
+    # An empty cache hides no broken compiler, and shows afterwards whether anything was compiled.
+    with TemporaryDirectory() as folder, patch.dict(os.environ, STRIDEWISE_CACHE_DIR=folder):
+        torch.testing.assert_close(torch.compile(function, backend="stridewise", fullgraph=True)(x), function(x))
+        if not store().entries():
+            raise RuntimeError("torch.compile compiled nothing. Is it disabled?")
+    return f"{name}, for {model}: a kernel compiled, ran and gave eager's result"
 
 
 def show_cache() -> None:
@@ -47,14 +69,16 @@ def _print_table(rows: dict[str, str] | dict[str, object]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m stridewise", description="Show versions, targets and the cache.")
+    parser = argparse.ArgumentParser(
+        "python -m stridewise", description="Show the installation, and run a kernel on each device."
+    )
     cache = parser.add_subparsers(dest="command").add_parser("cache", help="show or clear the compiled code")
     cache.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
     cache.add_argument("--clear", action="store_true", help="the same as the action `clear`")
     arguments = parser.parse_args()
     try:
         if arguments.command is None:
-            return show_installation()
+            return None if show_installation() else parser.exit(1)
         if arguments.clear or arguments.action == "clear":
             store().clear()
         show_cache()

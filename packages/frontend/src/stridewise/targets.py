@@ -11,7 +11,7 @@ from stridewise_ir import Attending, DType, Target
 from ._torch import fakes
 from .options import Options
 
-DEFAULTS = {"cpu": "numba", "cuda": "triton"}
+_DEFAULTS = {"cpu": "numba", "cuda": "triton"}
 _INSTALL_TRITON = (
     "stridewise needs Triton to compile for a GPU. Install stridewise with its `gpu` extra "
     "(pip install 'stridewise[gpu]'), or install the `triton` release that matches your torch."
@@ -30,12 +30,17 @@ def targets_for(devices: Collection[str], options: Options) -> dict[str, Target]
     """
     real = sorted(device for device in devices if device != "meta")
     main = [device for device in real if device != "cpu"] or real
-    chosen = {device: (device in main and options.target) or DEFAULTS.get(device_type(device)) for device in real}
+    chosen = {device: (device in main and options.target) or default_target(device) for device in real}
     return {
         device: named_target(choice, device, options) if isinstance(choice, str) else choice(device, vars(options))
         for device, choice in chosen.items()
         if choice
     }
+
+
+def default_target(device: str) -> str | None:
+    """A ROCm build of torch calls AMD's GPUs "cuda" too, but they run no PTX."""
+    return None if torch.version.hip and device != "cpu" else _DEFAULTS.get(device_type(device))
 
 
 def device_type(device: str) -> str:

@@ -44,6 +44,8 @@ _BYTES_A_SECOND, _OPERATIONS_A_SECOND = 23e9, 4.5e12
 
 
 def with_cuda_graphs(run: _Run, workload: Workload, always: bool) -> _Run:
+    if torch.version.hip:  # captures go through NVIDIA's driver
+        return run
     is_dynamic = workload.varying or any(isinstance(x, Symbol) for x in workload.inputs)
     return Replayer(run, workload, always) if always or is_dynamic or _is_launch_bound(workload, ()) else run
 
