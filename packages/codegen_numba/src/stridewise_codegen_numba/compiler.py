@@ -24,7 +24,7 @@ from numba.core import bytecode, errors, interpreter, target_extension, typed_pa
 from numba.core import ir as numba_ir
 
 from stridewise_codegen_numba.lowering import Lowering
-from stridewise_codegen_numba.machine import Machine
+from stridewise_codegen_numba.machine import Machine, target_machine
 from stridewise_codegen_numba.vectors.annotations import Record, Setting, Words
 from stridewise_codegen_numba.vectors.extension import PRIMITIVES
 from stridewise_codegen_numba.vectors.types import (
@@ -98,14 +98,6 @@ class _TypingContext(typing.BaseContext):  # type: ignore[misc]
 _typing_context = functools.cache(_TypingContext)
 
 
-@functools.cache
-def _target_machine(machine: Machine) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    target = llvm.Target.from_triple(machine.triple)
-    return target.create_target_machine(machine.cpu, machine.features, 2, "pic", "small", jit=True)
-
-
 def _is_routine(value: Any) -> bool:
     return inspect.isfunction(value) and value not in PRIMITIVES
 
@@ -127,13 +119,18 @@ def _global_value(function: Any, name: str, scope: Mapping[str, Any], externals:
     return scope[name] if isinstance(value, Setting) else value
 
 
+def _attributes(machine: Machine) -> list[str]:
+    """Code for x86 may be exported to Windows, whose stacks have no red zone and grow only a page at a time."""
+    portable = [] if machine.is_arm or machine.is_windows else ["noredzone", '"probe-stack"="inline-asm"']
+    return ["nounwind", "noinline", *portable]
+
+
 def _define(routine: Routine, known: dict[str, Any], declaration: Any, machine: Machine) -> None:
     identity = bytecode.FunctionIdentity.from_function(PythonFunction(routine.function.__code__, known))
     function_ir = _FrontEnd(identity).interpret(bytecode.ByteCode(func_id=identity))
     signature = routine.type.parameters, routine.type.result
     typed = typed_passes.type_inference_stage(_typing_context(machine), _CPU, function_ir, *signature)
-    declaration.attributes.add("nounwind")
-    declaration.attributes.add("noinline")
+    set.update(declaration.attributes, _attributes(machine))  # llvmlite's own methods refuse those with values
     Lowering(declaration, function_ir, typed, machine).run()
 
 
@@ -141,8 +138,8 @@ def _optimised_module(source: str, machine: Machine, externals: Sequence[str]) -
     linecache.cache[_FILENAME] = (len(source), None, source.splitlines(keepends=True), _FILENAME)
     scope: dict[str, Any] = {"__name__": __name__}
     exec(compile(source, _FILENAME, "exec"), scope)
-    target_machine, text = _target_machine(machine), ir.Module()
-    text.triple, text.data_layout = machine.triple, str(target_machine.target_data)
+    generator, text = target_machine(machine), ir.Module()
+    text.triple, text.data_layout = machine.triple, str(generator.target_data)
 
     own = [name for name, value in scope.items() if _is_routine(value) and value.__globals__ is scope]
     exported = scope.get("__all__", own)
@@ -164,7 +161,7 @@ def _optimised_module(source: str, machine: Machine, externals: Sequence[str]) -
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(target_machine, llvm.create_pipeline_tuning_options()))
+    passes.run(module, llvm.create_pass_builder(generator, llvm.create_pipeline_tuning_options()))
     return module
 
 
@@ -174,11 +171,11 @@ def compile_source(source: str, machine: Machine, externals: Sequence[str] = ())
     A variable keeps one type. The loader supplies the names in `externals`: a function that `source` imports under
     that name, or else a kernel's `launch`.
     """
-    return bytes(_target_machine(machine).emit_object(_optimised_module(source, machine, externals)))
+    return bytes(target_machine(machine).emit_object(_optimised_module(source, machine, externals)))
 
 
 def assembly(source: str, machine: Machine, externals: Sequence[str] = ()) -> str:
-    return str(_target_machine(machine).emit_assembly(_optimised_module(source, machine, externals)))
+    return str(target_machine(machine).emit_assembly(_optimised_module(source, machine, externals)))
 
 
 def warm_up() -> None:

@@ -9,15 +9,16 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from stridewise_codegen_numba.machine import Machine, target_machine
+
 _library_numbers = itertools.count()
 
 
 @functools.cache
 def _linker() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    # JITLink keeps an object in one block. The older linker may put its sections too far apart, and then aborts.
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    """JITLink keeps an object in one block, so that short addresses reach all of it. llvmlite lacks it on Windows."""
+    machine = Machine(Machine.host().triple, "generic", "")
+    return llvm.create_lljit_compiler(target_machine(machine), use_jit_link=not machine.is_windows)
 
 
 class Library:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -37,6 +38,10 @@ class Machine:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    @property
     def is_zen(self) -> bool:
         return self.cpu.startswith("znver")
 
@@ -56,7 +61,20 @@ def _detect() -> tuple[str, str, str]:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system; the processor's name then implies them
         features = ""
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+    triple = llvm.get_process_triple()
+    if "windows" in triple:  # its calling convention, in the object format that LLVM's older linker knows best
+        triple += "-elf"
+    return triple, llvm.get_host_cpu_name(), features
+
+
+@functools.cache
+def target_machine(machine: Machine) -> Any:
+    """LLVM's code generator. Windows's linker may put an object's sections far apart, so addresses there are whole."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    models = ("static", "large") if machine.is_windows else ("pic", "small")
+    target = llvm.Target.from_triple(machine.triple)
+    return target.create_target_machine(machine.cpu, machine.features, 2, *models, jit=True)
 
 
 _IMPLIED_FEATURES = {"haswell": _AVX2, "skylake-avx512": _AVX512}
