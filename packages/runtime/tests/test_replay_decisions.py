@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from scheduled_by_hand import launch, vector
-from stridewise_ir import Buffer, DType, InterpreterTarget, Program, View
-from stridewise_runtime import build, pools, replay
+from stridewise_ir import Assert, Buffer, DType, HostOp, InterpreterTarget, Invoke, Program, View
+from stridewise_runtime import build, load, pools, replay
 
 GPU = "cuda:0"
 
@@ -165,3 +165,32 @@ def test_a_rocm_build_of_torch_captures_nothing(monkeypatch, events, workload):
     assert replay.with_cuda_graphs(list, workload, always=True) is not list
     monkeypatch.setattr(torch.version, "hip", "7.1")
     assert replay.with_cuda_graphs(list, workload, always=True) is list
+
+
+def invoking(*checks):
+    a, b, x, y = (vector(name, device=GPU) for name in "abxy")
+    body = Program((a,), (*(check(a) for check in checks), launch(abs, b, a)), (b.whole,))
+    step = Invoke("region", (x.whole,), results=[y], bodies=(body,))
+    return build(Program((x,), (step,), (y.whole,)), {GPU: InterpreterTarget()})
+
+
+@pytest.mark.parametrize(("capture", "expected"), [("always", ["capture", "replay"]), ("never", [])])
+def test_a_body_is_replayed_though_its_caller_is_not(events, monkeypatch, capture, expected):
+    artefact = invoking()
+    assert artefact.workload is None and list(artefact.bodies) == ["function"]
+
+    def record(pool, run, args, *_):
+        events.append("capture")
+        return SimpleNamespace(replay=lambda args, _: events.append("replay") or run(args))
+
+    monkeypatch.setattr(replay, "Recording", record)
+    stand_ins = {"empty_cuda": lambda *layout: torch.empty(8), "current_device": lambda: 0, "current_stream": int}
+    run = load(replace(artefact, names=artefact.names | stand_ins), {GPU: InterpreterTarget()}, capture=capture)
+    x = -torch.arange(8.0)
+    for _ in range(4):
+        assert torch.equal(run([x])[0], -x)
+    assert [event for event in events if event != "allocate"] == expected
+
+
+def test_a_body_that_reads_around_an_input_is_not_captured():
+    assert not invoking(lambda a: Assert(HostOp.LE(64, HostOp.STORAGE_LEFT(a)), "out of bounds")).bodies

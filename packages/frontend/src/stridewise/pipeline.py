@@ -43,11 +43,7 @@ def compile_graph(
     log_stage("graph", role, graph)
 
     def version(boundary: Boundary, assuming: Sequence[tuple[SymInt, int]] = ()) -> Boxed:
-        settings: dict[str, Any] = {
-            "devices": set(map(device_type, targets)),
-            "compile_subgraph": Finishing(role, Boundary(), targets, options),
-            "assuming": assuming,
-        }
+        settings: dict[str, Any] = {"devices": set(map(device_type, targets)), "assuming": assuming}
         finish = Finishing(role, boundary, targets, options, (observer, graph) if observer else None)
         if role == "backward":
             return CompiledBackward(lower_backward(graph, boundary.optional, **settings), finish)

@@ -7,7 +7,7 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from stridewise_ir import Bind, Buffer, Compute, Index, Program, Symbol, hint, substitute, total, variables
+from stridewise_ir import Bind, Buffer, Compute, Index, Program, Symbol, bodies_in, hint, substitute, total, variables
 
 from .compiled import Boxed, Storable
 from .recipes import Recipe
@@ -82,6 +82,8 @@ def _compile_for(
         if all(x in hints or isinstance(x, int | float) for x in step.value.leaves):
             hints[step.variable] = int(step.value.evaluate(lambda x: hints.get(x, x)))
     # A copy in which the symbols, and only they, are others.
-    copies: dict[int, Any] = {id(constant): constant for constant in lowered.constants.values()}
+    copies: dict[int, Any] = {
+        id(constant): constant for x in (lowered, *bodies_in(lowered)) for constant in x.constants.values()
+    }
     copies |= {id(x): Symbol(x.name, x.low, x.high, size) for x, size in hints.items()}
     return finish(copy.deepcopy(lowered, copies))

@@ -1,6 +1,7 @@
 """The intermediate representation of stridewise: indices, expressions, kernels and programs."""
 
 from .attention import Attention
+from .control import Branch, Control, ForEach, Invoke, While
 from .dtypes import DType
 from .expr import (
     Apply,
@@ -72,6 +73,7 @@ from .attention import NO_BAND as NO_BAND
 from .attention import Band as Band
 from .attention import block_lists as block_lists
 from .attention import has_dot as has_dot
+from .control import bodies_in as bodies_in
 from .expr import FALSE as FALSE
 from .expr import TRUE as TRUE
 from .expr import index_value as index_value
@@ -110,17 +112,20 @@ __all__ = [
     "Axis",
     "Bind",
     "Blocked",
+    "Branch",
     "Buffer",
     "Call",
     "CompileError",
     "Compute",
     "Const",
     "Contraction",
+    "Control",
     "Convolution",
     "DType",
     "Expr",
     "Fault",
     "FloorDiv",
+    "ForEach",
     "Free",
     "Handle",
     "Head",
@@ -129,6 +134,7 @@ __all__ = [
     "IndexValue",
     "Indirect",
     "InterpreterTarget",
+    "Invoke",
     "Kernel",
     "Launch",
     "Launcher",
@@ -161,6 +167,7 @@ __all__ = [
     "Traits",
     "View",
     "Weight",
+    "While",
     "apply",
     "as_sums",
     "axes_for",

@@ -5,11 +5,12 @@ from __future__ import annotations
 import ctypes
 import pickle
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from .control import Branch, Control, ForEach, While
 from .convolving import convolve
 from .dtypes import DType
 from .evaluator import Evaluator, grid, read_strided, run_kernel, write_strided
@@ -31,7 +32,11 @@ def interpret(program: Program, *inputs: Any) -> list[Any]:
     """
     if len(inputs) != len(program.inputs):
         raise TypeError(f"the program takes {len(program.inputs)} inputs, not {len(inputs)}")
-    machine = _Machine()
+    return _run(program, inputs, exact=program.inputs)
+
+
+def _run(program: Program, inputs: Sequence[Any], exact: Collection[Any] = ()) -> list[Any]:
+    machine = _Machine(exact)
     given = [*zip(program.inputs, inputs), *program.constants.items()]
     for variable, value in sorted(given, key=lambda pair: isinstance(pair[0], Buffer)):
         if isinstance(variable, Buffer):
@@ -50,7 +55,9 @@ def _strides(array: Any) -> tuple[int, ...]:
 
 
 class _Machine:
-    def __init__(self) -> None:
+    def __init__(self, exact: Collection[Any]) -> None:
+        self.exact = set(exact)
+        """The buffers that must come with their declared strides. Any other is copied."""
         self.values: dict[Any, Any] = {}
         self.sizes = Evaluator(self.values)
 
@@ -62,7 +69,10 @@ class _Machine:
             self.values[buffer] = _strided(memory.view(storage_type(buffer.dtype)), shape, strides)
         array = self.values[buffer]
         if length and any(n > 1 and a != b for n, a, b in zip(shape, _strides(array), strides)):
-            raise ValueError(f"{buffer} has strides {_strides(array)}, not {tuple(strides)}")
+            if buffer in self.exact:
+                raise ValueError(f"{buffer} has strides {_strides(array)}, not {tuple(strides)}")
+            self.values[buffer] = _strided(np.empty(length, array.dtype), shape, strides)
+            self.values[buffer][...], array = array, self.values[buffer]
         memory = _strided(array, [length], [1]).view(np.uint8)
         return memory[: len(memory) - len(memory) % dtype.itemsize].view(storage_type(dtype))
 
@@ -109,9 +119,7 @@ class _Machine:
                 for part in step.decomposition:
                     self.run(part)
             case Call():
-                name = step.function
-                function = pkgutil.resolve_name(name) if isinstance(name, str) else self.values[name]
-                result = function(*self.resolve(step.args), **self.resolve(dict(step.kwargs)))
+                result = self.control(step) if isinstance(step, Control) else self.call(step)
                 returned = leaves(result) if isinstance(step.results, list | tuple) else [result]
                 self.values.update(zip(leaves(step.results), returned))
             case Bind():
@@ -120,6 +128,36 @@ class _Machine:
             case Assert():
                 if not step.condition.evaluate(self.resolve):
                     raise RuntimeError(f"{step.message}, with {self.resolve(step.uses)}")
+
+    def call(self, step: Call) -> Any:
+        name = step.function
+        function = pkgutil.resolve_name(name) if isinstance(name, str) else self.values[name]
+        return function(*self.resolve(step.args), **self.resolve(dict(step.kwargs)))
+
+    def control(self, step: Control) -> list[Any]:
+        operands, body = list(self.resolve(step.operands)), step.bodies[-1]
+        match step:
+            case Branch():
+                return _run(step.bodies[0] if self.resolve(step.args[0]) else body, operands)
+            case While(carried=count):
+                turns = []
+                while _run(step.bodies[0], operands)[0]:
+                    operands[:count] = _run(body, operands)
+                    turns.append(operands[:count])
+                if step.stacks:
+                    return [np.stack(values) for values in zip(*(turns or [operands[:count]]))]
+                return [x.copy() if isinstance(x, np.ndarray) and not turns else x for x in operands[:count]]
+            case ForEach(carried=count):
+                sliced, others = operands[count : count + step.sliced], operands[count + step.sliced :]
+                carried, stacks = operands[:count], self.resolve(step.results[count:])
+                for row in range(len(sliced[0])):
+                    outputs = _run(body, [*carried, *(x[row, ...] for x in sliced), *others])
+                    carried = outputs[:count]
+                    for stack, value in zip(stacks, outputs[count:]):
+                        if stack is not None:
+                            stack[row] = value
+                return [*carried, *stacks]
+        return _run(body, operands)
 
     def store(self, outer: tuple[Axis, ...], inner: tuple[Axis, ...], stores: Sequence[Store]) -> None:
         ranges = {axis: range(self.sizes.size(axis.extent)) for axis in outer + inner}

@@ -50,7 +50,7 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False)
 class Handle:
-    """A host object that only calls can use: a generator, a complex or sparse tensor, a subgraph."""
+    """A host object that only calls can use: a generator, a complex or sparse tensor, an FX graph."""
 
     name: str
     aliases: tuple[Buffer | Handle, ...] = ()

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from .control import Branch, Control, ForEach, While, bodies_in
 from .expr import (
     Apply,
     Const,
@@ -189,7 +190,7 @@ def format_kernel(kernel: Kernel, name: str = "kernel") -> str:
     return "\n".join([*lines, f"  {loops}:", *(f"    {line}" for line in body)])
 
 
-def _step(step: Step, names: Mapping[Kernel, str]) -> str:
+def _step(step: Step, names: Mapping[Kernel | Program, str]) -> str:
     match step:
         case Compute():
             head, body = f"{_loops(step.axes, step.inner)}:", _body([step.store])
@@ -201,6 +202,8 @@ def _step(step: Step, names: Mapping[Kernel, str]) -> str:
         case Call():
             arguments = [*map(repr, step.args), *(f"{key}={value!r}" for key, value in step.kwargs.items())]
             results = "" if step.results is None else f"{', '.join(map(_declare, leaves(step.results)))} = "
+            if isinstance(step, Control):
+                return results + _control(step, [names[body] for body in step.bodies])
             return f"{results}{step.function}({', '.join(arguments)})"
         case Product():
             bias = "" if step.bias is None else f" + {step.bias}"
@@ -218,6 +221,19 @@ def _step(step: Step, names: Mapping[Kernel, str]) -> str:
     raise TypeError(f"no text for {type(step).__name__}")
 
 
+def _control(step: Control, bodies: list[str]) -> str:
+    operands = f"({', '.join('_' if x is None else repr(x) for x in step.operands)})"
+    match step:
+        case Branch():
+            return f"({bodies[0]} if {step.args[0]} else {bodies[1]}){operands}"
+        case While():
+            stacking = ", stacking" if step.stacks else ""
+            return f"{bodies[1]}{operands} while {bodies[0]}, carrying {step.carried}{stacking}"
+        case ForEach():
+            return f"{bodies[0]}{operands} for each row of {step.sliced}, carrying {step.carried}"
+    return bodies[0] + operands
+
+
 def _address(argument: Any) -> Any:
     if not isinstance(argument, View):
         return argument
@@ -225,9 +241,17 @@ def _address(argument: Any) -> Any:
 
 
 def format_program(program: Program) -> str:
+    bodies = {body: f"{role}_{number}" for number, (body, role) in enumerate(bodies_in(program).items())}
+    programs = bodies | {program: "program"}
+    launched = dict.fromkeys(step.kernel for x in programs for step in x.setup + x.steps if isinstance(step, Launch))
+    kernels = {kernel: f"{kernel.name}_{number}" for number, kernel in enumerate(launched)}
+    names: dict[Any, str] = {**kernels, **programs}
+    texts = [format_kernel(kernel, name) for kernel, name in kernels.items()]
+    return "\n\n".join([*texts, *(_function(x, names) for x in programs)])
+
+
+def _function(program: Program, names: Mapping[Kernel | Program, str]) -> str:
     steps = program.setup + program.steps
-    kernels = dict.fromkeys(step.kernel for step in steps if isinstance(step, Launch))
-    names = {kernel: f"{kernel.name}_{number}" for number, kernel in enumerate(kernels)}
     known = {*program.inputs, *program.constants}
     lines = []
     for number, step in enumerate(steps):
@@ -236,6 +260,5 @@ def format_program(program: Program) -> str:
         known.update(step.defines)
         text = [*map(_declare, fresh), *_step(step, names).splitlines()]
         lines += [f"  {'once: ' * (number < len(program.setup))}{line}" for line in text]
-    head = f"program({', '.join(map(_declare, program.inputs))}):"
-    body = "\n".join([head, *lines, f"  return {', '.join(map(repr, program.outputs))}"])
-    return "\n\n".join([*(format_kernel(kernel, name) for kernel, name in names.items()), body])
+    head = f"{names[program]}({', '.join(map(_declare, program.inputs))}):"
+    return "\n".join([head, *lines, f"  return {', '.join(map(repr, program.outputs))}"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property, reduce
 from typing import Any, TypeAlias
@@ -333,6 +333,20 @@ class Program:
     def written_inputs(self) -> tuple[int, ...]:
         """The positions of the inputs that `steps` write."""
         return tuple(at for at, variable in enumerate(self.inputs) if variable in self.defined)
+
+    def split_setup(self) -> tuple[Program, Program]:
+        """Two programs without a setup: the second takes the outputs of the first as further inputs."""
+        if not self.setup:
+            return Program((None,) * len(self.inputs), (), ()), self
+
+        def needs(steps: Sequence[Step], outputs: Sequence[object]) -> set[Variable]:
+            return {*variables(outputs), *(x for step in steps for x in (*step.uses, *step.defines))}
+
+        earlier, later = needs(self.setup, ()), needs(self.steps, self.outputs)
+        results = tuple(dict.fromkeys(x for step in self.setup for x in step.defines if x in later))
+        setup = Program(tuple(x if x in earlier else None for x in self.inputs), self.setup, results, self.constants)
+        inputs = (*(x if x in later else None for x in self.inputs), *results)
+        return setup, replace(self, inputs=inputs, setup=())
 
     def __str__(self) -> str:
         from .printer import format_program

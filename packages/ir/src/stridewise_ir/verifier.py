@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from .attention import Attention, has_dot
+from .control import Branch, Control, ForEach, While, bodies_in
 from .dtypes import DType
 from .expr import Contraction, HeadValue, Load, Reduce, Scalar, Scan, Weight
 from .index import Axis, Symbol
@@ -17,7 +18,10 @@ _COMBINERS = {Op.ADD, Op.MUL, Op.MINIMUM, Op.MAXIMUM}
 
 def verify(subject: Program | Kernel) -> None:
     """Raise ValueError, naming the first rule that is broken."""
-    problems = _kernel_problems(subject) if isinstance(subject, Kernel) else _program_problems(subject)
+    if isinstance(subject, Kernel):
+        problems = _kernel_problems(subject)
+    else:
+        problems = (x for program in (subject, *bodies_in(subject)) for x in _program_problems(program))
     for problem in problems:
         raise ValueError(problem)
 
@@ -32,6 +36,8 @@ def _program_problems(program: Program) -> Iterator[str]:
             problems += _store_problems([step.store], step.axes, step.inner, None)
         elif isinstance(step, Attend):
             problems += attention_problems(step.attention)
+        elif isinstance(step, Control):
+            problems += _control_problems(step)
         elif isinstance(step, Launch):
             if any(len(row) != len(step.kernel.parameter_types) for row in step.rows):
                 problems.append("a launch has the wrong number of arguments")
@@ -44,6 +50,29 @@ def _program_problems(program: Program) -> Iterator[str]:
             known.difference_update(step.values)
     yield from (f"the output {x} is not defined" for x in variables(program.outputs) if x not in known)
     yield from (f"{x} has {len(x.strides)} strides" for x in sized if len(x.shape) != len(x.strides))
+
+
+def _control_problems(step: Control) -> Iterator[str]:
+    if len(step.bodies) != len(step.roles):
+        yield f"{step.function} has {len(step.bodies)} bodies"
+        return
+    for body, role in zip(step.bodies, step.roles):
+        if len(body.inputs) != len(step.operands):
+            yield f"{role} takes {len(body.inputs)} inputs, but is given {len(step.operands)}"
+        if body.setup or body.written_inputs:
+            yield f"{role} has a setup, or writes to an input"
+        for declared, given in zip(body.inputs, step.operands):
+            if isinstance(declared, Buffer) and getattr(given, "dtype", declared.dtype) is not declared.dtype:
+                yield f"{role} takes {declared} as {declared.dtype}, but is given {given.dtype}"
+    counts = [len(body.outputs) for body in step.bodies]
+    if isinstance(step, While) and counts != [1, step.carried]:
+        yield "a loop needs one output from its test, and one from its body for each carried value"
+    if isinstance(step, Branch) and counts[0] != counts[1]:
+        yield "the sides of a branch differ in their numbers of outputs"
+    if isinstance(step.results, list | tuple) and len(step.results) != counts[-1]:
+        yield f"{step.function} gives {counts[-1]} results, not {len(step.results)}"
+    if isinstance(step, ForEach) and not all(isinstance(x, Buffer | None) for x in step.results[step.carried :]):
+        yield "a stacked result is not a buffer"
 
 
 def _place(step: Step) -> str:

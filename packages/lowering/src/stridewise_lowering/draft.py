@@ -99,8 +99,10 @@ class Draft:
     def check(self, condition: Formula, message: str) -> None:
         self.steps.append(Assert(condition, message, origins=self.origins))
 
-    def call(self, function: str | Handle, args: Sequence[Any], results: Any = None, **facts: Any) -> None:
-        self.steps.append(Call(function, tuple(args), results=results, origins=self.origins, **facts))
+    def call(
+        self, function: str | Handle, args: Sequence[Any], results: Any = None, kind: type[Call] = Call, **facts: Any
+    ) -> None:
+        self.steps.append(kind(function, tuple(args), results=results, origins=self.origins, **facts))
         if facts.get("barrier"):
             self._small_values, self._items = {}, {}
 

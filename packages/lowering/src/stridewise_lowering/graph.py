@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from torch import SymInt
@@ -15,10 +16,11 @@ from . import _torch, scalars
 from ._torch import aten
 from .builder import Builder
 from .calls import lower_call
+from .control import delegating
 from .copies import copy_with_strides, private_copy
 from .draft import Draft
 from .gradients import Backward, as_backward
-from .higher_order import Body, lower_higher_order
+from .higher_order import lower_higher_order
 from .inputs import declare_inputs
 from .library import described
 from .mutation import Update, apply_update, prepare_update
@@ -44,13 +46,13 @@ def lower_graph(
 ) -> Program:
     """Lower a functional ATen graph whose nodes have their fake values in `meta["val"]`.
 
-    Nodes on a type of device that is not in `devices` become calls. `compile_subgraph` turns the lowered body of a
-    branch or loop into a function from a list of inputs to the outputs; without it, bodies run as they are.
+    Nodes on a type of device that is not in `devices` become calls. The body of a branch or loop is a program
+    inside its step, unless `compile_subgraph` turns that into a function from a list of inputs to the outputs.
     `assuming` gives some symbols a value, and the program is then right only for inputs that agree.
     A node that `is_refused` becomes a call too, so that ATen raises its error.
     A `standalone` program is to run without ATen, so its sorts break ties by position, where ATen's follow no rule.
     """
-    return _Walk(graph, devices, compile_subgraph, assuming, is_refused, standalone).run(any_strides=False)
+    return _Walk(graph, devices, compile_subgraph, assuming, is_refused, standalone).run()
 
 
 def lower_backward(
@@ -66,7 +68,7 @@ def lower_backward(
     A node is left out when none arrives that it reads, or that its `meta["runs_for"]` names.
     """
     walk = _Walk(graph, devices, compile_subgraph, assuming)
-    return as_backward(walk.run(any_strides=False), graph.graph, gradients, walk.draft)
+    return as_backward(walk.run(), graph.graph, gradients, walk.draft)
 
 
 def lower(function: Callable[..., Any], *examples: Any, dynamic: bool = False) -> Program:
@@ -100,13 +102,13 @@ class _Walk:
         self.draft = Draft(_torch.ShapeFacts(graph), devices, standalone)
         self.values: dict[GraphNode, Any] = {}
         self.updates: dict[GraphNode, Update] = {}
-        self.bodies: dict[GraphModule, Handle] = {}
+        self.bodies: dict[GraphModule, Program] = {}
         for symbol, number in assuming:
             self.draft.sizes.assume(symbol, number)
 
-    def run(self, any_strides: bool) -> Program:
+    def run(self) -> Program:
         draft, graph = self.draft, self.graph.graph
-        inputs, self.values = declare_inputs(draft, list(graph.find_nodes(op="placeholder")), any_strides)
+        inputs, self.values = declare_inputs(draft, list(graph.find_nodes(op="placeholder")))
         for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
             if isinstance(target := self.values.get(node.args[0]), View):
                 draft.updated.add(target.buffer)
@@ -211,14 +213,9 @@ class _Walk:
             return private_copy(self.draft, value, value.strides)
         return value
 
-    def body(self, module: GraphModule) -> Handle:
+    def body(self, module: GraphModule) -> Program:
         if module not in self.bodies:
-            function: Any = module
-            if self.compile_subgraph is not None:
-                program = _Walk(
-                    module, self.draft.devices, self.compile_subgraph, (), self.is_refused, self.draft.standalone
-                ).run(any_strides=True)
-                returns_tuple = isinstance(module.graph.output_node().args[0], list | tuple)
-                function = Body(self.compile_subgraph(program), returns_tuple)
-            self.bodies[module] = self.draft.constant("body", function)
+            walk = _Walk(module, self.draft.devices, self.compile_subgraph, (), self.is_refused, self.draft.standalone)
+            body = replace(walk.run(), sources={})
+            self.bodies[module] = delegating(body, self.compile_subgraph(body)) if self.compile_subgraph else body
         return self.bodies[module]

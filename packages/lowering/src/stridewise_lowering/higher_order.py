@@ -1,53 +1,27 @@
 """Operators that take a graph or another operator. Those with no entry here are called as they are."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx import Node as GraphNode
 
-from stridewise_ir import DType, Handle, HostOp, View, map_leaves, smaller
+from stridewise_ir import DType, Program, View, map_leaves, smaller
 
 from . import _torch
 from .builder import Builder
-from .calls import call, call_operator, lower_call, with_needed_strides
+from .calls import call_operator, lower_call, with_needed_strides
+from .control import CONTROL_FLOW, lower_control
 from .copies import copy_with_strides, private_copy
 from .draft import Draft
 from .flex import lower_flex
 from .registry import Unsupported
 from .rules.products import int_mm
 from .scalar_functions import NodeLowering
-from .tensors import owners
 from .views import narrowed
 
-_LOOPS = {"while_loop", "while_loop_stack_output", "scan", "map_impl"}
 _REASON = "it is a higher-order operator"
-
-
-@dataclass(frozen=True)
-class Body:
-    """A compiled subgraph, called as its module would be."""
-
-    run: Callable[[list[Any]], Sequence[Any]]
-    returns_tuple: bool
-
-    def __call__(self, *args: Any) -> Any:
-        results = self.run(list(args))
-        return tuple(results) if self.returns_tuple else results[0]
-
-
-@dataclass(frozen=True)
-class LoopTest:
-    """The condition of a loop, read as a Python bool."""
-
-    condition: Callable[..., Any]
-
-    def __call__(self, *args: Any) -> Any:
-        result = self.condition(*args)
-        return result.item() if isinstance(result, Tensor) else result
 
 
 def lower_higher_order(
@@ -55,41 +29,34 @@ def lower_higher_order(
     node: GraphNode,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    body_of: Callable[[GraphModule], Handle],
+    body_of: Callable[[GraphModule], Program],
     lower_node: NodeLowering,
 ) -> Any:
     name = _torch.operator_name(node.target).partition("::")[2]
-    is_compiled = name in _LOOPS or name in ("cond", "invoke_subgraph")
+    reason = _REASON
+    if name in CONTROL_FLOW:
+        try:
+            return lower_control(draft, node, name, args, body_of)
+        except Unsupported as why:
+            reason = str(why)
 
     def handle(x: Any) -> Any:
-        if not isinstance(x, GraphModule):
-            return x
-        return body_of(x) if is_compiled else draft.constant("subgraph", x)
+        return draft.constant("subgraph", x) if isinstance(x, GraphModule) else x
 
     given, args, kwargs = args, map_leaves(handle, args), map_leaves(handle, kwargs)
     if name in ("flex_attention", "flex_attention_backward"):
         try:
             return lower_flex(draft, node, given, args, lower_node)
-        except Unsupported as reason:
-            return lower_call(draft, node, args, kwargs, str(reason))
-    if name == "cond":
-        branch = Handle(draft.name(f"{node.name}_branch"))
-        truth = HostOp.BOOL(HostOp.ITEM(args[0]) if isinstance(args[0], View | Handle) else args[0])
-        test = draft.scalar(f"{node.name}_test", DType.INT64, truth)
-        draft.call("operator.getitem", ([args[2], args[1]], test), branch, reason="it picks a branch")
-        return _call_body(draft, node, branch, args[3])
-    if name.startswith("while_loop"):
-        args = draft.constant("test", LoopTest(draft.constants[args[0]])), *args[1:]
+        except Unsupported as why:
+            reason = str(why)
     if name == "out_dtype" and _is_int8_matmul(draft, *args):
         return int_mm(Builder(draft, node, args[2].buffer.device), *args[2:])
-    if name == "invoke_subgraph":
-        return _call_body(draft, node, args[0], args[2:])
     if not node.meta.get("unbacked_bindings"):
         if name == "with_effects" and _torch.is_operator(args[1]):
             return _with_effects(draft, node, args, kwargs)
         if name == "auto_functionalized_v2" and _can_copy_bases(args[0], kwargs):
             return _mutate_copies(draft, node, args, kwargs)
-    return lower_call(draft, node, args, kwargs, _REASON)
+    return lower_call(draft, node, args, kwargs, reason)
 
 
 def _is_int8_matmul(draft: Draft, operator: Any, dtype: torch.dtype, *operands: Any) -> bool:
@@ -97,11 +64,6 @@ def _is_int8_matmul(draft: Draft, operator: Any, dtype: torch.dtype, *operands: 
         isinstance(x, View) and x.dtype is DType.INT8 and 0 not in x.shape and x.buffer.device_type in draft.devices
         for x in operands
     )
-
-
-def _call_body(draft: Draft, node: GraphNode, body: Handle, operands: Sequence[Any]) -> Any:
-    facts = {"effect": True, "retains": True, "reason": "it runs a compiled subgraph"}
-    return call(draft, node, body, operands, node.meta["val"], owners(tuple(operands)), **facts)
 
 
 def _with_effects(draft: Draft, node: GraphNode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

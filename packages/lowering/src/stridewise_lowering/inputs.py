@@ -11,13 +11,8 @@ from ._torch import expression, is_nested_int
 from .draft import Draft
 
 
-def declare_inputs(
-    draft: Draft, placeholders: list[GraphNode], any_strides: bool
-) -> tuple[list[Variable | None], dict[GraphNode, Any]]:
-    """The program's inputs, and the value of each placeholder that is used.
-
-    With `any_strides`, a tensor that comes with other strides than it was traced with is copied.
-    """
+def declare_inputs(draft: Draft, placeholders: list[GraphNode]) -> tuple[list[Variable | None], dict[GraphNode, Any]]:
+    """The program's inputs, and the value of each placeholder that is used."""
     traced: dict[GraphNode, Any] = {node: node.meta.get("val") for node in placeholders}
     tensors = [node for node in placeholders if node.users and draft.can_address(traced[node])]
     measured = [node for node in placeholders if node.users and _has_plain_sizes(traced[node])]
@@ -35,7 +30,7 @@ def declare_inputs(
 
     values: dict[GraphNode, Any] = {}
     for node in placeholders:
-        if node in tensors and not any_strides:
+        if node in tensors:
             inputs[node] = buffer = draft.buffer_like(node.name, traced[node])
             values[node] = buffer.whole
         elif node.users and _is_size(traced[node]):
@@ -44,11 +39,6 @@ def declare_inputs(
             values[node] = inputs[node] = _variable(draft, node.name, traced[node])
     draft.inputs.update(x for x in inputs.values() if isinstance(x, Buffer | Handle))
     draft.steps[:0] = [Bind(symbol, read(inputs[node], dim)) for symbol, read, node, dim in readings]
-
-    for node in tensors if any_strides else []:
-        buffer = draft.buffer_like(node.name, traced[node], aliases=[values[node]])
-        draft.adopt(values[node], buffer)
-        values[node] = buffer.whole
     return [inputs.get(node) for node in placeholders], values
 
 

@@ -1,7 +1,7 @@
 """A compiled program as plain data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from .workload import Workload
@@ -36,7 +36,7 @@ class Artefact:
     """All that `load` needs. It pickles if the program's constants do."""
 
     source: str
-    """The host program: it defines `run(args)`, and `setup(args)` if the program has such steps."""
+    """The host program: it defines `run(args)`, `setup(args)` if the program has such steps, and each body."""
     names: Mapping[str, Any]
     """What the source's free names stand for: `KernelCode`, `Chain`, `Import`, or the value itself."""
     gpu: str | None
@@ -49,3 +49,5 @@ class Artefact:
     """The positions of the inputs whose memory may not hold their values."""
     steady: tuple[int, ...] = ()
     """The positions of the frozen inputs that `run` reads."""
+    bodies: Mapping[str, Workload] = field(default_factory=dict)
+    """The functions of the source that can be captured, though `run` cannot, by name."""

@@ -1,21 +1,22 @@
 """From a scheduled program to its artefact."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 
 from stridewise_ir import (
+    Assert,
     Buffer,
     Chaining,
     Free,
     Handle,
+    HostOp,
     Launch,
     Program,
     Step,
     Target,
     Variable,
+    bodies_in,
     hint,
     is_dense,
-    variables,
 )
 
 from . import _torch
@@ -25,7 +26,7 @@ from .kernels import KernelCache
 from .overlap import OverlapCheck
 from .spelling import Names
 from .support import SUPPORT, device_number
-from .workload import capturable_workload
+from .workload import Workload, capturable_workload
 
 _HOISTING_ALLOWANCE = 1 << 21
 """The bytes by which a chain may raise the peak of memory, as it allocates first and frees last."""
@@ -51,56 +52,63 @@ def build(
     `gradients` come from autograd, which may mark a tensor as zero, negated or conjugated instead of writing it.
     `steady` inputs are frozen: some setup may be watching them for writes, which reading them must not look like.
     """
-    codes = (cache or KernelCache()).compile(program, targets)
+    bodies = bodies_in(program)
+    programs = program, *bodies
+    steps = tuple(step for each in programs for step in each.setup + each.steps)
+    codes = (cache or KernelCache()).compile(Program((), steps, ()), targets)
     names = Names([*SUPPORT, *LOCALS])
-    names.bound.update({names.of(variable): value for variable, value in program.constants.items()})
-    gpu = _first_gpu(program)
+    names.bound.update({names.of(variable): value for each in programs for variable, value in each.constants.items()})
+    gpu = _first_gpu(steps)
     lines = []
+    for each, role in bodies.items():
+        body = FunctionWriter(each, names, codes, gpu).write(_groups(each, targets), range(len(each.inputs)))
+        lines += [*_function(names.of_body(each, role), gpu, body), "", ""]
     frozen: tuple[int, ...] = ()
     check = OverlapCheck.of(program, written_later, donated)
     if program.setup:
-        setup, program = _split_setup(program)
+        setup, program = program.split_setup()
         frozen = tuple(at for at, x in enumerate(setup.inputs) if x is not None)
         body = FunctionWriter(setup, names, codes, gpu).write(_groups(setup, targets))
-        lines += [*_function("setup", gpu, body), "", ""]
+        lines += [*_function("setup", gpu, _entry("setup", gpu) + body), "", ""]
     overwritten = ((at, program.inputs[at]) for at in program.written_inputs if at in donated)
     padded = tuple(at for at, x in overwritten if isinstance(x, Buffer) and not is_dense(x.whole))
-    body = FunctionWriter(program, names, codes, gpu).write(_groups(program, targets), unguarded, padded)
+    restrided = [at for at in unguarded if isinstance(x := program.inputs[at], Buffer) and x.shape]
+    body = FunctionWriter(program, names, codes, gpu).write(_groups(program, targets), restrided, padded)
     if check:
         body.insert(0, f"{names.bind('check_overlap', check)}(args)")
-    lines += _function("run", gpu, body)
+    lines += _function("run", gpu, _entry("run", gpu) + body)
     workload = capturable_workload(program, gpu, check, unguarded, padded)
     read = tuple(at for at in steady if program.inputs[at] is not None)
-    return Artefact("\n".join(lines) + "\n", names.bound, gpu, frozen, workload, tuple(gradients), read)
+    replayed = {names.of_body(x, role): w for x, role in bodies_in(program).items() if (w := _body_workload(x, gpu))}
+    return Artefact("\n".join(lines) + "\n", names.bound, gpu, frozen, workload, tuple(gradients), read, replayed)
+
+
+def _entry(name: str, gpu: str | None) -> list[str]:
+    """What a function does first if it is called from outside."""
+    arguments = "args, allocate, draw" if gpu else "args"
+    lines = [f"if {_torch.PROFILING} and profiled:", f"    return profiled({name!r})({arguments})"]
+    if gpu:
+        number = device_number(gpu)
+        lines += [f"if current_device() != {number}:", f"    return on_device({number}, {name}, {arguments})"]
+    return lines
 
 
 def _function(name: str, gpu: str | None, body: list[str]) -> list[str]:
-    arguments = "args, allocate, draw" if gpu else "args"
-    entry = [f"if {_torch.PROFILING} and profiled:", f"    return profiled({name!r})({arguments})"]
-    if gpu:
-        number = device_number(gpu)
-        entry += [f"if current_device() != {number}:", f"    return on_device({number}, {name}, {arguments})"]
     parameters = "args, allocate=empty_cuda, draw=call" if gpu else "args"
-    return [f"def {name}({parameters}):", *(f"    {x}" for x in entry + body)]
+    return [f"def {name}({parameters}):", *(f"    {x}" for x in body)]
 
 
-def _first_gpu(program: Program) -> str | None:
-    buffers = (x for step in program.setup + program.steps for x in step.defines if isinstance(x, Buffer))
+def _first_gpu(steps: Sequence[Step]) -> str | None:
+    buffers = (x for step in steps for x in step.defines if isinstance(x, Buffer))
     return next((buffer.device for buffer in buffers if buffer.device_type == "cuda"), None)
 
 
-def _split_setup(program: Program) -> tuple[Program, Program]:
-    """Two programs: the second takes the outputs of the first as further inputs."""
-
-    def needs(steps: Sequence[Step], outputs: Sequence[object]) -> set[Variable]:
-        return {*variables(outputs), *(x for step in steps for x in (*step.uses, *step.defines))}
-
-    later = needs(program.steps, program.outputs)
-    results = tuple(dict.fromkeys(x for step in program.setup for x in step.defines if x in later))
-    earlier = needs(program.setup, ())
-    setup = Program(tuple(x if x in earlier else None for x in program.inputs), program.setup, results)
-    inputs = (*(x if x in later else None for x in program.inputs), *results)
-    return setup, replace(program, inputs=inputs, setup=())
+def _body_workload(body: Program, gpu: str | None) -> Workload | None:
+    """A replay may copy an input, and the copy could not stand in for memory around it."""
+    reaches_outside = any(isinstance(x, Assert) and x.condition.has(HostOp.STORAGE_LEFT) for x in body.steps)
+    if reaches_outside or _first_gpu(body.steps) != gpu:
+        return None
+    return capturable_workload(body, gpu, None, range(len(body.inputs)), ())
 
 
 def _groups(program: Program, targets: Mapping[str, Target]) -> list[list[Step]]:

@@ -1,4 +1,4 @@
-"""Writes a scheduled program as straight-line Python."""
+"""Writes a scheduled program as Python."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -6,8 +6,11 @@ from typing import Any
 from stridewise_ir import (
     Assert,
     Bind,
+    Branch,
     Buffer,
     Call,
+    Control,
+    ForEach,
     Free,
     Handle,
     Index,
@@ -17,6 +20,7 @@ from stridewise_ir import (
     Step,
     Variable,
     View,
+    While,
     leaves,
     variables,
 )
@@ -26,7 +30,7 @@ from .memory import POOLED_BYTES, Layouts
 from .spelling import Names, Speller, as_keyword, as_tuple, places
 from .support import device_number, torch_dtype
 
-LOCALS = ("run", "setup", "args", "allocate", "draw", "faults", "returned", "_")
+LOCALS = ("run", "setup", "args", "allocate", "draw", "faults", "returned", "_", "carried", "turns", "row")
 
 
 class FunctionWriter:
@@ -56,7 +60,7 @@ class FunctionWriter:
         inputs = ["_" if x is None else self._names.of(x) for x in self._program.inputs]
         self._lines += [f"{as_tuple(inputs)} = args", "args.clear()"] if inputs else []
         doubtful = (self._program.inputs[at] for at in unguarded)
-        self._unchecked += [x for x in doubtful if isinstance(x, Buffer) and x.shape and x in self._used]
+        self._unchecked += [x for x in doubtful if isinstance(x, Buffer) and x in self._used]
         self._require_memory()
         self._conform_results()
         self._lines += [f"{inputs[at]} = with_last_gap({inputs[at]})" for at in padded]
@@ -79,6 +83,8 @@ class FunctionWriter:
         match group[0]:
             case Launch():
                 self._launch(launches)
+            case Control() as control:
+                self._control(control)
             case Call() as call:
                 self._call(call)
             case Bind(variable, value):
@@ -252,9 +258,15 @@ class FunctionWriter:
         arguments += [as_keyword(key, self._value(value)) for key, value in call.kwargs.items()]
         if self._gpu and call.draws:
             function, arguments = "draw", [function, *arguments]
-        assignment = f"{self._pattern(call.results)} = " if results else ""
         self._comment(call)
-        self._lines.append(f"{assignment}{function}({', '.join(arguments)})")
+        self._lines.append(self._assignment(call, f"{function}({', '.join(arguments)})"))
+        self._take_results(call)
+
+    def _assignment(self, call: Call, value: str) -> str:
+        return f"{self._pattern(call.results)} = {value}" if any(x is not None for x in leaves(call.results)) else value
+
+    def _take_results(self, call: Call) -> None:
+        results = [x for x in leaves(call.results) if x is not None]
         if results and any(x is None for x in leaves(call.results)):
             self._lines.append("del _")
         self._live.update(results)
@@ -281,6 +293,54 @@ class FunctionWriter:
         stated = str(assertion.condition)
         self._lines.append(f"if not ({condition}):")
         self._lines.append(f"    raise assertion_error({assertion.message!r}, {stated!r}, {{{values}}})")
+
+    # Branches, loops and functions
+
+    def _control(self, step: Control) -> None:
+        bodies = list(map(self._names.of_body, step.bodies, step.roles))
+        operands = list(map(self._value, step.operands))
+        self._comment(step)
+        if isinstance(step, While):
+            self._while(step, bodies, operands)
+        elif isinstance(step, ForEach):
+            self._for_each(step, bodies[0], operands)
+        else:
+            calls = [self._assignment(step, f"{body}({_list(operands)})") for body in bodies]
+            if isinstance(step, Branch):
+                calls = [f"if {self._value(step.args[0])}:", f"    {calls[0]}", "else:", f"    {calls[1]}"]
+            self._lines += calls
+        self._take_results(step)
+
+    def _while(self, step: While, bodies: Sequence[str], operands: Sequence[str]) -> None:
+        inputs = _list(["*carried", *operands[step.carried :]])
+        self._lines += [
+            f"carried, turns = {_list(operands[: step.carried])}, {'[]' if step.stacks else 0}",
+            f"while {bodies[0]}({inputs})[0]:",
+            f"    carried = {bodies[1]}({inputs})",
+            "    turns.append(carried)" if step.stacks else "    turns += 1",
+            self._assignment(
+                step, "stacked(turns or [carried])" if step.stacks else "carried if turns else cloned(carried)"
+            ),
+            "del carried, turns",
+        ]
+
+    def _for_each(self, step: ForEach, body: str, operands: Sequence[str]) -> None:
+        count, stacks = step.carried, step.results[step.carried :]
+        self._allocate([x for x in stacks if x is not None])
+        sliced, others = operands[count : count + step.sliced], operands[count + step.sliced :]
+        inputs = _list([f"*carried[:{count}]", *(f"{x}[row]" for x in sliced), *others])
+        self._lines += [
+            f"carried = {_list(operands[:count])}",
+            f"for row in range(len({sliced[0]})):",
+            f"    carried = {body}({inputs})",
+            *(f"    {self._names.of(x)}[row] = carried[{at}]" for at, x in enumerate(stacks, count) if x is not None),
+            self._assignment(step, _list([f"*carried[:{count}]", *map(self._value, stacks)])),
+            "del carried",
+        ]
+
+
+def _list(items: Sequence[str]) -> str:
+    return f"[{', '.join(items)}]"
 
 
 def _plus(text: str | None, offset: int) -> str:

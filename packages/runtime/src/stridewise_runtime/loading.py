@@ -37,6 +37,8 @@ def load(
     run: BoxedFunction = functions["run"]
     if artefact.workload and capture != "never":
         run = with_cuda_graphs(run, artefact.workload, always=capture == "always")
+    for name, workload in artefact.bodies.items() if capture != "never" else ():
+        functions[name] = with_cuda_graphs(functions[name], workload, always=capture == "always")
     if artefact.steady:
         run = KeepingMarks(run, artefact.steady)
     if "setup" in functions:

@@ -10,7 +10,19 @@ from typing import Any
 
 import torch
 
-from stridewise_ir import Buffer, Const, Handle, Index, Origin, Scalar, Symbol, Symbolic, python_arithmetic, walk
+from stridewise_ir import (
+    Buffer,
+    Const,
+    Handle,
+    Index,
+    Origin,
+    Program,
+    Scalar,
+    Symbol,
+    Symbolic,
+    python_arithmetic,
+    walk,
+)
 
 from . import _torch
 from .artefact import Import
@@ -40,6 +52,11 @@ class Names:
         if key not in self._given:
             self._given[key] = self.fresh(variable.name)
         return self._given[key]
+
+    def of_body(self, body: Program, role: str) -> str:
+        if body not in self._given:
+            self._given[body] = self.fresh(role)
+        return self._given[body]
 
     def bind(self, wish: str, value: Any, key: object = None) -> str:
         """A free name for `value`. Values with one `key` share it."""

@@ -10,7 +10,7 @@ import torch
 from stridewise_ir import DType, Fault
 
 from . import _torch, memory
-from .tensors import conform, require_memory, retype, with_last_gap
+from .tensors import cloned, conform, require_memory, retype, stacked, with_last_gap
 from .threads import cpu_context
 
 
@@ -65,6 +65,8 @@ SUPPORT: Mapping[str, Any] = {
     "reinterpret": _torch.reinterpret,
     "retype": retype,
     "conform": conform,
+    "cloned": cloned,
+    "stacked": stacked,
     "require_memory": require_memory,
     "with_last_gap": with_last_gap,
     "Arena": memory.Arena,

@@ -65,6 +65,15 @@ def resolved(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
+def cloned(values: Sequence[Any]) -> list[Any]:
+    return [x.clone() if isinstance(x, torch.Tensor) else x for x in values]
+
+
+def stacked(turns: Sequence[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
+    """For each value that a loop carries, what it was after each turn."""
+    return [torch.stack(values) for values in zip(*turns)]
+
+
 def padded_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides, which has the gap after its last row too."""
     memory, span = tensor.new_empty(_count_with_last_gap(tensor)), span_bytes(tensor) // tensor.itemsize

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from itertools import takewhile
 
-from stridewise_ir import Buffer, Compute, Program, Step, Variable, hint, product
+from stridewise_ir import Buffer, Compute, Invoke, Program, Step, Variable, hint, product
 
 from .products import Tiled
 from .usage import Usage, is_barrier
@@ -17,6 +17,10 @@ def frozen_steps(program: Program, inputs: Collection[Buffer]) -> tuple[set[Step
     frozen: set[Variable] = {buffer for buffer in inputs if not usage.writers[buffer]}
     steps: set[Step] = set()
     for step in takewhile(lambda step: not is_barrier(step), program.steps):
+        is_pure = isinstance(step, Invoke) and not step.effect and usage.returned.isdisjoint(step.defines)
+        if is_pure and frozen.issuperset(step.uses):  # a body's setup
+            steps.add(step)
+            frozen.update(step.defines)
         if not isinstance(step, Compute) or isinstance(step, Tiled) or usage.definition(step.buffer) is not step:
             continue
         known = all(variable in frozen or variable in program.constants for variable in step.uses)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from stridewise_ir import Buffer, Program, Step, Target, Variable, variables
 
 from .attention import fuse_attention
+from .bodies import schedule_bodies
 from .footprint import memory_limit
 from .freezing import frozen_steps
 from .fusion import fuse
@@ -41,8 +42,9 @@ def schedule(
     with the gap after each of their rows, the last included.
     `unseen` outputs may get padded strides, and `input_strides` says which inputs arrive with such.
     """
-    program = update_in_place(fuse_attention(prune(decompose_calls(program, targets)), targets))
     steady = _buffers_at(program, frozen)
+    program = schedule_bodies(program, steady, lambda x, at: schedule(x, targets, pad_strides=pad_strides, frozen=at))
+    program = update_in_place(fuse_attention(prune(decompose_calls(program, targets)), targets))
     placements = place_products(program, targets, frozen_steps(program, steady)[1])
     program = choose_layouts(expand_sums(program, placements), placements, unseen, input_strides or {})
     if pad_strides:

@@ -9,7 +9,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from stridewise_ir import Attend, Buffer, Call, Launch, Load, Product, Step, hint, variables, walk
+from stridewise_ir import (
+    Attend,
+    Buffer,
+    Call,
+    Control,
+    Launch,
+    Load,
+    Product,
+    Program,
+    Step,
+    bodies_in,
+    hint,
+    variables,
+    walk,
+)
 
 from ..finishing import Stages
 from .probes import name_of
@@ -139,7 +153,7 @@ def describe_graph(stages: Stages, measured: Mapping[Step, tuple[float, int]], b
         else:
             is_product = any(origin.node in products for origin in step.origins)
             kind, reason = ("library", "the target leaves this product to it") if is_product else ("aten", step.reason)
-            ir = source = ""
+            ir, source = _listings(step, stages) if isinstance(step, Control) else ("", "")
         taken, nbytes = measured.get(step, (None, hint(bytes_moved(step))))
         row = Row(
             number=len(rows),
@@ -159,6 +173,14 @@ def describe_graph(stages: Stages, measured: Mapping[Step, tuple[float, int]], b
         rows.append(row)
         writers.update(dict.fromkeys(writes, row))
     return Graph(stages.role, tuple(rows), bandwidth, stages.artefact.source)
+
+
+def _listings(step: Control, stages: Stages) -> tuple[str, str]:
+    """The bodies as IR, and the code of their kernels."""
+    bodies = bodies_in(Program((), (step,), ()))
+    kernels = {x.kernel: x.device for body in bodies for x in body.steps if isinstance(x, Launch)}
+    sources = (stages.targets[device].source(kernel) for kernel, device in kernels.items())
+    return "\n\n".join(map(str, step.bodies)), "\n\n".join(sources)
 
 
 def _access(buffer: Buffer, writer: int | None, note: str) -> Access:
