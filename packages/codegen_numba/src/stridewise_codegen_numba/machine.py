@@ -21,6 +21,8 @@ class Machine:
     triple: str
     cpu: str
     features: str
+    standalone: bool = False
+    """There is no library to leave work to, as in an exported model."""
 
     @staticmethod
     def host() -> Machine:

@@ -12,7 +12,19 @@ from stridewise_codegen_numba import few_rows, launching, products, sorting, wor
 from stridewise_codegen_numba.generator import generate
 from stridewise_codegen_numba.machine import Machine
 from stridewise_codegen_numba.workers import Job
-from stridewise_ir import Attend, DType, Index, Kernel, Launcher, Placement, Product, Sort, Traits, without_float8
+from stridewise_ir import (
+    Attend,
+    DType,
+    Index,
+    Kernel,
+    Launcher,
+    Linking,
+    Placement,
+    Product,
+    Sort,
+    Traits,
+    without_float8,
+)
 
 _OPERATORS_PER_KERNEL = 10
 _MOST_REMEMBERED = 4096
@@ -36,15 +48,13 @@ class NumbaTarget:
         options: Mapping[str, Any] | None = None,
         *,
         machine: Machine | None = None,
-        standalone: bool = False,
+        cores: int = 0,
     ) -> None:
         if device != "cpu":
             raise ValueError(f"the Numba target runs on the CPU, not on {device}")
         self.machine = machine or Machine.host()
-        self.standalone = standalone
-        """There is no library to leave work to."""
         # In powers of two, so that like machines share their caches.
-        self._cores = cores = max(8, 1 << (workers.cores() - 1).bit_length())
+        self._cores = cores = cores or max(8, 1 << (workers.cores() - 1).bit_length())
         self.traits = Traits(
             rows_to_fill=2 * cores,
             columns_to_fill=512 * cores,
@@ -72,7 +82,7 @@ class NumbaTarget:
         return products.attends(step, self.machine)
 
     def sorts(self, step: Sort) -> bool:
-        return self.standalone or sorting.is_faster_than_library(step)
+        return self.machine.standalone or sorting.is_faster_than_library(step)
 
     def workspace(self, kernel: Kernel) -> Index:
         if kernel.sorts:
@@ -137,3 +147,8 @@ class NumbaTarget:
 
     def chain(self, codes: Sequence[bytes], wiring: Sequence[Sequence[tuple[int | None, int]]]) -> Launcher:
         return launching.chain(codes, wiring)
+
+    def standalone_targets(self, processors: Sequence[str] | None) -> Mapping[str, Linking]:
+        from stridewise_codegen_numba.standalone.target import targets_for
+
+        return targets_for(processors, self.machine)

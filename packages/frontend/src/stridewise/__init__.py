@@ -1,5 +1,6 @@
 """A `torch.compile` backend that generates Numba kernels for CPUs and Triton kernels for GPUs."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from stridewise_decomp import register_decomposition
@@ -8,14 +9,13 @@ from .entry import backend
 
 if TYPE_CHECKING:
     from .debugging import Report, VerificationError, explain
+    from .exporting import ExportError, export
 
-__all__ = ["Report", "VerificationError", "backend", "explain", "register_decomposition"]
+__all__ = ["ExportError", "Report", "VerificationError", "backend", "explain", "export", "register_decomposition"]
 
 
 def __getattr__(name: str) -> Any:
-    """The debugging tools are imported on first use, so that they add nothing to start-up."""
+    """Export and the debugging tools are imported on first use, so that they add nothing to start-up."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import debugging
-
-    return getattr(debugging, name)
+    return getattr(import_module(".exporting" if name in ("ExportError", "export") else ".debugging", __name__), name)

@@ -83,6 +83,7 @@ from .expr import require as require
 from .expr import within as within
 from .formula import Formula as Formula
 from .formula import HostOp as HostOp
+from .formula import as_formula as as_formula
 from .index import exact_quotient as exact_quotient
 from .index import size_bound as size_bound
 from .memory import is_dense as is_dense
@@ -100,7 +101,11 @@ from .shapes import dense_strides as dense_strides
 from .shapes import stride_order as stride_order
 from .target import Attending as Attending
 from .target import Chaining as Chaining
+from .target import Exporting as Exporting
+from .target import Image as Image
+from .target import Linking as Linking
 from .target import Sorting as Sorting
+from .target import Wiring as Wiring
 from .threads import map_on_threads as map_on_threads
 from .verifier import attention_problems as attention_problems
 

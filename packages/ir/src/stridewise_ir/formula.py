@@ -7,7 +7,10 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
+from functools import reduce
 from typing import Any
+
+from .index import FloorDiv, Max, Min, Mod, Sum, Symbolic, value_range
 
 _SUM, _ATOM = 8, 12
 
@@ -151,6 +154,21 @@ class Formula:
 
     def __str__(self) -> str:
         return self.python()
+
+
+def as_formula(size: Symbolic) -> Formula:
+    """The last operation of a compound size."""
+    match size:
+        case Sum():
+            factors = ([*atoms, n] if n != 1 or not atoms else atoms for atoms, n in size.terms)
+            return HostOp.VALUE(reduce(HostOp.ADD, (reduce(HostOp.MUL, each) for each in factors)))
+        case Min() | Max():
+            return (HostOp.MIN if isinstance(size, Min) else HostOp.MAX)(size.left, size.right)
+        case FloorDiv() | Mod():
+            # A divisor is zero only where there is nothing to address.
+            divisor = size.right if value_range(size.right)[0] > 0 else HostOp.OR(size.right, 1)
+            return (HostOp.MOD if isinstance(size, Mod) else HostOp.FLOOR_DIV)(size.left, divisor)
+    raise TypeError(f"the host cannot compute {size}")
 
 
 def _is_plain_number(x: Any) -> bool:

@@ -124,6 +124,13 @@ class Attending(Target, Protocol):
         """Whether its own kernel should run this step."""
 
 
+Wiring: TypeAlias = Sequence[Sequence[tuple[int | None, int]]]
+"""Each argument of each kernel of a chain, as `(slot, offset)`: `frame[slot] + offset`, or without a slot `offset`.
+
+A slot that feeds a float64 has offset 0, and feeds nothing else.
+"""
+
+
 @runtime_checkable
 class Sorting(Target, Protocol):
     """A target that generates sorts."""
@@ -136,9 +143,31 @@ class Sorting(Target, Protocol):
 class Chaining(Protocol):
     """A target that can run many kernels in one native call."""
 
-    def chain(self, codes: Sequence[bytes], wiring: Sequence[Sequence[tuple[int | None, int]]]) -> Launcher:
-        """A `launcher(context, *frame)` that runs the kernels in order, and stops after one that faults.
+    def chain(self, codes: Sequence[bytes], wiring: Wiring) -> Launcher:
+        """A `launcher(context, *frame)` that runs the kernels in order, and stops after one that faults."""
 
-        Each argument of each kernel is given as `(slot, offset)`: it is `frame[slot] + offset`, or just `offset` if
-        the slot is None. A slot that feeds a float64 has offset 0, and feeds nothing else.
-        """
+
+@dataclass(frozen=True)
+class Image:
+    """Machine code for `stridewise_deploy`, whose format says what the fields mean."""
+
+    architecture: str
+    features: Sequence[str]
+    code: bytes
+    layout: Mapping[str, Any]
+    chains: Sequence[int]
+    """Where each is in the code."""
+
+
+class Linking(Target, Protocol):
+    """A target that leaves nothing to a library, and whose kernels run without it."""
+
+    def link(self, chains: Sequence[tuple[Sequence[bytes], Wiring]]) -> Image: ...
+
+
+@runtime_checkable
+class Exporting(Target, Protocol):
+    """A target that can write code for an exported model."""
+
+    def standalone_targets(self, processors: Sequence[str] | None) -> Mapping[str, Linking]:
+        """For each of these processors, the best first. The default is the best that this machine runs."""

@@ -3,6 +3,8 @@
 from . import rules  # noqa: F401
 from .gradients import Backward
 from .graph import lower, lower_backward, lower_graph
+from .origins import origin_of
 from .registry import lowered_operators
+from .sizes import lower_condition
 
-__all__ = ["Backward", "lower", "lower_backward", "lower_graph", "lowered_operators"]
+__all__ = ["Backward", "lower", "lower_backward", "lower_condition", "lower_graph", "lowered_operators", "origin_of"]

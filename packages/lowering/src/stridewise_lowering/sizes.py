@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
@@ -164,6 +165,11 @@ class Sizes:
             self._known[expr] = args[0] % args[1]
         else:
             self._known[expr] = args[0] // args[1]
+
+
+def lower_condition(condition: Any, symbols: Mapping[Any, Symbol]) -> Formula:
+    """A relation between torch's symbols, such as a guard, over the symbols that stand for them."""
+    return HostOp.BOOL(_torch.translate(condition, symbols.__getitem__))
 
 
 def _is_in_algebra(expr: Any) -> bool:

@@ -81,8 +81,10 @@ class _Sizes:
         return self.filters > (max(lanes, 2 * _FEW) if is_deep else 2 * _FEW)
 
 
-def place_convolution(product: Product, form: Convolution, packs: bool, geometry: Geometry) -> Placement:
-    """`packs` says that the weight can be laid out once."""
+def place_convolution(
+    product: Product, form: Convolution, packs: bool, geometry: Geometry, standalone: bool
+) -> Placement:
+    """`packs` says that the weight can be laid out once, and `standalone` that there is no library."""
     image, is_gradient = product.operands[0], form.kind == "weight_gradient"
     shape = (product.result if is_gradient else product.operands[1]).shape
     if not all(isinstance(n, int) and n > 0 for n in shape):
@@ -97,7 +99,8 @@ def place_convolution(product: Product, form: Convolution, packs: bool, geometry
     )
     if sizes.is_better_summed(geometry.lanes):
         return Placement(as_sum=True)
-    if not sizes.fills_tiles(geometry.lanes):  # a change of layout pays only inside a network
+    must_tile = standalone and not is_depthwise(form, shape)
+    if not (must_tile or sizes.fills_tiles(geometry.lanes)):  # a change of layout pays only inside a network
         is_plain = form.kind == "forward" and len(window) == 2 and channels > 1
         return Placement(channels_last=is_plain and any(product.computed[:1]))
 

@@ -46,13 +46,13 @@ def place(product: Product, frozen: bool, machine: Machine) -> Placement:
     packs = frozen and dtype is DType.FLOAT32
     match product.form:
         case Convolution() as form:
-            return place_convolution(product, form, packs, geometry)
+            return place_convolution(product, form, packs, geometry, machine.standalone)
         case _:
             (batches, m, depth), n = map(hint, product.operands[0].shape), hint(product.result.shape[2])
             is_tiny = batches >= 64 and m * n * depth <= _LARGEST_SUMMED
             if isinstance(product.operands[0].shape[2], int) and (depth <= _LONGEST_SUMMED_DEPTH or is_tiny):
                 return Placement(as_sum=True)
-            if _library_wins(product, machine):
+            if not machine.standalone and _library_wins(product, machine):
                 return _LIBRARY
             # A few rows use each weight so briefly that its layout makes no difference.
             streams = m <= geometry.few and stride_order(product.operands[1].strides[1:]) == [1, 0]
@@ -102,7 +102,8 @@ def _is_multiplied_well(dtype: DType, machine: Machine, is_bound_by_memory: bool
     if not (machine.is_arm or machine.has("fma")):
         return False
     if dtype.is_half:
-        return is_bound_by_memory or not (machine.is_arm or any(map(machine.has, _NATIVE_FEATURES[dtype])))
+        has_instructions = machine.is_arm or any(map(machine.has, _NATIVE_FEATURES[dtype]))
+        return is_bound_by_memory or machine.standalone or not has_instructions
     return dtype is DType.FLOAT32
 
 

@@ -135,6 +135,12 @@ def inputs_written_after() -> Sequence[int]:
     )
 
 
+def changes_layouts() -> bool:
+    """Whether the graph changes an input's shape, strides or storage, which AOTAutograd does after it has run."""
+    metadata = TracingContext.get().fw_metadata
+    return metadata is not None and any(x.mutates_metadata for x in metadata.input_info)
+
+
 def outputs_in_inputs() -> dict[int, int]:
     """For each output that is an input or a view of one, which input. AOTAutograd reads only its layout."""
     if (metadata := _plain_metadata()) is None:

@@ -19,6 +19,10 @@ def real_tensors() -> AbstractContextManager[Any]:
     return _disable_current_modes()
 
 
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
 def is_view(target: Any) -> bool:
     return isinstance(target, OpOverload) and target.is_view
 

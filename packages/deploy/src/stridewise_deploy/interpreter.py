@@ -1,0 +1,216 @@
+"""Runs the host program of a file: sizes, memory, checks, control flow, and launches of chains of kernels."""
+
+from __future__ import annotations
+
+import math
+import operator
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .arenas import Arenas
+from .tensors import Tensor, address_of, dense_strides, itemsize, span
+from .threads import Pool
+
+Function: TypeAlias = Callable[..., Sequence[Any]]
+_Action: TypeAlias = Callable[[dict[str, Any]], Any]
+"""A step or an expression, as a function of the call's variables."""
+
+_INDEX, _ZERO_DIVISION, _MEMORY = 1, 2, 8
+_OPERATORS = "eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "mod", "neg", "pow", "abs"
+_MATH = "floor ceil sqrt exp log log2 sin cos tan asin acos atan sinh cosh tanh asinh".split()  # noqa: SIM905
+
+
+class IndexFault(IndexError, RuntimeError):
+    """An index out of range. Torch raises IndexError for some operators and RuntimeError for others."""
+
+
+def _view(base: Tensor, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Tensor:
+    return Tensor(base.owner, base.address + offset * itemsize(dtype), dtype, shape, strides)
+
+
+def _conform(x: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    if x.shape != shape:
+        raise RuntimeError(f"expected a tensor of the shape {shape}, not {x.shape}")
+    fits = all(n == 1 or actual == wanted for n, actual, wanted in zip(shape, x.strides, strides))
+    return x if fits else x.copy(strides)
+
+
+_PURE: Mapping[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in _OPERATORS},
+    **{name: getattr(math, name) for name in _MATH},
+    **{function.__name__: function for function in (bool, int, float, min, max, round)},
+    "not": operator.not_,
+    "bit_or": operator.or_,
+    "bit_xor": operator.xor,
+    "bit_and": operator.and_,
+    "div": operator.truediv,
+    "floor_div": operator.floordiv,
+    "tuple": lambda *items: items,
+    "view": _view,
+    "address": operator.attrgetter("address"),
+    "size": lambda x, dim: x.shape[dim],
+    "stride": lambda x, dim: x.strides[dim],
+    "storage_left": lambda x: span(x.shape, x.strides) * itemsize(x.dtype),
+    "item": lambda x: x.array().item(),
+}
+"""What gives the same result for the same constants."""
+
+
+class _Known:
+    """An expression whose value is known before any call."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __call__(self, _: dict[str, Any]) -> Any:
+        return self.value
+
+
+class Program:
+    """The functions of one processor's code. Each is translated to closures when it is first asked for."""
+
+    def __init__(
+        self, functions: Sequence[Mapping[str, Any]], constants: Mapping[str, Tensor], pool: Pool, seed: int | None
+    ) -> None:
+        self._declared, self._constants, self._pool = functions, constants, pool
+        self._functions: dict[int, Function] = {}
+        self._arenas = arenas = Arenas()
+        self._operations: dict[str, Callable[..., Any]] = {
+            **_PURE,
+            "empty": Tensor.empty,
+            "conform": _conform,
+            "take_arena": arenas.take,
+            "give_back": arenas.give_back,
+            "random": _Random(seed),
+        }
+
+    def function(self, number: int) -> Function:
+        if number not in self._functions:
+            declared = self._declared[number]
+            parameters, body = declared["parameters"], self._block(declared["steps"])
+            results = self._expression(["tuple", *declared["results"]])
+
+            def call(*args: Any) -> Any:
+                variables = dict(zip(parameters, args))
+                body(variables)
+                return results(variables)
+
+            self._functions[number] = call
+        return self._functions[number]
+
+    def _block(self, steps: Sequence[Any]) -> _Action:
+        actions = [getattr(self, f"_{kind}")(*fields) for kind, *fields in steps]
+
+        def block(variables: dict[str, Any]) -> None:
+            for action in actions:
+                action(variables)
+
+        return block
+
+    def _expression(self, node: Any) -> _Action:
+        if isinstance(node, str):
+            return _Known(self._constants[node]) if node in self._constants else operator.itemgetter(node)
+        if not isinstance(node, list):
+            return _Known(node)
+        name, *rest = node
+        if name == "text":
+            return _Known(rest[0])
+        parts = list(map(self._expression, rest))
+        match name, parts:
+            case "select", [condition, then, otherwise]:
+                return lambda v: then(v) if condition(v) else otherwise(v)
+            case "and", [a, b]:
+                return lambda v: a(v) and b(v)
+            case "or", [a, b]:
+                return lambda v: a(v) or b(v)
+        function = self._operations[name]
+        known = [part.value for part in parts if isinstance(part, _Known)]
+        if len(known) == len(parts) and name in ("tuple", "view", "address", "float"):  # others may raise
+            return _Known(function(*known))
+        match parts:
+            case [a]:
+                return lambda v: function(a(v))
+            case [a, _Known(value=right)]:
+                return lambda v: function(a(v), right)
+            case [a, b]:
+                return lambda v: function(a(v), b(v))
+        return lambda v: function(*[part(v) for part in parts])
+
+    def _let(self, name: str, node: Any) -> _Action:
+        value = self._expression(node)
+
+        def let(variables: dict[str, Any]) -> None:
+            variables[name] = value(variables)
+
+        return let
+
+    def _free(self, names: Sequence[str]) -> _Action:
+        return lambda variables: [variables.pop(name) for name in names]
+
+    def _check(self, node: Any, message: str, named: Sequence[tuple[str, Any]]) -> _Action:
+        condition, values = self._expression(node), [(name, self._expression(x)) for name, x in named]
+
+        def check(variables: dict[str, Any]) -> None:
+            if not condition(variables):
+                found = ", ".join(f"{name} = {value(variables)}" for name, value in values)
+                raise RuntimeError(f"{message}, but {found}" if found else message)
+
+        return check
+
+    def _launch(self, chain: int, formats: str, nodes: Sequence[Any], places: Sequence[str]) -> _Action:
+        words, run = list(map(self._expression, nodes)), self._pool.run
+        fixed = [word.value if isinstance(word, _Known) else 0 for word in words]
+        varying = [(at, word) for at, word in enumerate(words) if not isinstance(word, _Known)]
+        pack = struct.Struct("<" + formats).pack
+
+        def launch(variables: dict[str, Any]) -> None:
+            frame = fixed.copy()
+            for at, word in varying:
+                frame[at] = word(variables)
+            if faults := run(chain, pack(*frame)):
+                raise _fault_error(faults, places)
+
+        return launch
+
+    def _call(self, number: int, nodes: Sequence[Any], names: Sequence[str]) -> _Action:
+        function, args = self.function(number), self._expression(["tuple", *nodes])
+        return lambda variables: variables.update(zip(names, function(*args(variables))))
+
+    def _branch(self, node: Any, then: Sequence[Any], otherwise: Sequence[Any]) -> _Action:
+        condition, blocks = self._expression(node), (self._block(otherwise), self._block(then))
+        return lambda variables: blocks[bool(condition(variables))](variables)
+
+    def _loop(self, before: Sequence[Any], node: Any, after: Sequence[Any]) -> _Action:
+        test, condition, body = self._block(before), self._expression(node), self._block(after)
+
+        def loop(variables: dict[str, Any]) -> None:
+            test(variables)
+            while condition(variables):
+                body(variables)
+                test(variables)
+
+        return loop
+
+
+class _Random:
+    def __init__(self, seed: int | None) -> None:
+        self._generator = None if seed is None else np.random.default_rng(seed)
+
+    def __call__(self, low: int, high: int, shape: tuple[int, ...]) -> Tensor:
+        # Without a seed there is no generator to keep, so a forked child repeats none of its parent's numbers.
+        drawn = np.asarray((self._generator or np.random.default_rng()).integers(low, high, shape))
+        return Tensor(drawn, address_of(drawn), "int64", shape, dense_strides(shape, range(len(shape))))
+
+
+def _fault_error(faults: int, places: Sequence[str]) -> Exception:
+    where = "".join(f"\n  near {place}" for place in places)
+    if faults & _MEMORY:
+        return MemoryError(f"a kernel ran out of scratch memory{where}")
+    if faults & _INDEX:
+        return IndexFault(f"index out of range{where}")
+    if faults & _ZERO_DIVISION:
+        return ZeroDivisionError(f"integer division by zero{where}")
+    return RuntimeError(f"an operator was given a value that it does not accept{where}")

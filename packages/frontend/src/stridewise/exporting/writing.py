@@ -1,0 +1,161 @@
+"""From an exported program to its file: trace, schedule for each processor, pack the weights, compile and link."""
+
+import hashlib
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from importlib.metadata import packages_distributions, version
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from stridewise_decomp import fold_frozen, is_refused
+from stridewise_deploy import Writer, writing
+from stridewise_ir import Buffer, Exporting, Linking, Program, Target, variables
+from stridewise_lowering import lower_graph
+from stridewise_runtime import build, load, overlapping_tensors
+from stridewise_schedule import schedule
+
+from ..caches import kernel_cache
+from ..denormals import keeping_denormals
+from ..options import Options
+from ..targets import targets_for
+from .errors import ExportError
+from .host import Functions, check_standalone
+from .signature import Signature, dtype_name
+from .tracing import Tracer, Version
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def export(
+    program: ExportedProgram,
+    path: str | os.PathLike[str],
+    *,
+    processors: Sequence[str] | None = None,
+    examples: Sequence[tuple[Any, ...] | Mapping[str, Any]] = (),
+) -> None:
+    """Write what `torch.export.export` gave as one file, which `stridewise_deploy.load` runs without torch.
+
+    `processors` names the code to include: "avx2", "avx512", "avx512-vnni" or "arm". The default is the best that this
+    machine runs. Each of the `examples` is further arguments, whose sizes get code that is planned for them.
+    """
+    if not isinstance(program, ExportedProgram):
+        raise TypeError(f"export takes what torch.export.export returns, not a {type(program).__name__}")
+    host = targets_for(["cpu"], Options())["cpu"]
+    assert isinstance(host, Exporting)
+    targets = host.standalone_targets([processors] if isinstance(processors, str) else processors)
+    with writing(path) as file, torch.inference_mode(False), torch.autocast("cpu", enabled=False), keeping_denormals():
+        signature = Signature(program)
+        results, wanted = signature.results(), list(map(signature.sizes_in, examples))
+        tracer = Tracer(program, signature)
+        versions = tracer.versions(wanted)
+        contents = _Contents(file, signature, tracer.tensors, versions, host)
+        sizes = [
+            {"name": size.name, "range": (min(size.least, *(x.typical[at] for x in versions)), size.most)}
+            for at, size in enumerate(signature.sizes)
+        ]
+        file.add_manifest(
+            {
+                "writer": f"stridewise {version(packages_distributions().get('stridewise', ['stridewise'])[0])}",
+                "signature": {"sizes": sizes, "parameters": signature.parameters, "results": results},
+                "code": [contents.code(name, target) for name, target in targets.items()],
+                "state": contents.state(),
+            }
+        )
+
+
+class _Contents:
+    """Inputs are numbered as in `Version`."""
+
+    def __init__(
+        self,
+        file: Writer,
+        signature: Signature,
+        weights: Sequence[tuple[str, Tensor]],
+        versions: Sequence[Version],
+        host: Target,
+    ) -> None:
+        self._file, self._versions, self._host = file, versions, host
+        arrays = dict(enumerate((x for x in signature.arguments if x["kind"] == "array"), len(signature.sizes)))
+        self._given = len(signature.sizes) + len(arrays)
+        written = {number for version in versions for number in version.written}
+        for number, node in arrays.items():
+            node["written"] = number in written
+        numbered = dict(enumerate(weights, self._given))
+        self._state = {number: named for number, named in numbered.items() if number in written}
+        self._frozen = {number: tensor for number, (_, tensor) in numbered.items() if number not in written}
+        for at in overlapping_tensors([tensor for _, tensor in weights]) if self._state else ():
+            if at + self._given in written:
+                raise ExportError(f"the program writes to {weights[at][0]}, which shares memory with another buffer")
+        self._lowered = list(map(self._lower, versions))
+
+    def _lower(self, version: Version) -> Program:
+        fold_frozen(version.graph, [version.positions[number] for number in self._frozen])
+        lowered = lower_graph(version.graph, devices=["cpu"], standalone=True, is_refused=is_refused)
+        return replace(lowered, inputs=tuple(lowered.inputs[at] for at in version.positions))
+
+    def state(self) -> list[tuple[str, dict[str, Any]]]:
+        return [(name, self._store(tensor, may_omit=True)) for name, tensor in self._state.values()]
+
+    def code(self, processor: str, target: Linking) -> dict[str, Any]:
+        programs = [schedule(lowered, {"cpu": target}, frozen=self._frozen.keys()) for lowered in self._lowered]
+        check_standalone([step for program in programs for step in program.steps])
+        functions, versions = Functions(), []
+        constants: dict[str, Any] = {}
+        codes: dict[Any, bytes] = {}
+        for traced, program in zip(self._versions, programs):
+            names = {}
+            for buffer, tensor in self._constants(program).items():
+                names[buffer] = f"c{len(constants)}"
+                constants[names[buffer]] = self._store(tensor)
+            inputs = tuple(program.inputs[number] for number in (*range(self._given), *self._state))
+            program = replace(program, inputs=inputs, setup=())
+            codes |= kernel_cache().compile(program, {"cpu": target})
+            guard = functions.add(Program(traced.symbols, (), tuple(traced.conditions.values())), {})
+            described = {"typical": traced.typical, "conditions": list(traced.conditions)}
+            versions.append(described | {"guard": guard, "main": functions.add(program, names)})
+        image = target.link([([codes["cpu", x] for x in kernels], wiring) for kernels, wiring in functions.chains])
+        functions.place_chains(image.chains)
+        whole = {"image": image.layout, "constants": constants, "functions": functions.functions, "versions": versions}
+        return {
+            "processor": processor,
+            "architecture": image.architecture,
+            "features": image.features,
+            "image": self._file.add(f"{processor}/image", image.code),
+            "program": self._file.add_json(f"{processor}/program.json", whole),
+        }
+
+    def _constants(self, program: Program) -> dict[Buffer, Tensor]:
+        """What the steps read of the weights, after the setup has run here, whatever processor they are for."""
+        used: Collection[Any] = dict.fromkeys(
+            [*(x for step in program.steps for x in step.uses), *variables(program.outputs)]
+        )
+        known: dict[Any, Any] = {
+            **program.constants,
+            **{program.inputs[number]: x for number, x in self._frozen.items()},
+        }
+        if made := [x for x in dict.fromkeys(x for step in program.setup for x in step.defines) if x in used]:
+            inputs = tuple(x for x in known if x is not None)
+            setup, targets = Program(inputs, program.setup, tuple(made)), {"cpu": self._host}
+            with torch.no_grad():
+                known.update(
+                    zip(made, load(build(setup, targets, kernel_cache()), targets)([known[x] for x in inputs]))
+                )
+        return {x: known[x] for x in used if x in known}
+
+    def _store(self, tensor: Tensor, may_omit: bool = False) -> dict[str, Any]:
+        """Equal bytes are stored once. Gaps hold zeros, and not whatever was in this process's memory."""
+        shape, strides = tensor.shape, tensor.stride()
+        memory = torch.zeros(
+            1 + sum((n - 1) * s for n, s in zip(shape, strides)) if tensor.numel() else 0,
+            device="cpu",
+            dtype=_INTEGERS[tensor.itemsize],
+        )
+        memory.as_strided(shape, strides).numpy()[...] = tensor.resolve_neg().view(memory.dtype).numpy()
+        data = memory.numpy().data
+        name = f"weights/{hashlib.sha256(data).hexdigest()[:32]}"
+        stored = None if may_omit and not memory.any() else self._file.add(name, data)
+        return {"data": stored, "dtype": dtype_name(tensor), "shape": shape, "strides": strides}
