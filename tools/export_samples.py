@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch._higher_order_ops import scan
 from torch.export import Dim
 
 import stridewise
@@ -43,6 +44,17 @@ class Counter(nn.Module):
         return self.total[:count], torch.rand(3)
 
 
+class Halver(nn.Module):
+    """Loops and a branch."""
+
+    def forward(self, x):
+        def turn(n, x):
+            return n + 1, torch.cond(n % 2 == 0, lambda x: x / 2, lambda x: x - 1, (x,))
+
+        turns, x = torch.while_loop(lambda n, x: x.max() > 1, turn, (torch.tensor(0), x))
+        return [turns, scan(lambda total, row: (total + row, total + row + 0), x[0] * 0, x)[1]]
+
+
 def main():
     sizes = {0: Dim("batch", max=5000), 1: Dim("length", max=100)}
     scale = torch.tensor(1, dtype=torch.bfloat16)
@@ -51,6 +63,7 @@ def main():
             Scorer(), (torch.zeros(8, 9, dtype=torch.int64), scale), None, dynamic_shapes=(sizes, None)
         ),
         "counter": torch.export.export(Counter(), (torch.ones(4),)),
+        "halver": torch.export.export(Halver(), (torch.ones(3, 2),)),
     }
     for name, program in programs.items():
         stridewise.export(program, FOLDER / f"{name}-{FORMAT_VERSION}.stridewise", processors=["avx2", "avx512", "arm"])

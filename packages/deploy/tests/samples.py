@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 FOLDER = Path(__file__).parent / "files"
-SCORER, COUNTER = FOLDER / "scorer-1.stridewise", FOLDER / "counter-1.stridewise"
+SCORER, COUNTER, HALVER = (FOLDER / f"{name}-1.stridewise" for name in ("scorer", "counter", "halver"))
 SCALE = np.array(2.0**15, ml_dtypes.bfloat16)
 _TABLE = np.arange(20 * 48.0).reshape(20, 48) % 7 - 3
 _WEIGHT = np.arange(40 * 48.0).reshape(40, 48) % 5 - 2

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from samples import COUNTER, SCALE, SCORER, check_scorer, some_ids
+from samples import COUNTER, HALVER, SCALE, SCORER, check_scorer, some_ids
 from stridewise_deploy import IndexFault, InputError, ProcessorError, load
 
 
@@ -112,6 +112,14 @@ def test_state():
         run(x)
     run.reset()
     assert (run.state["calls"], run.state["total"].any()) == (1, False)
+
+
+def test_loops_and_branches():
+    run, x = load(HALVER), np.arange(6, dtype=np.float32).reshape(3, 2)
+    for given, turns, last in (x / 8, 0, x / 8), (2 * x, 4, (x - 1) / 2 - 1):
+        found = run(given)
+        assert found[0] == turns
+        np.testing.assert_array_equal(found[1], last.cumsum(0))
 
 
 def test_many_callers():

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops import scan
 from torch.export import Dim
 from torch.utils._pytree import tree_map, tree_map_only
 
@@ -227,6 +228,26 @@ def test_sizes_that_depend_on_data(export):
         )
     with pytest.raises(RuntimeError, match="= 10"):
         run(x, torch.tensor(10))
+
+
+def test_branches_and_loops(export):
+    def forward(self, x, turns):
+        def turn(n, y):
+            return n + 1, torch.cond(y.sum() > 0, lambda y: self.layer(y).tanh(), lambda y: y + 1, (y,))
+
+        n, y = torch.while_loop(lambda n, _: n < turns, turn, (torch.tensor(0), x))
+        return n, *scan(lambda total, row: (total + row, total * row), y[0] * 2, y)
+
+    model = Function(forward, layer=nn.Linear(48, 48))
+    run = export(model, (torch.randn(20, 48), torch.tensor(2)), ({0: Dim("rows")}, None))
+    for rows, turns in (3, 0), (30, 5):
+        x = torch.randn(rows, 48) - 1.5
+        y = x
+        for _ in range(turns):
+            y = model.layer(y).tanh() if y.sum() > 0 else y + 1
+        totals = y[0] * 2 + y.cumsum(0)
+        expected = torch.tensor(turns), totals[-1], (totals - y) * y
+        agree(run, lambda *_, expected=expected: expected, x, torch.tensor(turns), atol=1e-4, rtol=1e-4)
 
 
 def test_random_numbers(export):

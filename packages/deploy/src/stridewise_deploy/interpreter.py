@@ -38,7 +38,29 @@ def _conform(x: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Ten
     return x if fits else x.copy(strides)
 
 
-_PURE: Mapping[str, Callable[..., Any]] = {
+def _while(test: Function, body: Function, carried: Sequence[Any], others: Sequence[Any]) -> Sequence[Any]:
+    values = carried
+    while test(*values, *others)[0]:
+        values = body(*values, *others)
+    return [x.copy(x.strides) if isinstance(x, Tensor) else x for x in values] if values is carried else values
+
+
+def _for_each(
+    body: Function, carried: Sequence[Any], sliced: Sequence[Tensor], others: Sequence[Any], stacks: Sequence[Any]
+) -> Sequence[Any]:
+    def row_of(x: Tensor, row: int) -> Tensor:
+        return _view(x, x.dtype, x.shape[1:], x.strides[1:], row * x.strides[0])
+
+    for row in range(sliced[0].shape[0]):
+        outputs = body(*carried, *(row_of(x, row) for x in sliced), *others)
+        for stack, output in zip(stacks, outputs[len(carried) :]):
+            if stack is not None:
+                np.copyto(row_of(stack, row).array(), output.array())
+        carried = outputs[: len(carried)]
+    return *carried, *stacks
+
+
+_OPERATIONS: Mapping[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in _OPERATORS},
     **{name: getattr(math, name) for name in _MATH},
     **{function.__name__: function for function in (bool, int, float, min, max, round)},
@@ -55,8 +77,13 @@ _PURE: Mapping[str, Callable[..., Any]] = {
     "stride": lambda x, dim: x.strides[dim],
     "storage_left": lambda x: span(x.shape, x.strides) * itemsize(x.dtype),
     "item": lambda x: x.array().item(),
+    "element": operator.getitem,
+    "empty": Tensor.empty,
+    "conform": _conform,
+    "call": lambda function, operands: function(*operands),
+    "while": _while,
+    "for_each": _for_each,
 }
-"""What gives the same result for the same constants."""
 
 
 class _Known:
@@ -79,9 +106,7 @@ class Program:
         self._functions: dict[int, Function] = {}
         self._arenas = arenas = Arenas()
         self._operations: dict[str, Callable[..., Any]] = {
-            **_PURE,
-            "empty": Tensor.empty,
-            "conform": _conform,
+            **_OPERATIONS,
             "take_arena": arenas.take,
             "give_back": arenas.give_back,
             "random": _Random(seed),
@@ -90,25 +115,18 @@ class Program:
     def function(self, number: int) -> Function:
         if number not in self._functions:
             declared = self._declared[number]
-            parameters, body = declared["parameters"], self._block(declared["steps"])
+            parameters = declared["parameters"]
+            steps = [getattr(self, f"_{kind}")(*fields) for kind, *fields in declared["steps"]]
             results = self._expression(["tuple", *declared["results"]])
 
             def call(*args: Any) -> Any:
                 variables = dict(zip(parameters, args))
-                body(variables)
+                for step in steps:
+                    step(variables)
                 return results(variables)
 
             self._functions[number] = call
         return self._functions[number]
-
-    def _block(self, steps: Sequence[Any]) -> _Action:
-        actions = [getattr(self, f"_{kind}")(*fields) for kind, *fields in steps]
-
-        def block(variables: dict[str, Any]) -> None:
-            for action in actions:
-                action(variables)
-
-        return block
 
     def _expression(self, node: Any) -> _Action:
         if isinstance(node, str):
@@ -116,8 +134,8 @@ class Program:
         if not isinstance(node, list):
             return _Known(node)
         name, *rest = node
-        if name == "text":
-            return _Known(rest[0])
+        if name in ("text", "function"):
+            return _Known(rest[0] if name == "text" else self.function(rest[0]))
         parts = list(map(self._expression, rest))
         match name, parts:
             case "select", [condition, then, otherwise]:
@@ -174,25 +192,6 @@ class Program:
                 raise _fault_error(faults, places)
 
         return launch
-
-    def _call(self, number: int, nodes: Sequence[Any], names: Sequence[str]) -> _Action:
-        function, args = self.function(number), self._expression(["tuple", *nodes])
-        return lambda variables: variables.update(zip(names, function(*args(variables))))
-
-    def _branch(self, node: Any, then: Sequence[Any], otherwise: Sequence[Any]) -> _Action:
-        condition, blocks = self._expression(node), (self._block(otherwise), self._block(then))
-        return lambda variables: blocks[bool(condition(variables))](variables)
-
-    def _loop(self, before: Sequence[Any], node: Any, after: Sequence[Any]) -> _Action:
-        test, condition, body = self._block(before), self._expression(node), self._block(after)
-
-        def loop(variables: dict[str, Any]) -> None:
-            test(variables)
-            while condition(variables):
-                body(variables)
-                test(variables)
-
-        return loop
 
 
 class _Random:

@@ -1,17 +1,20 @@
 """Scheduled programs as the functions of an exported file: JSON, in the form that `docs/format.md` describes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
 from stridewise_ir import (
     Assert,
     Bind,
+    Branch,
     Buffer,
     Call,
     Const,
+    Control,
     DType,
+    ForEach,
     Formula,
     Free,
     Handle,
@@ -20,15 +23,19 @@ from stridewise_ir import (
     Kernel,
     Launch,
     Program,
+    Routine,
     Scalar,
     Step,
     Symbol,
     Symbolic,
     Variable,
     View,
+    While,
     Wiring,
     as_formula,
     hint,
+    leaves,
+    variables,
     walk,
 )
 
@@ -44,7 +51,7 @@ def check_standalone(steps: Sequence[Step]) -> None:
     """Refuse what only torch can do."""
     refused: dict[str, None] = {}
     for call in steps:
-        if isinstance(call, Call) and not _draws_seeds(call):
+        if isinstance(call, Call) and not _needs_no_torch(call):
             origin = call.origins[-1]
             place = f" at {origin.file}:{origin.line}: {origin.code}" if origin.file else ""
             refused[f"\n  {origin.operator}{place}\n    {call.reason}"] = None
@@ -57,7 +64,9 @@ def check_standalone(steps: Sequence[Step]) -> None:
         )
 
 
-def _draws_seeds(call: Call) -> bool:
+def _needs_no_torch(call: Call) -> bool:
+    if isinstance(call, Control) or call.routine is Routine.SELECTION:
+        return not (isinstance(call, While) and call.stacks)
     return call.function == _DRAWS_INTEGERS and isinstance(call.results, Buffer) and call.results.dtype is DType.INT64
 
 
@@ -67,12 +76,16 @@ class Functions:
     def __init__(self) -> None:
         self.functions: list[dict[str, Any]] = []
         self.chains: list[tuple[list[Kernel], Wiring]] = []
+        self.constants: dict[Any, str] = {}
+        """The names of the buffers that the file stores."""
         self._launches: list[list[Any]] = []
+        self._numbers: dict[Program, int] = {}
 
-    def add(self, program: Program, constants: Mapping[Any, str]) -> int:
-        """`constants` has the names of the tensors that the file stores."""
-        self.functions.append(_Function(self, program, constants).write())
-        return len(self.functions) - 1
+    def number_of(self, program: Program, is_body: bool = False) -> int:
+        if program not in self._numbers:
+            self.functions.append(_Function(self, program).write(is_body))
+            self._numbers[program] = len(self.functions) - 1
+        return self._numbers[program]
 
     def launch(self, kernels: list[Kernel], wiring: Wiring, *fields: Any) -> list[Any]:
         self.chains.append((kernels, wiring))
@@ -85,19 +98,23 @@ class Functions:
 
 
 class _Function:
-    def __init__(self, functions: Functions, program: Program, constants: Mapping[Any, str]) -> None:
+    def __init__(self, functions: Functions, program: Program) -> None:
         self._functions, self._program = functions, program
-        self._names: dict[object, str] = dict(constants)
+        self._names: dict[object, str] = dict(functions.constants)
         self._steps: list[Any] = []
         self._live: set[Variable | None] = set()
         self._arena = program.arenas.get("cpu")
         self._planned = self._arena.offsets if self._arena else {}
         self._chain: list[Launch] = []
         self._dead: list[Buffer | Handle] = []
+        self._unconformed: list[Buffer] = []
+        """These may have come with other strides than they declare."""
 
-    def write(self) -> dict[str, Any]:
+    def write(self, is_body: bool) -> dict[str, Any]:
         parameters = ["_" if x is None else self._name(x) for x in self._program.inputs]
         self._live.update(self._program.inputs)
+        self._unconformed = [x for x in self._program.inputs if is_body and isinstance(x, Buffer)]
+        self._conform()
         if self._arena:
             self._steps.append(["let", "arena", ["take_arena", self._value(self._arena.size)]])
             self._steps.append(["let", "base", ["address", "arena"]])
@@ -125,12 +142,48 @@ class _Function:
                 named = [(x.name, self._name(x)) for x in step.uses if isinstance(x, Symbol | Scalar)]
                 stated = message if str(condition) in message else f"{message}: expected {condition}"
                 self._steps.append(["check", self._value(condition), stated, named])
+            case Control():
+                self._take(step.results, self._control(step))
+            case Call(routine=Routine.SELECTION):
+                self._take(step.results, ["element", *map(self._value, step.args)])
             case Call(args=(low, high, shape)):
                 self._let(step.results, ["random", self._value(low), self._value(high), self._value(shape)])
             case Free():
                 pass
             case _:
                 raise TypeError(f"the program is not scheduled: it has a {type(step).__name__} step")
+        self._conform()
+
+    def _control(self, step: Control) -> list[Any]:
+        bodies = [["function", self._functions.number_of(body, is_body=True)] for body in step.bodies]
+        operands = step.operands
+        match step:
+            case Branch():
+                return ["call", ["select", self._value(step.args[0]), *bodies], self._value(operands)]
+            case While(carried=count):
+                return ["while", *bodies, self._value(operands[:count]), self._value(operands[count:])]
+            case ForEach(carried=count, sliced=sliced):
+                parts = operands[:count], operands[count : count + sliced], operands[count + sliced :]
+                stacks = [x and ["empty", *self._layout(x.whole)] for x in step.results[count:]]
+                return ["for_each", *bodies, *map(self._value, parts), ["tuple", *stacks]]
+        return ["call", *bodies, self._value(operands)]
+
+    def _take(self, results: Any, expression: Any) -> None:
+        if isinstance(results, list | tuple):
+            self._let(whole := Handle("results"), expression)
+            for at, result in enumerate(results):
+                if any(x is not None for x in leaves(result)):
+                    self._take(result, ["element", self._name(whole), at])
+            self._steps.append(["free", [self._name(whole)]])
+        else:
+            self._let(results, expression)
+            self._unconformed += [results] if isinstance(results, Buffer) else []
+
+    def _conform(self) -> None:
+        """As soon as the sizes of a declared layout are known."""
+        for buffer in [x for x in self._unconformed if self._live.issuperset(variables(x.whole))]:
+            self._unconformed.remove(buffer)
+            self._let(buffer, ["conform", self._name(buffer), *self._layout(buffer.whole)[1:]])
 
     def _end_chain(self) -> None:
         launches, self._chain = self._chain, []
@@ -152,6 +205,7 @@ class _Function:
             self._steps.append(self._functions.launch([x.kernel for x in launches], wiring, *fields))
         if dead := [x for x in self._dead if x in self._live]:
             self._steps.append(["free", list(map(self._name, dead))])
+            self._live.difference_update(dead)
         self._dead = []
 
     def _word(self, value: Any, dtype: DType) -> tuple[Any, int]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import packages_distributions, version
 from typing import Any
@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from stridewise_decomp import fold_frozen, is_refused
 from stridewise_deploy import Writer, writing
-from stridewise_ir import Buffer, Exporting, Linking, Program, Target, variables
+from stridewise_ir import Buffer, Exporting, Linking, Program, Target, bodies_in, variables
 from stridewise_lowering import lower_graph
 from stridewise_runtime import build, load, overlapping_tensors
 from stridewise_schedule import schedule
@@ -102,21 +102,20 @@ class _Contents:
 
     def code(self, processor: str, target: Linking) -> dict[str, Any]:
         programs = [schedule(lowered, {"cpu": target}, frozen=self._frozen.keys()) for lowered in self._lowered]
-        check_standalone([step for program in programs for step in program.steps])
+        running = [replace(program, setup=()) for program in programs]
+        steps = tuple(step for main in running for each in (*bodies_in(main), main) for step in each.steps)
+        check_standalone(steps)
+        codes = kernel_cache().compile(Program((), steps, ()), {"cpu": target})
         functions, versions = Functions(), []
         constants: dict[str, Any] = {}
-        codes: dict[Any, bytes] = {}
-        for traced, program in zip(self._versions, programs):
-            names = {}
+        for traced, program, main in zip(self._versions, programs, running):
             for buffer, tensor in self._constants(program).items():
-                names[buffer] = f"c{len(constants)}"
-                constants[names[buffer]] = self._store(tensor)
-            inputs = tuple(program.inputs[number] for number in (*range(self._given), *self._state))
-            program = replace(program, inputs=inputs, setup=())
-            codes |= kernel_cache().compile(program, {"cpu": target})
-            guard = functions.add(Program(traced.symbols, (), tuple(traced.conditions.values())), {})
+                name = functions.constants[buffer] = f"c{len(constants)}"
+                constants[name] = self._store(tensor)
+            main = replace(main, inputs=tuple(main.inputs[number] for number in (*range(self._given), *self._state)))
+            guard = functions.number_of(Program(traced.symbols, (), tuple(traced.conditions.values())))
             described = {"typical": traced.typical, "conditions": list(traced.conditions)}
-            versions.append(described | {"guard": guard, "main": functions.add(program, names)})
+            versions.append(described | {"guard": guard, "main": functions.number_of(main)})
         image = target.link([([codes["cpu", x] for x in kernels], wiring) for kernels, wiring in functions.chains])
         functions.place_chains(image.chains)
         whole = {"image": image.layout, "constants": constants, "functions": functions.functions, "versions": versions}
@@ -130,30 +129,21 @@ class _Contents:
 
     def _constants(self, program: Program) -> dict[Buffer, Tensor]:
         """What the steps read of the weights, after the setup has run here, whatever processor they are for."""
-        used: Collection[Any] = dict.fromkeys(
-            [*(x for step in program.steps for x in step.uses), *variables(program.outputs)]
-        )
-        known: dict[Any, Any] = {
-            **program.constants,
-            **{program.inputs[number]: x for number, x in self._frozen.items()},
-        }
-        if made := [x for x in dict.fromkeys(x for step in program.setup for x in step.defines) if x in used]:
-            inputs = tuple(x for x in known if x is not None)
-            setup, targets = Program(inputs, program.setup, tuple(made)), {"cpu": self._host}
-            with torch.no_grad():
-                known.update(
-                    zip(made, load(build(setup, targets, kernel_cache()), targets)([known[x] for x in inputs]))
-                )
+        setup, main = program.split_setup()
+        weights, targets = list(map(self._frozen.get, range(len(program.inputs)))), {"cpu": self._host}
+        with torch.no_grad():
+            weights += load(build(setup, targets, kernel_cache()), targets)(weights.copy())
+        known: dict[Any, Any] = {x: value for x, value in zip(main.inputs, weights) if value is not None}
+        programs = *bodies_in(main), main
+        known.update(item for each in programs for item in each.constants.items())
+        used = (x for each in programs for x in variables([[step.uses for step in each.steps], each.outputs]))
         return {x: known[x] for x in used if x in known}
 
     def _store(self, tensor: Tensor, may_omit: bool = False) -> dict[str, Any]:
         """Equal bytes are stored once. Gaps hold zeros, and not whatever was in this process's memory."""
         shape, strides = tensor.shape, tensor.stride()
-        memory = torch.zeros(
-            1 + sum((n - 1) * s for n, s in zip(shape, strides)) if tensor.numel() else 0,
-            device="cpu",
-            dtype=_INTEGERS[tensor.itemsize],
-        )
+        span = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides)) if tensor.numel() else 0
+        memory = torch.zeros(span, dtype=_INTEGERS[tensor.itemsize], device="cpu")
         memory.as_strided(shape, strides).numpy()[...] = tensor.resolve_neg().view(memory.dtype).numpy()
         data = memory.numpy().data
         name = f"weights/{hashlib.sha256(data).hexdigest()[:32]}"
