@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -120,3 +122,20 @@ def test_a_broken_rule_names_the_operator_and_the_users_line(monkeypatch):
 
 def test_operators_with_rules_are_listed():
     assert {"aten::add.Tensor", "aten::index.Tensor", "stridewise::restride"} <= set(lowered_operators())
+
+
+@pytest.mark.parametrize(
+    "size",
+    [
+        lambda n: math.ceil(n / 3),
+        lambda n: math.floor(n * 0.7),
+        lambda n: round(n / 4),
+        lambda n: torch.sym_int(torch.sym_sqrt(n) + torch.sym_float(n) ** 0.25),
+        lambda n: torch.sym_int(torch.sym_max(n / 5, 2.5)),
+        lambda n: 2 ** (n % 3) + (n & 6) + (n | 1),
+        lambda n: torch.sym_ite(n > 9, n, n + n),
+        lambda n: -(n // (3 - n * n)),
+    ],
+)
+def test_sizes_that_the_host_computes(size):
+    check(lambda x: x.new_ones(size(x.shape[0])), torch.ones(7), dynamic=True, then=[(torch.ones(22),)])

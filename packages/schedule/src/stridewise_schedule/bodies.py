@@ -32,26 +32,29 @@ def schedule_bodies(
 ) -> Program:
     """`schedule` takes a body and the positions of its frozen inputs."""
     steps: list[Step] = []
+    prepared: dict[tuple[Program, tuple[Any, ...]], list[View]] = {}
     steady = set(frozen) - program.defined
 
     @cache
     def scheduled(bodies: tuple[Program, ...], positions: tuple[int, ...]) -> _Scheduled:
         parts = [_with_safe_setup(body, positions, schedule).split_setup() for body in bodies]
-        prepared = [x for setup, _ in parts for x in setup.outputs]
+        extra = [x for setup, _ in parts for x in setup.outputs]
         rest = [
             replace(
-                main, inputs=(*main.inputs[: len(body.inputs)], *(x if x in setup.outputs else None for x in prepared))
+                main, inputs=(*main.inputs[: len(body.inputs)], *(x if x in setup.outputs else None for x in extra))
             )
             for body, (setup, main) in zip(bodies, parts)
         ]
         return _Scheduled(tuple(rest), tuple(setup for setup, _ in parts if setup.outputs))
 
-    @cache
-    def prepare(setup: Program, weights: tuple[View | None, ...], step_name: str) -> list[View]:
-        results = [replace(x, name=f"{x.name}_frozen{len(steps)}") for x in setup.outputs]
-        reason = "it prepares the frozen weights of a subgraph"
-        steps.append(Invoke(f"{step_name}_setup", weights, results=results, bodies=(setup,), reason=reason))
-        return [x.whole for x in results]
+    def prepare(setup: Program, step: Control) -> list[View]:
+        weights = tuple(None if wanted is None else x for x, wanted in zip(step.operands, setup.inputs))
+        if (setup, weights) not in prepared:
+            results = [replace(x, name=f"{x.name}_frozen{len(steps)}") for x in setup.outputs]
+            name, reason = f"{step.function}_setup", "it prepares the frozen weights of a subgraph"
+            steps.append(Invoke(name, weights, results=results, bodies=(setup,), reason=reason, origins=step.origins))
+            prepared[setup, weights] = [x.whole for x in results]
+        return prepared[setup, weights]
 
     for step in program.steps:
         if is_barrier(step):
@@ -63,9 +66,7 @@ def schedule_bodies(
             unread = [at for at in positions if all(body.inputs[at] is None for body in bodies)]
             args: list[Any] = [*step.args[: len(step.args) - len(step.operands)]]
             args += [None if at in unread else x for at, x in enumerate(step.operands)]
-            for setup in setups:
-                weights = tuple(None if wanted is None else x for x, wanted in zip(step.operands, setup.inputs))
-                args += prepare(setup, weights, step.function)
+            args += [x for setup in setups for x in prepare(setup, step)]
             step = replace(step, args=tuple(args), bodies=bodies)
         steps.append(step)
     return replace(program, steps=tuple(steps))
