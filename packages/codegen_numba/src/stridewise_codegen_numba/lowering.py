@@ -122,6 +122,8 @@ class Lowering:
                 return self._advance(*self._read(value.value))
             case "pair_first" | "pair_second":
                 return self._read(value.value)[value.op == "pair_second"]
+            case "build_tuple" if all(isinstance(self._type(item), types.StringLiteral) for item in value.items):
+                return None  # from Python 3.13 on, a call leaves the names of its keywords behind
             case "cast":
                 return None if kind == types.none else self._read(value.value)
         raise NotImplementedError(f"a kernel cannot contain {value}")
