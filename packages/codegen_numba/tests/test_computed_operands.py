@@ -1,5 +1,7 @@
 """Matmuls of many rows whose operands are expressions or integers, against the interpreter."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -24,7 +26,7 @@ FLOAT, INT32, INT8, UINT8 = DType.FLOAT32, DType.INT32, DType.INT8, DType.UINT8
 SSE = Machine(AVX2.triple, "nehalem", "+sse4.2")
 RUNNABLE = {"host": TARGET.machine}
 RUNNABLE |= {
-    name: machine
+    name: replace(machine, triple=TARGET.machine.triple)
     for name, machine, feature in [("avx512", AVX512, "avx512bw"), ("avx2", AVX2, "avx2"), ("sse", SSE, "sse4.2")]
     if TARGET.machine.has(feature)
 }

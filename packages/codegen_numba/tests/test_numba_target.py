@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -51,6 +52,12 @@ def test_source_for_any_width_is_right_here(planned_for):
 
     case, *loops = row_of_everything()
     case.check(*loops, target=Retargeted(), tolerance=1e-2)
+
+
+def test_code_for_x86_can_run_on_a_stack_that_grows_by_pages():
+    large = job("call(args[0], scratch(int64, 2048))").source
+    assert "subq\t$4096, %rsp" in assembly(large, AVX2)
+    assert "__chkstk" in assembly(large, replace(AVX2, triple="x86_64-pc-windows-msvc-elf"))
 
 
 def test_numbas_variables_choose_the_processor(monkeypatch):

@@ -188,6 +188,8 @@ def convert(x: Any, source: DType, dtype: DType) -> Any:
         x = _from_float8(x, source)
     if dtype.is_float8:
         return np.asarray(_to_float8(x.astype(np.float32), dtype))
+    if dtype is DType.UINT8 and source.is_float:  # as in ATen. On Arm, NumPy would turn a negative number into 0
+        x = x.astype(np.int64)
     if dtype is not DType.BFLOAT16:
         return x.astype(dtype.value)
     bits = x.astype(np.float32).view(np.uint32).astype(np.int64)

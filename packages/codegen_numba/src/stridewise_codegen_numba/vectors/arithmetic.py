@@ -20,6 +20,7 @@ from stridewise_codegen_numba.vectors.values import (
     float32,
     int32,
     int64,
+    uint8,
     uint16,
     uint32,
     unify,
@@ -203,9 +204,25 @@ def _to_half(x: Value, element: Element) -> Value:
     return (where(x != x, 0x7E00, finite) | x.view(uint32) >> 16 & 0x8000).convert(uint16).view(float16)
 
 
+def _lowest_unless_it_fits(x: Value, element: Element) -> Value:
+    """x86's conversion of a float, to the integer that ATen narrows to `element`."""
+    is_wide = element.bits == 64 or element == uint32 or (element.kind == "unsigned" and x.element.bits == 64)
+    whole = int64 if is_wide else int32
+    limit = 2 ** (whole.bits - 1)
+    return where(absolute(x) < float(limit), x.convert(whole), -limit)
+
+
+def _saturated(x: Value, element: Element) -> Value:
+    """Arm's: it gives the nearest integer that there is, and zero for a NaN."""
+    whole = int64 if element == uint8 else int32 if element.bits < 32 else element
+    result = x.like(None, whole)
+    name = f"llvm.fpto{whole.kind[0]}i.sat.{result.suffix}.{x.suffix}"
+    return x.like(x.code.call(name, whole.llvm(x.lanes), x.llvm), whole)
+
+
 @primitive
 def cast(x: Value, element: Element) -> Value:
-    """Convert as ATen does on x86: integers wrap, and a float out of range gives the lowest integer."""
+    """Convert as ATen does: integers wrap, and a float out of range gives what the processor makes of it."""
     x = replace(x, plain=False)
     if x.element == element:
         return x
@@ -216,13 +233,7 @@ def cast(x: Value, element: Element) -> Value:
     if element == boolean:
         return x != 0
     if x.element.kind == "float" and element.kind != "float":
-        whole = (
-            int64
-            if element.bits == 64 or element == uint32 or (element.kind == "unsigned" and x.element.bits == 64)
-            else int32
-        )
-        limit = 2 ** (whole.bits - 1)
-        x = where(absolute(x) < float(limit), x.convert(whole), -limit)
+        x = (_saturated if x.code.machine.is_arm else _lowest_unless_it_fits)(x, element)
     return x.convert(element)
 
 
