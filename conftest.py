@@ -17,6 +17,10 @@ settings.register_profile("long", untimed, derandomize=False, max_examples=5000)
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--one-case", action="store_true", help="run only the last case of each parametrised test")
+
+
 def pytest_configure(config):
     """Keep the user's own cache out of the tests, and the tests out of it."""
     folder = tempfile.TemporaryDirectory(prefix="stridewise-tests-", ignore_cleanup_errors=True)
@@ -37,7 +41,12 @@ def has_gpu():
     return torch.cuda.is_available()
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--one-case"):
+        last = list({item.nodeid.partition("[")[0]: item for item in items}.values())
+        config.hook.pytest_deselected(items=[item for item in items if item not in last])
+        items[:] = last
     marked = [item for item in items if item.get_closest_marker("gpu")]
     if marked and not has_gpu():
         for item in marked:

@@ -24,6 +24,8 @@ FOLDERS = ["frontend", "codegen_numba", "codegen_triton", "lowering", "decomp", 
 PROJECTS = {name: nox.project.load_toml(ROOT / "packages" / name / "pyproject.toml")["project"] for name in FOLDERS}
 FOLDER_OF = {project["name"]: name for name, project in PROJECTS.items()}
 WORKERS = ["--numprocesses=auto", "--maxprocesses=8"]  # each holds torch and a compiler in memory
+NEWEST_PYTHON = "3.14"
+EMULATED_TESTS = ["README.md", "packages/frontend/tests/test_platforms.py", "packages/runtime"]
 
 
 def requirements(project: dict, extras: bool = False) -> list[Requirement]:
@@ -190,6 +192,43 @@ def oldest_torch(session: nox.Session) -> None:
     pins = ["torch==2.11.*", "numpy<2.4"]
     install_editable(session, [".[gpu]"], *pins, *groups("test", "opinfo", "bench"), torch=False)
     pytest(session, *WORKERS)
+
+
+@nox.session(default=False, python=BUNDLE["project"]["requires-python"].removeprefix(">="))
+def lowest(session: nox.Session) -> None:
+    """Run every test on the lowest declared versions of Python and of each dependency."""
+    declared = requirements(BUNDLE["project"], extras=True)
+    pins = [f"{r.name}=={bound.version}" for r in declared for bound in r.specifier if bound.operator == ">="]
+    install_editable(session, [".[gpu]"], *pins, *groups("test", "opinfo", "bench"), torch=False)
+    pytest(session, *WORKERS)
+
+
+@nox.session(default=False, python=NEWEST_PYTHON, venv_backend="micromamba")
+def newest_python(session: nox.Session) -> None:
+    """Run every test on the newest Python that `torch.compile` supports. It needs micromamba."""
+    install_editable(session, [".[gpu]"], *groups("test", "opinfo", "bench"), torch=False)
+    pytest(session, *WORKERS)
+
+
+def emulated(session: nox.Session, guest: str, tests: list[str]) -> None:
+    """The guest's Python is kept in the session's environment. Arguments replace the selection of tests."""
+    install(session, *groups("emulate"))
+    folder = Path(session.virtualenv.location, "guest")
+    session.run("python", "tools/emulated_python.py", guest, folder, "--editable=.", *groups("test"))
+    arguments = "-m", "pytest", "-q", *(session.posargs or tests)
+    session.run(folder / "python", *arguments, env={"OMP_WAIT_POLICY": "passive"}, external=True)
+
+
+@nox.session(default=False)
+def windows(session: nox.Session) -> None:
+    """Test the CPU target, the runtime, the README and exported models on Windows, under Wine."""
+    emulated(session, "windows", [*EMULATED_TESTS, "packages/codegen_numba"])
+
+
+@nox.session(default=False)
+def arm(session: nox.Session) -> None:
+    """The same on Arm, under qemu."""
+    emulated(session, "arm", [*EMULATED_TESTS, "packages/codegen_numba"])
 
 
 @nox.session(default=False, requires=["torch"])
