@@ -45,7 +45,7 @@ model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
 for name, layer in list(model.named_modules()):
     if isinstance(layer, nn.Linear | nn.Embedding):
         model.set_submodule(name, Int8(layer))
-model.generation_config.cache_implementation = "static"
+model.generation_config.update(use_cache=True, cache_implementation="static")
 step = NextToken(model, batch_size=1, max_cache_len=LONGEST, device=torch.device("cpu"))
 
 question = [{"role": "user", "content": "What does a compiler do?"}]
