@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import os
 import subprocess
 import sys
@@ -13,35 +12,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.testing import assert_close
 
 import stridewise
 from stridewise import caches, keys
 from stridewise_decomp import table
 from stridewise_ir import InterpreterTarget
-
-
-@pytest.fixture
-def start(monkeypatch, tmp_path, caplog):
-    """Compiles as a new process would, checks against eager, and says "hit", "miss" or "not stored"."""
-    monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path))
-    caplog.set_level(logging.INFO, "stridewise.cache")
-
-    def start(function, *calls, dynamic=None, **options):
-        torch._dynamo.reset()
-        caches._caches.cache_clear()
-        caplog.clear()
-        options = {"target": "interpreter"} | options
-        compiled = torch.compile(function, backend="stridewise", fullgraph=True, dynamic=dynamic, options=options)
-        for call in calls:
-            actual, expected = compiled(*call), function(*call)
-            assert_close(actual, expected, check_stride=True)
-            if expected.requires_grad:
-                assert_close(*(torch.autograd.grad(y.sum(), call[0]) for y in (actual, expected)))
-        said = (record.getMessage() for record in caplog.records if record.name == "stridewise.cache")
-        return ", ".join("not stored" if "not stored" in text else text.split()[0] for text in said)
-
-    return start
 
 
 def scaled(x, y):

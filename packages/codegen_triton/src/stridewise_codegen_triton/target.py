@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 from collections.abc import Mapping, Sequence
+from contextvars import Context
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from importlib import metadata, util
@@ -24,6 +25,7 @@ from stridewise_ir import (
     Traits,
     hint,
     map_on_threads,
+    progress_listener,
 )
 
 from . import autotune, driver
@@ -152,7 +154,10 @@ class TritonTarget:
     def compile(self, kernels: Sequence[Kernel]) -> list[bytes]:
         plans = [self._launches(kernel) for kernel in kernels]
         if self._tunes:
-            self._tune([plan[0] for kernel, plan in zip(kernels, plans) if not kernel.contractions and not kernel.head])
+            if listener := progress_listener.get():
+                listener("")  # tuning has a bar of its own, and no listener in a new context
+            plain = [plan[0] for kernel, plan in zip(kernels, plans) if not kernel.contractions and not kernel.head]
+            Context().run(self._tune, plain)
         built = {} if self._index is None else self._build_to_fit(kernels, plans)
 
         def code_of(choices: Sequence[Choice]) -> _Code:

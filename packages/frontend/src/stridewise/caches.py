@@ -7,7 +7,25 @@ from pathlib import Path
 
 from stridewise_runtime import KernelCache, Store
 
+from ._torch import artifacts
+
 _PARTS = ("ir", "decomp", "lowering", "schedule", "codegen_numba", "codegen_triton", "runtime")
+
+
+class _RecordingStore(Store):
+    """Tells torch of every entry that this process uses, for `save_cache_artifacts`."""
+
+    def get(self, key: str) -> bytes | None:
+        if (payload := super().get(key)) is not None:
+            artifacts.record(key, payload)
+        return payload
+
+    def put(self, key: str, payload: bytes) -> None:
+        super().put(key, payload)
+        artifacts.record(key, payload)
+
+
+artifacts.register(lambda key, payload: store().put(key, payload))
 
 
 def store() -> Store:
@@ -20,7 +38,7 @@ def kernel_cache() -> KernelCache:
 
 @cache
 def _caches(folder: Path, limit: int, version: str) -> tuple[Store, KernelCache]:
-    found = Store(folder, limit)
+    found = _RecordingStore(folder, limit)
     return found, KernelCache(found, version)
 
 

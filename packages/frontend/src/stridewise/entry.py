@@ -19,15 +19,17 @@ from stridewise_decomp import (
 )
 from stridewise_runtime import release_memory
 
-from ._torch import aot, aot_cache, registry
-from .boundary import devices_of
+from ._torch import aot, aot_cache, registry, saving
+from .ahead import Saveable
+from .boundary import Role, devices_of
 from .denormals import keeping_denormals
 from .finishing import Observer, is_logging
 from .freezing import thaw_unwatchable_weights
 from .guarding import compile_guarded
 from .options import Options
 from .pipeline import compile_graph
-from .stored import StoredGraphs
+from .progress import showing
+from .stored import StoredGraphs, Unstored
 from .targets import fuses_scores, targets_for
 
 
@@ -40,6 +42,10 @@ def backend(
 ) -> Callable[..., Any]:
     """The backend of `torch.compile(model, backend="stridewise")`. It takes that call's `mode` or `options`."""
     parsed = Options.parse(mode, options)
+    if saving.is_compiling_ahead():
+        if parsed.verify:
+            raise ValueError("a function with the option 'verify' cannot be compiled ahead of time")
+        return Saveable(compile_traced(graph, example_inputs, parsed))
     if not parsed.verify:
         return compile_traced(graph, example_inputs, parsed)
     from .debugging.verifying import Verifier
@@ -64,6 +70,7 @@ def compile_traced(
 
 
 @keeping_denormals()
+@showing("tracing")
 def _compile_whole(
     graph: GraphModule, example_inputs: Sequence[Any], options: Options, observer: Observer | None, piece: bool = False
 ) -> Callable[..., Any]:
@@ -75,20 +82,25 @@ def _compile_whole(
             if prepare := getattr(target, "prepare", None):
                 prepare(len(graph.graph.nodes))
 
+    def compile_aten(aten: GraphModule, inputs: Sequence[Any], role: Role, **named: Any) -> Any:
+        with showing(f"planning the {role} graph"):
+            return compile_graph(aten, inputs, role, options, observer, **named)
+
     if options.freezing:
         thaw_unwatchable_weights(graph, example_inputs)
     stored = None if observer or piece or is_logging() else StoredGraphs.of(graph, options, targets, expect_kernels)
     if stored is None:
         expect_kernels()
+    entries = stored or (Unstored() if saving.is_compiling_ahead() else None)
     repair_writes(graph)
     lift_query_masks(graph)
     repair_calls(graph)
     settle_strides(graph, is_piece=piece)
-    with faithful_tracing(), aot_cache.autograd_cache(stored) if stored else nullcontext():
+    with faithful_tracing(), aot_cache.autograd_cache(entries) if entries else nullcontext():
         return aot.aot_autograd(
             graph,
             example_inputs,
-            partial(compile_graph, options=options, observer=observer),
+            compile_aten,
             partial(
                 partition,
                 fallback_random=options.fallback_random,

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from stridewise_decomp import untraceable_nodes, written_inputs
 from stridewise_runtime import OverlapError, overlapping_tensors
 
-from ._torch import calls
+from ._torch import calls, fakes
 from .pieces import Pieces, needs_pieces
 from .result_hooks import Watch, sources_of_results
 
@@ -29,7 +29,8 @@ def compile_guarded(
     graph: GraphModule, example_inputs: Sequence[Any], compile_whole: Backend, compile_piece: Backend
 ) -> Function:
     """Both backends may change their graph, and take its inputs to be plain tensors that do not overlap."""
-    if (left := untraceable_nodes(graph)) or (compile_whole is not compile_piece and needs_pieces(graph)):
+    left = untraceable_nodes(graph, _written_inside_subclasses(graph))
+    if left or (compile_whole is not compile_piece and needs_pieces(graph)):
         return _in_pieces(graph, left, compile_piece)
     detours = _Detours(graph, compile_piece)
     sources = sources_of_results(graph, written_inputs(graph))
@@ -45,25 +46,38 @@ def compile_guarded(
         _log.warning("a graph is not compiled, since its backward pass would fail: %s", str(error).partition(". ")[0])
         return detours.uncompiled
 
-    def call(*args: Any) -> Any:
-        if calls.has_tangents(args) or (hollow and any(calls.lacks_memory(args[at]) for at in hollow)):
-            return detours.uncompiled(*args)
-        if calls.fake_mode_in_force() and not (is_piece_of_ddp and calls.is_first_call_fake()):
-            return detours.uncompiled(*args)
-        if sensitive and (dtypes := [_grad_dtype(args[at]) for at in sensitive]) != traced_dtypes:
-            return detours.compiled_again(tuple(dtypes))(*args)
-        try:
-            results = compiled(*args)
-        except OverlapError:
-            if not (overlapping := _overlapping_inputs(args)):
-                raise
-            return detours.around(overlapping)(*args)
-        if sources:
-            Watch(sources, (*args, *results))
-        return results
+    return _Checks(sources, hollow, sensitive, traced_dtypes, is_piece_of_ddp).around(compiled, detours)
 
-    vars(call).update(vars(compiled))  # by which torch serialises it
-    return call
+
+class _Checks(NamedTuple):
+    sources: dict[int, list[int]]
+    hollow: list[int]
+    sensitive: list[int]
+    traced_dtypes: list[torch.dtype | None]
+    is_piece_of_ddp: bool
+
+    def around(self, compiled: Function, detours: "_Detours") -> Function:
+        sources, hollow, sensitive, traced_dtypes, is_piece_of_ddp = self
+
+        def call(*args: Any) -> Any:
+            if calls.has_tangents(args) or (hollow and any(calls.lacks_memory(args[at]) for at in hollow)):
+                return detours.uncompiled(*args)
+            if calls.fake_mode_in_force() and not (is_piece_of_ddp and calls.is_first_call_fake()):
+                return detours.uncompiled(*args)
+            if sensitive and (dtypes := [_grad_dtype(args[at]) for at in sensitive]) != traced_dtypes:
+                return detours.compiled_again(tuple(dtypes))(*args)
+            try:
+                results = compiled(*args)
+            except OverlapError:
+                if not (overlapping := _overlapping_inputs(args)):
+                    raise
+                return detours.around(overlapping)(*args)
+            if sources:
+                Watch(sources, (*args, *results))
+            return results
+
+        vars(call).update(vars(compiled), checks=self)  # by which it is saved
+        return call
 
 
 class _Detours:
@@ -99,6 +113,19 @@ def _in_pieces(graph: GraphModule, left: Collection[Node], compile_piece: Backen
     if left:
         _log.info("left to ATen, between compiled pieces: %s", ", ".join(node.name for node in sorted(left)))
     return Pieces(graph, partial(compile_guarded, compile_whole=compile_piece, compile_piece=compile_piece), left)
+
+
+def _written_inside_subclasses(graph: GraphModule) -> list[int]:
+    """Dynamo passes a subclass's inner tensor beside it, and AOTAutograd hides a write to one from the other."""
+    inputs = graph.graph.find_nodes(op="placeholder")
+    values = {x: x.meta.get("example_value") for x in inputs if x.users}
+    wrappers = [x for x, value in values.items() if calls.is_traceable_wrapper_subclass(value)]
+    if not wrappers:
+        return []
+    storages = {x: set(map(fakes.storage_key, calls.plain_tensors(value))) for x, value in values.items()}
+    written = written_inputs(graph)
+    pairs = [(x, y) for x in wrappers for y in (values if x in written else written) if x is not y]
+    return [inputs.index(node) for x, y in pairs if storages[x] & storages[y] for node in (x, y)]
 
 
 def _overlapping_inputs(args: Sequence[Any]) -> frozenset[int]:

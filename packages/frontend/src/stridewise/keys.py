@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate
 from stridewise_decomp import user_decompositions
 from stridewise_ir import Target
 
-from ._torch import fakes, pinning, replacements, settings
+from ._torch import fakes, pinning, replacements, settings, subclasses
 from ._torch.pinning import Unpinned
 from .caches import source_digest
 from .options import Options
@@ -59,6 +59,7 @@ def describe_graph(graph: GraphModule) -> list[Any]:
                 description.append(_describe_constant(getattr(module, str(node.target), None)))
             if annotations := node.meta.get("custom"):
                 description.append((node.name, annotations))
+    description.append(subclasses.describe_calls(graph, _describe_tensor, _describe_constant))
     return [*description, replacements.describe_functions(filter(None, called)), replacements.describe_kernels()]
 
 
@@ -77,11 +78,14 @@ def describe_inputs(inputs: Sequence[Any]) -> list[Any]:
     """Of the fake inputs that AOTAutograd traces: their symbols stand for every size that the guards admit."""
     storages: dict[int, int] = {}
     description: list[Any] = [pinning.describe_symbols()]
-    for at, value in enumerate(inputs):
+
+    def describe_plain(tensor: torch.Tensor) -> tuple[Any, ...]:
+        storage, base = storages.setdefault(fakes.storage_key(tensor), len(storages)), fakes.base_of(tensor)
+        return _describe_tensor(tensor), storage, base is not None and _describe_tensor(base)
+
+    for value in inputs:
         if isinstance(value, torch.Tensor):
-            first_sharer = storages.setdefault(fakes.storage_key(value), at)
-            base = fakes.base_of(value)
-            description.append((_describe_tensor(value), first_sharer, base is not None and _describe_tensor(base)))
+            description.append(subclasses.describe(value, describe_plain))
         else:
             description.append((type(value).__name__, value))
     return description

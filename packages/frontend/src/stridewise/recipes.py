@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 from .caches import source_digest, store
 from .compiled import Boxed
 from .denormals import keeping_denormals
+from .progress import showing
 
 _Key = TypeVar("_Key")
 
@@ -33,6 +34,7 @@ class Recipe(Generic[_Key]):
         return version
 
     @keeping_denormals()
+    @showing("compiling another version of a graph")
     def _compile(self, key: _Key) -> Boxed:
         if self._compile_version is None:
             assert self._pickled is not None

@@ -73,3 +73,18 @@ class StoredGraphs:
     def _variants(self, key: str) -> dict[str | None, bytes]:
         found = store().get(key)
         return {} if found is None else pickle.loads(found)
+
+
+class Unstored:
+    """For a graph that must be in the form of an entry, though no key pins it down."""
+
+    compiled_type = Storable
+
+    def key(self, *_: object) -> str:
+        return "unstored"
+
+    def find(self, *_: object) -> None:
+        return None
+
+    def keep(self, *_: object) -> None:
+        pass

@@ -107,6 +107,7 @@ from .target import Linking as Linking
 from .target import Sorting as Sorting
 from .target import Wiring as Wiring
 from .threads import map_on_threads as map_on_threads
+from .threads import progress_listener as progress_listener
 from .verifier import attention_problems as attention_problems
 
 __all__ = [

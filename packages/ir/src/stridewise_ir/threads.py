@@ -1,13 +1,17 @@
-"""Lets a target compile several things at once."""
+"""Lets a target compile several things at once, and say how far it is."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+
+progress_listener: ContextVar[Callable[[str], None] | None] = ContextVar("progress_listener", default=None)
+"""Whoever waits for this thread, and is told in a few words what it is doing."""
 
 
 def map_on_threads(function: Callable[[_Item], _Result], items: Sequence[_Item], count: int) -> list[_Result]:
@@ -18,6 +22,7 @@ def map_on_threads(function: Callable[[_Item], _Result], items: Sequence[_Item],
     waiting = deque(enumerate(items))
     results: dict[int, _Result] = {}
     errors: list[BaseException] = []
+    listener = progress_listener.get()
 
     def work() -> None:
         while not errors:
@@ -25,6 +30,8 @@ def map_on_threads(function: Callable[[_Item], _Result], items: Sequence[_Item],
                 at, item = waiting.popleft()
             except IndexError:
                 return
+            if listener:
+                listener(f"generating code, {len(results)} of {len(items)}")
             try:
                 results[at] = function(item)
             except BaseException as error:

@@ -11,9 +11,11 @@ import torch._dynamo
 import torch._functorch.config
 from torch._functorch._aot_autograd import autograd_cache as _cache
 from torch._guards import TracingContext
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .fakes import shape_env
 
+_log = logging.getLogger("stridewise.cache")
 _config: Any = torch._functorch.config
 _Cache: Any = _cache.AOTAutogradCache
 
@@ -39,9 +41,11 @@ def autograd_cache(entries: Entries) -> Iterator[None]:
 
     known_others, known_guards = other_guards(), len(shapes.guards)
     restorable: set[Any] = set()
+    subclasses: set[int] = set()
 
     def key(_: Any, inputs: Sequence[Any], config: Any, *rest: Any, **named: Any) -> tuple[str, list[str]]:
         restorable.update(symbol.node._expr for symbol in _Cache._filter_backed_symints(inputs))
+        subclasses.update(at for at, x in enumerate(inputs) if is_traceable_wrapper_subclass(x))
         return entries.key(inputs, config.static_input_indices or ()), []
 
     def lookup(key: str, _local: bool, _remote: bool, inputs: Sequence[Any], *rest: Any) -> Any:
@@ -51,10 +55,13 @@ def autograd_cache(entries: Entries) -> Iterator[None]:
     def save(key: str, entry: Any, remote: bool) -> None:
         # A hit restores the guards on the integers among the inputs, and no others.
         symbols = {symbol for guard in shapes.guards[known_guards:] for symbol in guard.expr.free_symbols}
-        if other_guards() == known_others and symbols <= restorable:
-            entries.keep(key, entry.guards_expr, entry)
+        inputs = entry.runtime_metadata.input_info
+        if other_guards() != known_others or not symbols <= restorable:
+            _log.info("the graph is not stored: a hit could not restore its guards")
+        elif any(x.mutates_data or x.mutates_metadata for at, x in enumerate(inputs) if at in subclasses):
+            _log.info("the graph is not stored: it writes a tensor subclass")  # by code that the key has not seen
         else:
-            logging.getLogger("stridewise.cache").info("the graph is not stored: a hit could not restore its guards")
+            entries.keep(key, entry.guards_expr, entry)
 
     forced = ("force_autograd_cache", "enable_autograd_cache", "bundled_autograd_cache")
     with (

@@ -10,6 +10,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
+from .calls import plain_tensors
 from .fakes import shape_env
 
 _BUILTIN_NAMESPACES = ("aten", "prims", "_c10d_functional")
@@ -46,9 +47,12 @@ def is_pinned_by_name(node: Node) -> bool:
 
 
 def is_plain_input(placeholder: Node) -> bool:
+    """Whether it is a size, a strided tensor, or a subclass that wraps such tensors."""
     value = placeholder.meta.get("example_value")
-    if type(value) is FakeTensor:
-        return value.layout is torch.strided and not value.is_quantized
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+        return all(
+            type(x) is FakeTensor and x.layout is torch.strided and not x.is_quantized for x in plain_tensors(value)
+        )
     return isinstance(value, torch.SymInt) and not value.node.is_nested_int()
 
 
