@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import stridewise.__main__
-from stridewise import targets
+from stridewise import inductor_options, targets
 from stridewise.options import Options
 from stridewise.pipeline import compile_graph
 from stridewise_codegen_numba import launching
@@ -31,6 +31,8 @@ def first_result(**settings):
     [
         ({"mode": "fastest"}, "no mode 'fastest'. The modes are default, reduce-overhead, max-autotune"),
         ({"options": {"frezing": True}}, "no option 'frezing'. The options are target, pad_strides, freezing"),
+        ({"options": {"trace.enabeld": True}}, "no option 'trace.enabeld'.*Did you mean 'trace.enabled'"),
+        ({"options": {"post_grad_custom_post_pass": print}}, "cannot honour Inductor's option 'post_grad_custom_post"),
         ({"options": {"freezing": "no"}}, "'freezing' is True or False"),
         ({"options": {"target": "cuda"}}, "no target 'cuda'. The targets are interpreter, numba"),
         ({"options": {"target": 3}}, "a target's name or its class"),
@@ -47,6 +49,20 @@ def test_modes_and_inductors_names():
     assert Options.parse("max-autotune-no-cudagraphs") == Options(max_autotune=True, cudagraphs=False)
     assert Options.parse(options={"comprehensive_padding": False}) == Options(pad_strides=False)
     assert_close(first_result(mode="max-autotune"), torch.ones(3))
+
+
+def test_inductors_options_that_change_results_are_mapped():
+    assert Options.parse(options={"align_random_eager": True}) == Options(fallback_random=True)
+    assert Options.parse(options={"deterministic": True, "max_autotune": True}) == Options()
+    assert Options.parse(options={"align_random_eager": False, "nan_asserts": False}) == Options()
+
+
+def test_inductors_other_options_are_logged_once(caplog):
+    inductor_options._log_once.cache_clear()
+    options = {"epilogue-fusion": True, "trace.enabled": False, "compile_threads": 4, "emulate_precision_casts": True}
+    assert Options.parse(options=options) == Options()
+    assert_close(first_result(options=options), torch.ones(3))
+    assert sum("has no effect" in record.getMessage() for record in caplog.records) == len(options)
 
 
 def test_a_class_serves_as_a_target():

@@ -6,12 +6,22 @@ from typing import TYPE_CHECKING, Any
 from stridewise_decomp import register_decomposition
 
 from .entry import backend
+from .replacing import replace_inductor
 
 if TYPE_CHECKING:
     from .debugging import Report, VerificationError, explain
     from .exporting import ExportError, export
 
-__all__ = ["ExportError", "Report", "VerificationError", "backend", "explain", "export", "register_decomposition"]
+__all__ = [
+    "ExportError",
+    "Report",
+    "VerificationError",
+    "backend",
+    "explain",
+    "export",
+    "register_decomposition",
+    "replace_inductor",
+]
 
 
 def __getattr__(name: str) -> Any:

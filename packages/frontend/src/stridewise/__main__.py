@@ -1,8 +1,9 @@
-"""`python -m stridewise` describes and tries the installation, and `python -m stridewise cache` shows the cache."""
+"""`python -m stridewise` describes and tries the installation. Its commands are `cache` and `run`."""
 
 import argparse
 import os
 import platform
+import sys
 from collections import Counter
 from importlib.metadata import distributions
 from tempfile import TemporaryDirectory
@@ -12,6 +13,7 @@ import torch
 
 from .caches import store
 from .options import Options
+from .replacing import run_program
 from .targets import default_target, installed, named_target
 
 _LIBRARIES = ("torch", "numba", "llvmlite", "triton")
@@ -72,11 +74,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m stridewise", description="Show the installation, and run a kernel on each device."
     )
-    cache = parser.add_subparsers(dest="command").add_parser("cache", help="show or clear the compiled code")
+    commands = parser.add_subparsers(dest="command")
+    run = commands.add_parser(
+        "run",
+        usage="%(prog)s (SCRIPT | -m MODULE) [ARGUMENT ...]",
+        help="run a program with stridewise wherever it asks for Inductor",
+    )
+    cache = commands.add_parser("cache", help="show or clear the compiled code")
     cache.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
     cache.add_argument("--clear", action="store_true", help="the same as the action `clear`")
-    arguments = parser.parse_args()
+    # All that follows `run` is the program's, its options too.
+    program = sys.argv[2:] if sys.argv[1:2] == ["run"] and sys.argv[2:3] not in (["-h"], ["--help"]) else []
+    arguments = parser.parse_args(["run"] if program else None)
     try:
+        if arguments.command == "run":
+            return run_program(program) if program else run.error("name a script or a module")
         if arguments.command is None:
             return None if show_installation() else parser.exit(1)
         if arguments.clear or arguments.action == "clear":

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from difflib import get_close_matches
 from typing import Any
 
 from stridewise_ir import TargetFactory
+
+from . import inductor_options
 
 MODES: Mapping[str, Mapping[str, Any]] = {
     "default": {},
@@ -14,7 +17,6 @@ MODES: Mapping[str, Mapping[str, Any]] = {
     "max-autotune": {"max_autotune": True, "cudagraphs": True},
     "max-autotune-no-cudagraphs": {"max_autotune": True, "cudagraphs": False},
 }
-_INDUCTOR_NAMES = {"triton.cudagraphs": "cudagraphs", "comprehensive_padding": "pad_strides"}
 
 
 @dataclass(frozen=True)
@@ -41,15 +43,24 @@ class Options:
             raise ValueError(f"stridewise has no mode {mode!r}. The modes are {', '.join(MODES)}.")
         defaults = {field.name: field.default for field in fields(Options)}
         chosen = dict(MODES[mode or "default"])
+        implied: dict[str, bool] = {}
         for given, value in (options or {}).items():
-            name = _INDUCTOR_NAMES.get(given, str(given).replace("-", "_"))
+            name = str(given).replace("-", "_")
+            name = inductor_options.RENAMED.get(name, name)
+            if name in inductor_options.NAMES:
+                implied |= inductor_options.translated(name, value)
+                continue
             if name not in defaults:
-                valid = ", ".join([*defaults, *_INDUCTOR_NAMES])
-                raise ValueError(f"stridewise has no option {given!r}. The options are {valid}.")
+                valid = [*defaults, *inductor_options.RENAMED]
+                close = get_close_matches(name, [*valid, *inductor_options.NAMES], 1)
+                raise ValueError(
+                    f"stridewise has no option {given!r}. The options are {', '.join(valid)}, and the usual ones of "
+                    "Inductor's." + (f" Did you mean {close[0]!r}?" if close else "")
+                )
             if name == "target":
                 if not (value is None or isinstance(value, str) or callable(value)):
                     raise TypeError(f"the option 'target' is a target's name or its class, not {value!r}")
             elif not isinstance(value, bool) and value is not defaults[name]:
                 raise TypeError(f"the option {given!r} is True or False, not {value!r}")
             chosen[name] = value
-        return Options(**chosen)
+        return Options(**chosen | implied)
