@@ -185,6 +185,21 @@ def versions(session: nox.Session) -> None:
         session.error("\n".join(problems))
 
 
+@nox.session(default=False, requires=["torch"])
+def deployed(session: nox.Session) -> None:
+    """Export the example's language model, and run it in an environment that holds only stridewise-deploy."""
+    install_bundle(session, "bench")
+    with tempfile.TemporaryDirectory() as temporary:
+        environment = Path(temporary, "environment")
+        python = Path(sysconfig.get_path("scripts", "venv", {"base": str(environment)}), "python")
+        session.run("python", "examples/export/write.py", temporary)
+        session.run("python", "-m", "venv", "--without-pip", environment)
+        session.run("pip", "--python", python, "install", "--no-compile", "packages/deploy/", silent=True)
+        size = sum(path.stat().st_size for path in site_packages(environment).rglob("*"))
+        session.log(f"the environment has {size / 1e6:.0f} MB")
+        session.run(python, "examples/export/generate.py", temporary, external=True)
+
+
 @nox.session(default=False)
 def oldest_torch(session: nox.Session) -> None:
     """Run every test on torch 2.11 and its Triton."""

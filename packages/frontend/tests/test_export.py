@@ -213,6 +213,16 @@ def test_quantised_weights_stay_small(export):
     assert run.path.stat().st_size < 1.5 * packed.nbytes
 
 
+@pytest.mark.parametrize("rows", [(64, 1), (2, 200)])
+def test_plans_share_their_weights(export, rows):
+    model = nn.Linear(512, 512)
+    first, second = (torch.randn(count, 512) for count in rows)
+    run = export(model, (first,), ({0: Dim("rows")},), examples=[(second,)])
+    for x in first, second:
+        agree(run, model, x)
+    assert run.path.stat().st_size < 1.5 * model.weight.nbytes
+
+
 def test_sizes_that_depend_on_data(export):
     def forward(_, x, n):
         count = n.item()

@@ -64,9 +64,16 @@ class StandaloneTarget(NumbaTarget):
         self._processor = PROCESSORS[processor]
         super().__init__(machine=replace(self._processor.machine, standalone=True), cores=_CORES)
         self.traits = replace(self.traits, largest_planned=1 << 62)  # outside the arena, pages are new on every call
+        self._first_placements: dict[object, Placement] = {}
 
     def place(self, product: Product, frozen: bool) -> Placement:
-        placement, form = super().place(product, frozen), product.form
+        """A weight keeps the layout that its first product wanted, so that plans for other sizes add no copy of it."""
+        placement, form, weight = super().place(product, frozen), product.form, product.operands[1]
+        if frozen and placement.generated:
+            key = form, weight.buffer.name, weight.dtype, weight.shape, weight.strides
+            first = self._first_placements.setdefault(key, placement)
+            if first.layout != placement.layout:
+                placement = first if first.layout else super().place(product, False)
         is_plain = not isinstance(form, Convolution) or form.kind == "forward" or set(form.stride) == {1}
         return Placement(as_sum=True) if is_plain and not placement.generated else placement
 
