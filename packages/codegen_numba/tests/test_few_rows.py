@@ -55,7 +55,7 @@ def test_a_large_dynamic_count_needs_no_more_workspace_than_a_small_one():
     sizes = []
     for rows in 32, 1000:
         p = Matmul(1, ROWS, 256, 128, {ROWS: rows})
-        sizes.append(p.count(TARGET.workspace(p.contract(FORMATS["float32"](p)))))
+        sizes.append(p.count(NumbaTarget(machine=AVX2).workspace(p.contract(FORMATS["float32"](p)))))
     assert sizes[0] == sizes[1] > 0
 
 
@@ -75,7 +75,8 @@ def test_a_deep_product_is_split(name, shape):
 
 def test_few_columns_run_as_the_transpose():
     p = Matmul(2, 300, 3, 100)
-    assert "# tiles0" in check(p, p.contract(FORMATS["float32"](p)))
+    source = check(p, p.contract(FORMATS["float32"](p)))
+    assert ("# tiles0" in source) == TARGET.machine.has("avx2")  # elsewhere plain weights take the shared routines
 
 
 def test_an_expert_that_does_not_exist_is_a_fault():

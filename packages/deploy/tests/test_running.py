@@ -48,11 +48,14 @@ def test_arguments_of_any_layout(scorer):
 
 def test_dlpack(scorer):
     class Foreign:
-        def __init__(self, array):
-            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        def __dlpack__(self, **settings):
+            return ids.__dlpack__(**settings)
+
+        def __dlpack_device__(self):
+            return ids.__dlpack_device__()
 
     ids = some_ids(4, 5).T
-    np.testing.assert_array_equal(scorer(Foreign(ids), SCALE)["scores"], scorer(ids, scale=SCALE)["scores"])
+    np.testing.assert_array_equal(scorer(Foreign(), SCALE)["scores"], scorer(ids, scale=SCALE)["scores"])
 
 
 @pytest.mark.parametrize(
