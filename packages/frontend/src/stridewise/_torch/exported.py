@@ -87,10 +87,10 @@ class Symbols:
         return environment.create_symintnode(symbol, hint=typical, source=source), symbol  # type: ignore[return-value]
 
     @contextmanager
-    def tracing(self) -> Iterator[None]:
-        """Where a size of 1 would only allow a shortcut, the general way is taken without a guard."""
-        oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-        with oblivious, tracing(TracingContext(self.mode)), torch.no_grad():
+    def tracing(self, oblivious: bool) -> Iterator[None]:
+        """If `oblivious`, where a size would only allow a shortcut, the general way is taken without a guard."""
+        setting = torch.fx.experimental._config.patch(backed_size_oblivious=oblivious)  # type: ignore[attr-defined]
+        with setting, tracing(TracingContext(self.mode)), torch.no_grad():
             yield
 
     @contextmanager

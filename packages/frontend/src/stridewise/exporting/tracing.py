@@ -100,7 +100,7 @@ class Tracer:
         if len(sizes) <= _MOST_SIZES_COMBINED:
             yield from itertools.product(*((n, max(size.least, -n)) for size, n in zip(sizes, typical)))
 
-    def _trace(self, typical: tuple[int, ...]) -> Version:
+    def _trace(self, typical: tuple[int, ...], oblivious: bool = True) -> Version:
         symbols, declared = exported.Symbols(), self._signature.sizes
         ours = tuple(Symbol(f"size{at}", None, None, n) for at, n in enumerate(typical))
         sizes: list[Any] = []
@@ -114,9 +114,11 @@ class Tracer:
                 sizes.append(value)
                 positions[symbol] = at
                 conditions[f"{size.name} >= {size.least}"] = HostOp.GE(ours[at], size.least)
-        with symbols.tracing():
+        with symbols.tracing(oblivious):
             graph, inputs = self._to_aten(symbols, sizes)
             simplify(graph, fallback_random=False)
+        if oblivious and any(fakes.is_view(x.target) and x.meta.get("unbacked_bindings") for x in graph.graph.nodes):
+            return self._trace(typical, oblivious=False)  # a slice that may be cut short needs its guard
         for fact in symbols.assumed():
             text = exported.text_of(fact, {symbol: declared[at].name for symbol, at in positions.items()})
             conditions[text] = lower_condition(fact, {symbol: ours[at] for symbol, at in positions.items()})
