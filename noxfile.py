@@ -20,7 +20,8 @@ nox.options.parallel = "auto"
 ROOT = Path(__file__).parent
 BUNDLE = nox.project.load_toml(ROOT / "pyproject.toml")
 # The longest sessions come first, so that the short ones fill the gaps.
-FOLDERS = ["frontend", "codegen_numba", "codegen_triton", "lowering", "decomp", "runtime", "schedule", "ir", "deploy"]
+FOLDERS = ["frontend", "codegen_numba", "codegen_triton", "lowering", "decomp", "runtime", "schedule", "ir"]
+FOLDERS += ["debugging", "deploy"]
 PROJECTS = {name: nox.project.load_toml(ROOT / "packages" / name / "pyproject.toml")["project"] for name in FOLDERS}
 FOLDER_OF = {project["name"]: name for name, project in PROJECTS.items()}
 WORKERS = ["--numprocesses=auto", "--maxprocesses=8"]  # each holds torch and a compiler in memory

@@ -183,7 +183,7 @@ def test_bad_arguments_are_named():
 
 
 def test_compiling_does_not_import_the_tools():
-    script = "import sys, stridewise; sys.exit('stridewise.debugging' in sys.modules)"
+    script = "import sys, stridewise; sys.exit('stridewise_debugging' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 

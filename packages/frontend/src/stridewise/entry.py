@@ -48,9 +48,10 @@ def backend(
         return Saveable(compile_traced(graph, example_inputs, parsed))
     if not parsed.verify:
         return compile_traced(graph, example_inputs, parsed)
-    from .debugging.verifying import Verifier
+    from stridewise_debugging import Verifier
 
-    return compile_traced(graph, example_inputs, parsed, partial(Verifier, parsed))
+    changed = {name: value for name, value in vars(parsed).items() if value != getattr(Options, name)}
+    return compile_traced(graph, example_inputs, parsed, partial(Verifier, changed))
 
 
 backend.reset = release_memory  # type: ignore[attr-defined]

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch.fx import GraphModule
 
 from stridewise_ir import Handle, Program, Target, View
-from stridewise_runtime import Artefact, build
+from stridewise_runtime import Artefact, build, load
 from stridewise_schedule import schedule
 
 from ._torch import aot, fakes
@@ -20,23 +20,10 @@ from .options import Options
 from .replanning import with_replanning
 from .targets import device_type
 
+if TYPE_CHECKING:
+    from stridewise_debugging import Stages
 
-@dataclass(frozen=True)
-class Stages:
-    """One graph at each stage. `targets` is keyed by device."""
-
-    role: Role
-    graph: GraphModule
-    boundary: Boundary
-    lowered: Program
-    scheduled: Program
-    artefact: Artefact
-    targets: Mapping[str, Target]
-    absent: Collection[str] = ()
-    """The names of the nodes that are not computed, since their gradients did not arrive."""
-
-
-Observer: TypeAlias = Callable[[Stages, Boxed], Boxed]
+Observer: TypeAlias = Callable[["Stages", Boxed], Boxed]
 """Is shown each graph and its compiled function, and returns the function to use in its place."""
 
 
@@ -81,8 +68,15 @@ class Finishing:
         compiled = CompiledGraph(artefact, self.targets, self.options, overwritten, _repeated(scheduled, boundary))
         if self.observed is None:
             return compiled
+        from stridewise_debugging import Stages  # only an observer needs that package
+
+        def load_variant(program: Program) -> Boxed:
+            variant = build_artefact(program, boundary, self.targets)
+            with fakes.real_tensors():
+                return load(variant, self.targets, kernel_cache(), capture="never")
+
         observer, graph = self.observed
-        stages = Stages(self.role, graph, boundary, lowered, scheduled, artefact, self.targets, absent)
+        stages = Stages(self.role, graph, lowered, scheduled, artefact.source, self.targets, absent, load_variant)
         return aot.boxed(observer(stages, compiled))
 
     def __getstate__(self) -> tuple[Any, ...]:

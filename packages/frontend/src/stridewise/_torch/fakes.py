@@ -1,6 +1,5 @@
 """Facts about traced graphs and their fake tensors."""
 
-from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -45,14 +44,6 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def is_symbol(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and bool(size.node.expr.is_Symbol)
-
-
-def symbols_in(traced: Iterable[Any], actual: Iterable[Any]) -> dict[Any, int]:
-    return {size.node.expr: value for size, value in zip(traced, actual) if is_symbol(size)}
-
-
-def evaluated(size: Any, symbols: Mapping[Any, int]) -> int:
-    return int(size.node.expr.xreplace(symbols) if isinstance(size, torch.SymInt) else size)
 
 
 def example_of(size: Any) -> int | None:

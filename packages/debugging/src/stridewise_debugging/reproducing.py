@@ -1,14 +1,13 @@
 """Writes the operators of one kernel, and their real inputs, as a script that stands alone."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from ..options import Options
 from .reference import Reference
 
 _SCRIPT = '''\
@@ -36,17 +35,16 @@ print("No difference this time.")
 '''
 
 
-def write_script(reference: Reference, results: Sequence[Node], options: Options, dynamic: bool) -> Path:
+def write_script(reference: Reference, results: Sequence[Node], options: Mapping[str, Any], dynamic: bool) -> Path:
     folder = Path(tempfile.mkdtemp(prefix="stridewise-verify-"))
     torch.save(
         [x.detach() if isinstance(x, torch.Tensor) else x for x in reference.given.values()], folder / "inputs.pt"
     )
-    changed = {name: value for name, value in vars(options).items() if value != getattr(Options, name)}
     script = _SCRIPT.format(
         version=torch.__version__,
         parameters=", ".join(node.name for node in reference.given),
         body="\n".join(f"    {line}" for line in [*map(_statement, reference.nodes), f"return {list(results)}"]),
-        options=", ".join(f"{name!r}: {_spelled(value)}" for name, value in changed.items()),
+        options=", ".join(f"{name!r}: {_spelled(value)}" for name, value in options.items()),
         dynamic=dynamic,
     )
     (folder / "reproduce.py").write_text(script, encoding="utf-8")

@@ -1,14 +1,13 @@
-"""What `explain` needs of Dynamo, autograd and CUDA."""
+"""Every private name of torch that the tools use."""
 
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import torch._dynamo
-import torch._functorch.config
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._guards import TracingContext
@@ -50,3 +49,21 @@ def unchanged_version(tensor: torch.Tensor) -> AbstractContextManager[None]:
 def hold_stream(device: str, cycles: int) -> None:
     with torch.cuda.device(device):
         torch.cuda._sleep(cycles)
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass may be run again."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
+
+
+def symbols_in(traced: Iterable[Any], actual: Iterable[Any]) -> dict[Any, int]:
+    pairs = ((size.node.expr, value) for size, value in zip(traced, actual) if isinstance(size, torch.SymInt))
+    return {expr: value for expr, value in pairs if expr.is_Symbol}
+
+
+def evaluated(size: Any, symbols: Mapping[Any, int]) -> int:
+    return int(size.node.expr.xreplace(symbols) if isinstance(size, torch.SymInt) else size)

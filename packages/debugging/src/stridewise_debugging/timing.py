@@ -10,8 +10,8 @@ import torch
 
 from stridewise_ir import Buffer, Call, Index, Launch, Routine, Step, total
 
-from .._torch import inspecting
-from ..finishing import Stages
+from . import _torch
+from .observing import Stages
 from .probes import Probes, with_copies
 
 _RUNS = 5
@@ -26,7 +26,7 @@ class Clock:
         self._device = device
         self._marks: list[Any] = []
         if device != "cpu":
-            inspecting.hold_stream(device, _HEAD_START)  # the host then runs ahead, so that its own time does not count
+            _torch.hold_stream(device, _HEAD_START)  # the host then runs ahead, so that its own time does not count
 
     def mark(self) -> None:
         if self._device == "cpu":

@@ -12,10 +12,8 @@ from torch.fx import Graph, Node
 
 from stridewise_ir import Buffer, Call, Handle, Launch, Origin, Step, View, leaves
 
-from .._torch import aot, fakes
-from ..compiled import Boxed
-from ..finishing import Stages
-from ..options import Options
+from . import _torch
+from .observing import Boxed, Stages
 from .probes import Probes, has_storage, name_of, with_copies
 from .reference import Reference, unknown_ancestors
 from .reproducing import write_script
@@ -31,7 +29,8 @@ class Verifier:
     A result that passes stands in for eager's from then on: errors do not add up, and random draws are shared.
     """
 
-    def __init__(self, options: Options, stages: Stages, _: Boxed) -> None:
+    def __init__(self, options: Mapping[str, Any], stages: Stages, _: Boxed) -> None:
+        """`options` are those of the backend that a script needs to reproduce a fault."""
         self._options, self._stages = options, stages
         self._graph = stages.graph.graph
         self._makers: dict[str, list[Launch | Call]] = defaultdict(list)
@@ -58,7 +57,7 @@ class Verifier:
             known[node] = operator.attrgetter(node.target)(self._stages.graph)
         if self._stages.absent:
             known |= _zeros_for(self._graph, self._stages.absent, known)
-        if self._stages.role == "backward" and aot.keeps_graph():
+        if self._stages.role == "backward" and _torch.keeps_graph():
             args = with_copies(args, written)
         self._call.known = known
         try:
@@ -151,13 +150,13 @@ def _zeros_for(graph: Graph, absent: Collection[str], inputs: Mapping[Node, Any]
     for node, value in inputs.items():
         traced: Any = node.meta.get("val")
         sizes |= (
-            fakes.symbols_in(traced.shape, value.shape) if has_storage(value) else fakes.symbols_in([traced], [value])
+            _torch.symbols_in(traced.shape, value.shape) if has_storage(value) else _torch.symbols_in([traced], [value])
         )
     zeros = {}
     for node in graph.nodes:
         is_added = node.name in absent and any(user.name not in absent and user.op != "output" for user in node.users)
         if is_added and isinstance(traced := node.meta.get("val"), torch.Tensor):
-            shape = [fakes.evaluated(size, sizes) for size in traced.shape]
+            shape = [_torch.evaluated(size, sizes) for size in traced.shape]
             zeros[node] = torch.zeros(shape, dtype=traced.dtype, device=traced.device)
     return zeros
 

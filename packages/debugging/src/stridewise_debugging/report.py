@@ -25,7 +25,7 @@ from stridewise_ir import (
     walk,
 )
 
-from ..finishing import Stages
+from .observing import Stages
 from .probes import name_of
 from .timing import bytes_moved
 
@@ -172,7 +172,7 @@ def describe_graph(stages: Stages, measured: Mapping[Step, tuple[float, int]], b
         )
         rows.append(row)
         writers.update(dict.fromkeys(writes, row))
-    return Graph(stages.role, tuple(rows), bandwidth, stages.artefact.source)
+    return Graph(stages.role, tuple(rows), bandwidth, stages.host_program)
 
 
 def _listings(step: Control, stages: Stages) -> tuple[str, str]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from .._torch import fakes, inspecting
+from . import _torch
 from .probes import has_storage
 
 
@@ -45,7 +45,7 @@ class Snapshot:
 
     def _keep_tensor(self, tensor: Tensor) -> None:
         if not tensor.is_inference():
-            self._undo.enter_context(inspecting.unchanged_version(tensor))
+            self._undo.enter_context(_torch.unchanged_version(tensor))
         if tensor._base is None:  # a view takes its history from its base
             with torch.inference_mode(False), torch.enable_grad():
                 self._undo.callback(
@@ -57,7 +57,7 @@ class Snapshot:
             self._undo.callback(_restore_values, tensor, tensor.detach().clone())
             return
         self._undo.callback(_restore_layout, tensor, tensor.data)
-        if (key := fakes.storage_key(tensor)) not in self._storages:
+        if (key := _torch.storage_key(tensor)) not in self._storages:
             self._storages.add(key)
             self._undo.callback(_restore_memory, tensor.untyped_storage(), tensor.untyped_storage().clone())
 

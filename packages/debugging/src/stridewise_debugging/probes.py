@@ -7,12 +7,9 @@ from typing import Any
 import torch
 
 from stridewise_ir import Call, Handle, Launch, Step
-from stridewise_runtime import load
 
-from .._torch import fakes
-from ..caches import kernel_cache
-from ..compiled import Boxed
-from ..finishing import Stages, build_artefact
+from . import _torch
+from .observing import Boxed, Stages
 
 
 class Probes:
@@ -30,19 +27,17 @@ class Probes:
 
     def load(self, steps: Sequence[Step]) -> Boxed:
         """The program with `steps` in place of its own."""
-        scheduled, targets, boundary = self._stages.scheduled, self._stages.targets, self._stages.boundary
-        program = replace(scheduled, steps=tuple(steps), constants={**scheduled.constants, **self._functions})
-        artefact = build_artefact(program, boundary, targets)
-        with fakes.real_tensors():
-            return load(artefact, targets, kernel_cache(), capture="never")
+        scheduled = self._stages.scheduled
+        constants = {**scheduled.constants, **self._functions}
+        return self._stages.load(replace(scheduled, steps=tuple(steps), constants=constants))
 
 
 def with_copies(args: Sequence[Any], positions: Sequence[int]) -> list[Any]:
     """`args`, with a copy of each tensor that shares memory with one at `positions`."""
-    storages = {fakes.storage_key(x): x.untyped_storage().clone() for at in positions if has_storage(x := args[at])}
+    storages = {_torch.storage_key(x): x.untyped_storage().clone() for at in positions if has_storage(x := args[at])}
 
     def copy(at: int, x: Any) -> Any:
-        if has_storage(x) and (storage := storages.get(fakes.storage_key(x))) is not None:
+        if has_storage(x) and (storage := storages.get(_torch.storage_key(x))) is not None:
             return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
         return x.clone() if at in positions and isinstance(x, torch.Tensor) else x
 
