@@ -295,8 +295,26 @@ def test_work_on_frozen_inputs_runs_once():
     assert program.setup[0].reads == (weight.buffer,)
 
 
-def test_a_large_result_takes_the_place_of_a_dead_operand():
-    machine = Machine(Traits(largest_planned=64), Placement())
+def test_the_results_of_the_setup_share_one_buffer():
+    t = Tape()
+    x, first, second = t.input(4, 5), t.input(5, 5), t.input(5, 5)
+    program = t.check(t.matmul(t.matmul(x, t.map(exp, first)), t.map(exp, second)), frozen=[1, 2])
+    [joined] = {buffer for step in program.setup for buffer in step.defines}
+    assert joined.nbytes == 2 * 128
+
+
+@pytest.mark.parametrize(("cached_arena", "size"), [(0, 3 * 1024), (1 << 20, 4 * 1024)])
+def test_in_a_small_arena_memory_is_reused_only_at_one_size(cached_arena, size):
+    t = Tape()
+    x = t.input(8, 8)
+    for width in (64, 32, 16, 16, 8):
+        x = t.matmul(x, t.input(x.shape[1], width))
+    assert t.check(x, machine=Machine(Traits(cached_arena=cached_arena), Placement())).arenas["cpu"].size == size
+
+
+@pytest.mark.parametrize("traits", [Traits(largest_planned=64), Traits(launch_bytes=64, cached_arena=1024)])
+def test_a_result_takes_the_place_of_a_dead_operand(traits):
+    machine = Machine(traits, Placement())
     t = Tape()
     weight = t.input(16, 16)
     [launch] = launches(t.check(t.matmul(softmax(t, t.matmul(t.input(8, 16), weight), 1), weight), machine=machine))

@@ -61,6 +61,7 @@ class NumbaTarget:
             carried_blocks=max(16, cores),
             even_blocks=True,
             shortest_run=self.machine.vector_bytes // 2,
+            cached_arena=1 << 24,
             carries_in_memory=True,
         )
 

@@ -45,6 +45,11 @@ class Traits:
     """Odd rows of a matmul's private operands and results are padded to this many bytes, unless it is 0."""
     largest_planned: int = 1 << 24
     """Buffers of more bytes stay out of the arena, so that they can be freed early."""
+    cached_arena: int = 0
+    """If its arena then needs no more bytes than this, a buffer reuses only the memory of one of equal size.
+
+    Threads divide those alike, so each writes to lines that are in its own cache and in no other.
+    """
     carries_in_memory: bool = False
     """Partial results that are carried across rows need no registers, so the rows may be of dynamic length."""
     shortest_stretch: int = 0

@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from stridewise_ir import (
@@ -15,6 +15,7 @@ from stridewise_ir import (
     Program,
     Step,
     Target,
+    Traits,
     Variable,
     ceil_div,
     hint,
@@ -52,7 +53,7 @@ def plan_memory(program: Program, targets: Mapping[str, Target]) -> Program:
             if isinstance(buffer, Buffer) and (buffer in planned) == isinstance(step, Free) and is_planned(buffer):
                 planned.add(buffer)
                 events[buffer.device].append((buffer, not isinstance(step, Free)))
-    arenas = {device: _arena(found) for device, found in events.items()}
+    arenas = {device: _arena(found, targets[found[0][0].device_type].traits) for device, found in events.items()}
     return replace(program, setup=setup, steps=steps, arenas=arenas)
 
 
@@ -71,10 +72,13 @@ def _room(buffer: Buffer) -> Index:
     return ceil_div(larger(buffer.nbytes, 1), _ALIGNMENT) * _ALIGNMENT
 
 
-def _arena(events: list[_Event]) -> Arena:
+def _arena(events: list[_Event], traits: Traits) -> Arena:
     """Buffers of static size come first."""
-    static = _packed([event for event in events if isinstance(_room(event[0]), int)])
-    return _with_slots(static, [event for event in events if event[0] not in static.offsets])
+    fixed = [event for event in events if isinstance(_room(event[0]), int)]
+    static = _with_slots(Arena(0, {}), fixed, lambda spare: spare == 0)
+    if hint(static.size) > traits.cached_arena:
+        static = _packed(fixed)
+    return _with_slots(static, [event for event in events if event[0] not in static.offsets], is_nonnegative)
 
 
 def _packed(events: list[_Event]) -> Arena:
@@ -95,8 +99,8 @@ def _packed(events: list[_Event]) -> Arena:
     return Arena(end, offsets)
 
 
-def _with_slots(static: Arena, events: list[_Event]) -> Arena:
-    """Each buffer takes a slot after `static` that is proved large enough."""
+def _with_slots(static: Arena, events: list[_Event], fits: Callable[[Index], bool]) -> Arena:
+    """Each buffer takes a slot after `static`. `fits` judges the room that it would leave there."""
     end = static.size
     vacant: list[tuple[Index, Index]] = []
     slots: dict[Buffer, tuple[Index, Index]] = {}
@@ -104,7 +108,7 @@ def _with_slots(static: Arena, events: list[_Event]) -> Arena:
         room = _room(buffer)
         if not born:
             vacant.append(slots[buffer])
-        elif large := [slot for slot in vacant if is_nonnegative(slot[1] - room)]:
+        elif large := [slot for slot in vacant if fits(slot[1] - room)]:
             slots[buffer] = min(reversed(large), key=lambda slot: hint(slot[1]))
             vacant.remove(slots[buffer])
         else:

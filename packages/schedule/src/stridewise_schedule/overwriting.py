@@ -1,4 +1,4 @@
-"""Lets a kernel write a large result over an operand that it is the last to read, element for element."""
+"""Lets a kernel write a result over an operand that it is the last to read, element for element."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -23,12 +23,19 @@ def overwrite_dead_buffers(program: Program, targets: Mapping[str, Target], dona
             return alike and home.dtype is new.dtype and home not in usage.given
         return home.dtype is new.dtype and (new.nbytes == home.nbytes or (home in donated and _fills_rows(new, home)))
 
+    def pays(old: Buffer, new: Buffer) -> bool:
+        """A large result spares memory. One in the arena finds its lines in the cache."""
+        traits, nbytes = targets[new.device_type].traits, hint(new.nbytes)
+        is_cached = traits.launch_bytes <= nbytes <= traits.cached_arena
+        return nbytes > traits.largest_planned or (
+            is_cached and usage.is_private(new) and old not in donated and homes.get(old) not in donated
+        )
+
     def overwriting(launch: Launch) -> Launch:
         dead = {b for b in launch.reads if b in spare and usage.readers[b][-1] is launch and b not in launch.writes}
         for new in [b for b in launch.writes if _is_movable(b, launch, usage)]:
-            if hint(new.nbytes) <= targets[new.device_type].traits.largest_planned:
-                continue
-            if found := _share_pointer(launch, new, [old for old in dead if can_house(old, new)]):
+            candidates = [old for old in launch.reads if old in dead and can_house(old, new) and pays(old, new)]
+            if candidates and (found := _share_pointer(launch, new, candidates)):
                 launch, old = found
                 dead.remove(old)
                 homes[new] = homes.get(old, old)

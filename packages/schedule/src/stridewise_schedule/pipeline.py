@@ -8,7 +8,7 @@ from stridewise_ir import Buffer, Program, Step, Target, Variable, variables
 from .attention import fuse_attention
 from .bodies import schedule_bodies
 from .footprint import memory_limit
-from .freezing import frozen_steps
+from .freezing import frozen_steps, join_frozen
 from .fusion import fuse
 from .in_place import update_in_place
 from .inlining import inline
@@ -66,7 +66,7 @@ def schedule(
     program = replace(program, setup=as_launches(setup, lasting | from_setup), steps=as_launches(steps, lasting))
     program = overwrite_dead_buffers(program, targets, _buffers_at(program, donated))
     program = replace(program, setup=share_kernels(program.setup), steps=share_kernels(program.steps))
-    return plan_memory(program, targets)
+    return plan_memory(join_frozen(program), targets)
 
 
 def _buffers_at(program: Program, positions: Collection[int]) -> set[Buffer]:
