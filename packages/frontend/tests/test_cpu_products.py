@@ -89,3 +89,21 @@ def test_bytes_are_multiplied_exactly_with_their_scaling_fused(check, depth):
     check(layer, arguments(40), arguments(300), exact=True)
     [graph] = stridewise.explain(layer, *arguments(40)).graphs
     assert [row.kind for row in graph.rows] == ["kernel"]
+
+
+class InvertedResidual(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.project = torch.nn.Conv2d(3, 20, 3, 2, 1), torch.nn.Conv2d(72, 20, 1)
+        self.expand = torch.nn.Sequential(torch.nn.Conv2d(20, 72, 1), torch.nn.BatchNorm2d(72), torch.nn.ReLU6())
+        self.depthwise, self.gate = torch.nn.Conv2d(72, 72, 3, 1, 1, groups=72), torch.nn.Conv2d(72, 72, 1)
+
+    def forward(self, x):
+        x = F.hardswish(self.stem(x))
+        y = self.depthwise(self.expand(x)).relu()
+        return x + self.project(y * self.gate(y.mean((2, 3), keepdim=True)).sigmoid())
+
+
+def test_small_frozen_convolutions_get_kernels_of_their_own(check):
+    with torch.no_grad():
+        check(InvertedResidual().eval(), *((torch.randn(count, 3, 37, 30),) for count in (1, 3)), freezing=True)

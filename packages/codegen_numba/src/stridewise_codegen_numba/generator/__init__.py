@@ -35,16 +35,16 @@ from stridewise_ir import (
 )
 
 _IMPORT = "from stridewise_codegen_numba.vectors import *"
-_LAUNCH, _TASKS = "def launch(pool, threads, args):", "def tasks(begin, end, args):"
+LAUNCH, TASKS = "def launch(pool, threads, args):", "def tasks(begin, end, args):"
 _TASK_AXIS = 1000
 _THREADS = Symbol("threads", 1, None, 2)
-_BEGIN, _END, _BAND = Symbol("begin", 0, None, 0), Symbol("end", 0, None, 1), Symbol("band", 1, None, 512)
+BEGIN, END, _BAND = Symbol("begin", 0, None, 0), Symbol("end", 0, None, 1), Symbol("band", 1, None, 512)
 
 
 def generate(kernel: Kernel, machine: Machine) -> str:
     kernel = replace(kernel, stores=tuple(store for store in kernel.stores if store.mask is not FALSE))
     if not kernel.stores or volume(kernel.outer) == 0:
-        return module((_LAUNCH, []))
+        return module((LAUNCH, []))
     kernel = with_limit(kernel)
     forms = [
         (form, plan_kernel(form, machine))
@@ -58,10 +58,10 @@ def generate(kernel: Kernel, machine: Machine) -> str:
     if not kernel.batched and ((is_small and not plan.banded) or tiling.counter.extent == 1) and not plan.streamed:
         code = _emitter(kernel, plan)
         Task(code, kernel, plan).emit({axis: (0, axis.extent) for axis in kernel.outer})
-        return module((_LAUNCH, code.scopes[0].lines))
+        return module((LAUNCH, code.scopes[0].lines))
 
     code = _emitter(kernel, plan)
-    with loop(code, tiling.counter, (_BEGIN, _END), name="task"):
+    with loop(code, tiling.counter, (BEGIN, END), name="task"):
         Task(code, kernel, plan).emit(tiling.spans)
     tasks = code.scopes[0].lines + ["finish_streams()"] * bool(plan.streamed)
 
@@ -72,7 +72,7 @@ def generate(kernel: Kernel, machine: Machine) -> str:
     task_size = product(smaller(_chunk(plan, axis), axis.extent) for axis in kernel.outer)
     grain = math.ceil(THREAD_WORK / plan.work) // larger(task_size * volume(looped_axes(kernel)), 1)
     code.line(call("parallel", "pool", "tasks", count, code.index(larger(grain, 1)), "args").text)
-    return module((_TASKS, tasks), (_LAUNCH, code.scopes[0].lines))
+    return module((TASKS, tasks), (LAUNCH, code.scopes[0].lines))
 
 
 def module(*functions: tuple[str, list[str]], imports: Sequence[str] = ()) -> str:
@@ -92,15 +92,21 @@ def _tiling(kernel: Kernel, plan: Plan) -> Tiling:
     return Tiling.of(_TASK_AXIS, {axis: axis.extent for axis in kernel.outer}, chunks)
 
 
-def _emitter(kernel: Kernel, plan: Plan) -> Emitter:
+def kernel_emitter(kernel: Kernel) -> Emitter:
+    """For a function that has the kernel's `args`, and may have the `BEGIN` and the `END` of its tasks."""
     code = Emitter()
     for slot, pointer in enumerate(kernel.pointers):
         code.parameters[pointer] = call("pointer", f"args[{slot}]", element(pointer.dtype))
     for slot, number in enumerate(kernel.numbers, len(kernel.pointers)):
         typed = isinstance(number, Scalar) and call("load", call("pointer", f"args + {slot}", element(number.dtype)))
         code.parameters[number] = typed or Term(f"args[{slot}]")
-    code.parameters.update({_BEGIN: Term("begin"), _END: Term("end"), _THREADS: Term("args[-2]")})
+    code.parameters.update({BEGIN: Term("begin"), END: Term("end"), _THREADS: Term("args[-2]")})
     code.parameters["faults"] = Term("args - 1")
+    return code
+
+
+def _emitter(kernel: Kernel, plan: Plan) -> Emitter:
+    code = kernel_emitter(kernel)
     if plan.banded and plan.axis is not None:
         # As wide as can be while each thread still gets a block of columns.
         others = volume(axis for axis in kernel.outer if axis is not plan.axis)
@@ -128,6 +134,6 @@ def _batched(kernel: Kernel, plan: Plan, tasks: list[str], counting: list[str]) 
     tasks = [line.replace("args - 1", "pointer(faults, int64)") for line in tasks]
     return module(
         ("def run_tasks(begin, end, args, faults):", tasks),
-        (_TASKS, over_runs(share)),
-        (_LAUNCH, [*over_runs(), f"parallel(pool, tasks, first, {grain}, args)"]),
+        (TASKS, over_runs(share)),
+        (LAUNCH, [*over_runs(), f"parallel(pool, tasks, first, {grain}, args)"]),
     )

@@ -3,6 +3,7 @@
 from stridewise_codegen_numba.machine import Machine
 from stridewise_codegen_numba.products import attention, convolutions, deep, matmuls
 from stridewise_codegen_numba.products.deep import workspace
+from stridewise_codegen_numba.products.direct import direct
 from stridewise_codegen_numba.products.entry import Entry, Parts
 from stridewise_codegen_numba.products.geometry import Geometry
 from stridewise_codegen_numba.products.operands import accepts
@@ -14,6 +15,8 @@ __all__ = ["Parts", "accepts", "attends", "fuses_scores", "place", "split", "wor
 
 def split(kernel: Kernel, machine: Machine, cores: int = 1) -> Parts:
     """A kernel that holds a product as a few lines of its own, and code that it shares with others."""
+    if parts := direct(kernel, Geometry.of(machine), cores):
+        return parts
     entry = Entry(kernel, Geometry.of(machine))
     if kernel.attends:
         return attention.describe(entry)

@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stridewise_codegen_numba.products.geometry import LONGEST_COPIED_DEPTH, Geometry
+from stridewise_codegen_numba.products.direct_plan import Line, cut_filters
+from stridewise_codegen_numba.products.geometry import LONGEST_COPIED_DEPTH, TALL, Geometry
 from stridewise_ir import Blocked, Convolution, Index, Placement, Product, hint
 
 _FEW = 4
@@ -21,6 +22,9 @@ _LONGEST_DEPTHWISE_LINE = 32
 _MOST_PHASES = 16
 """With a longer stride, too few neighbouring places of a transposed convolution use the same taps."""
 _MOST_TRANSFORMED_CHANNELS = 1024
+_MOST_DIRECT_WEIGHTS = 1 << 15
+_LONGEST_DIRECT_LINE = 7
+_MOST_KINDS = 4
 
 
 def is_depthwise(form: Convolution, weight: Sequence[Index]) -> bool:
@@ -29,6 +33,28 @@ def is_depthwise(form: Convolution, weight: Sequence[Index]) -> bool:
 
 def is_pointwise(form: Convolution, window: Sequence[Index]) -> bool:
     return {*window, *form.stride} == {1} and not any(form.padding)
+
+
+def line_of(form: Convolution, image: Sequence[Index], weight: Sequence[Index], result: Sequence[Index]) -> Line:
+    sizes = (hint(shape[-1]) for shape in (image, result, weight))
+    return Line(*sizes, form.stride[-1], form.padding[-1], form.dilation[-1])  # type: ignore[call-arg]
+
+
+def goes_direct(
+    form: Convolution, image: Sequence[Index], weight: Sequence[Index], result: Sequence[Index], geometry: Geometry
+) -> bool:
+    """Whether a convolution of float32 with packed weights gets a kernel of its own."""
+    if form.kind != "forward" or not all(isinstance(n, int) and n > 0 for n in (*image[1:], *result[1:])):
+        return False
+    line, depthwise = line_of(form, image, weight, result), is_depthwise(form, weight)
+    is_cached = math.prod(map(hint, weight)) <= _MOST_DIRECT_WEIGHTS
+    is_used_once = math.prod(map(hint, (result[0], *result[2:]))) <= TALL
+    if line.taps > _LONGEST_DIRECT_LINE or not (depthwise or is_cached or is_used_once):
+        return False
+    if len(result) == 4 and winograd_pays(form, weight, (result[0], *result[2:])):
+        return False
+    tiles = cut_filters(line, hint(weight[0]), depthwise, geometry)
+    return all(len(line.kinds_of_tiles(columns.places)) <= _MOST_KINDS for columns in tiles)
 
 
 @dataclass(frozen=True)
@@ -94,20 +120,25 @@ def place_convolution(
         return Placement()
     filters, channels = (second, first // form.groups) if form.kind == "transposed" else (first // form.groups, second)
     (images, _, *pixels), places = map(hint, image.shape), list(map(hint, product.result.shape[2:]))
-    sizes = _Sizes(
-        form, filters, channels, window, images, pixels, places, packs and form.groups == 1 and not is_gradient
-    )
-    if sizes.is_better_summed(geometry.lanes):
+    depthwise = is_depthwise(form, shape)
+    is_direct = packs and (form.groups == 1 or depthwise)
+    is_direct = is_direct and goes_direct(form, image.shape, shape, product.result.shape, geometry)
+    is_packed = is_direct or (packs and form.groups == 1 and not is_gradient)
+    sizes = _Sizes(form, filters, channels, window, images, pixels, places, is_packed)
+    # Inside a network, the image is channels-last already or can be made so for nothing.
+    is_inside = is_direct and form.groups >= geometry.lanes and any(product.computed[:1])
+    if sizes.is_better_summed(geometry.lanes) and not is_inside:
         return Placement(as_sum=True)
-    must_tile = standalone and not is_depthwise(form, shape)
+    must_tile = is_direct or (standalone and not depthwise)
     if not (must_tile or sizes.fills_tiles(geometry.lanes)):  # a change of layout pays only inside a network
         is_plain = form.kind == "forward" and len(window) == 2 and channels > 1
         return Placement(channels_last=is_plain and any(product.computed[:1]))
 
-    columns, depthwise = int(form.kind == "transposed"), is_depthwise(form, shape)
+    columns = int(form.kind == "transposed")
     blocks = Blocked((columns, *range(2, len(shape)), 1 - columns), columns, geometry.panel)
     # Patches of an image with a few colours are read faster line by line, unless the weight is packed.
     has_few_colours = form.kind == "forward" and 3 * channels < window[-1] and not sizes.is_packed
+    has_few_colours = has_few_colours or (is_direct and channels <= _FEW)
     is_matmul = is_pointwise(form, window) and not (depthwise or is_gradient)
     return Placement(
         generated=True,

@@ -28,6 +28,7 @@ FEW_QUERIES = 8
 @dataclass(frozen=True)
 class Geometry:
     lanes: int
+    registers: int
     vectors: int
     """The width of a tall tile: its sums, one row of the panel and a broadcast fill the registers."""
     panel_floats: int
@@ -36,7 +37,9 @@ class Geometry:
     @staticmethod
     def of(machine: Machine) -> "Geometry":
         lanes = machine.vector_bytes // 4
-        return Geometry(lanes, (machine.registers - 1) // (TALL + 1), 96 * 1024 if lanes == 16 else 48 * 1024)
+        return Geometry(
+            lanes, machine.registers, (machine.registers - 1) // (TALL + 1), 96 * 1024 if lanes == 16 else 48 * 1024
+        )
 
     @property
     def panel(self) -> int:

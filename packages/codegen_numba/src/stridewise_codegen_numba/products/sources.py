@@ -16,7 +16,7 @@ _EXPORTS = {
     "packing": ["copy", "pack", "dots"],
     "patch_tiles": ["multiply_tiles"],
     "sorting": ["sort"],
-    "threads": ["share"],
+    "threads": ["share", "share_tasks"],
     "tiles": ["multiply"],
     "weight_gradient": ["weight_gradient"],
     "winograd": ["convolve"],

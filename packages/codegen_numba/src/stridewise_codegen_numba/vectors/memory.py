@@ -136,9 +136,19 @@ def _store(target: Pointer, x: Value, mask: Value | None) -> None:
     elif mask.lanes == 1 and (mask.element == boolean or x.lanes == 1):
         with code.builder.if_then((mask if mask.element == boolean else mask > 0).llvm):
             code.builder.store(x.llvm, typed, align=x.element.size)
-    else:
-        args = x.llvm, target.llvm, _I32(x.element.size), _lane_mask(code, mask, x.lanes)
-        code.call(f"llvm.masked.store.{x.suffix}.p0", ir.VoidType(), *args)
+    elif mask.element == boolean or code.machine.vector_bytes == 64:
+        _masked_store(target, x, mask)
+    else:  # without mask registers, a masked store takes up to 40 times as long as a plain one
+        with code.builder.if_else((mask >= x.lanes).llvm) as (whole, partial):
+            with whole:
+                _store(target, x, None)
+            with partial:
+                _masked_store(target, x, mask)
+
+
+def _masked_store(target: Pointer, x: Value, mask: Value) -> None:
+    args = x.llvm, target.llvm, _I32(x.element.size), _lane_mask(target.code, mask, x.lanes)
+    target.code.call(f"llvm.masked.store.{x.suffix}.p0", ir.VoidType(), *args)
 
 
 @primitive
@@ -245,6 +255,13 @@ def prefetch(source: Pointer, level: int = 1, count: int = 1) -> None:
     for offset in range(0, count, _LINE_BYTES // source.stored.size):
         line = (source + offset).llvm
         source.code.call("llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(4 - level), _I32(1))
+
+
+@primitive
+def prefetch_to_write(target: Pointer, count: int = 1) -> None:
+    """Also take the lines away from other cores, which a store would otherwise wait for."""
+    for offset in range(0, count, _LINE_BYTES // target.stored.size):
+        target.code.call("llvm.prefetch.p0", ir.VoidType(), (target + offset).llvm, _I32(1), _I32(2), _I32(1))
 
 
 def _atomic(operation: str, target: Pointer, number: Value) -> Value:

@@ -85,9 +85,9 @@ class Routine:
 
 
 class StaticType(types.Dummy):  # type: ignore[misc]
-    """The type of what exists only while compiling: an `Element`, a `Routine` or the class of a record."""
+    """The type of what exists only while compiling, such as an `Element`, a `Routine` or the class of a record."""
 
-    def __init__(self, value: Element | Routine | type) -> None:
+    def __init__(self, value: Any) -> None:
         self.value = value
         super().__init__(repr(value))
 

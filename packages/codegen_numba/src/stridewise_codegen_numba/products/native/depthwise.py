@@ -12,6 +12,7 @@ from stridewise_codegen_numba.products.native.convolution import ROW_WORDS, SPAN
 from stridewise_codegen_numba.products.native.intrinsics import (
     FLOAT_SIZE,
     as_floats,
+    lanes_of,
     load_floats,
     read_word,
     record_at,
@@ -32,7 +33,8 @@ from stridewise_codegen_numba.products.native.settings import (
 from stridewise_codegen_numba.vectors.annotations import Bytes, Floats, Int
 from stridewise_codegen_numba.vectors.arithmetic import fma, maximum, minimum
 from stridewise_codegen_numba.vectors.extension import primitive
-from stridewise_codegen_numba.vectors.memory import prefetch, store
+from stridewise_codegen_numba.vectors.memory import prefetch, prefetch_to_write, store
+from stridewise_codegen_numba.vectors.values import Value
 
 
 def _uses(
@@ -61,7 +63,6 @@ def _tile(
     last: Int,
     column: Int,
     weights: Floats,
-    is_partial: int,
     places: int,
     taps: int,
     stride: int,
@@ -72,13 +73,13 @@ def _tile(
     """One vector of channels at the places from `first` to `last` of a tile, which starts at a pixel and a row."""
     down, across, width = convolution.down, convolution.across, block.panel_width
     uses, step = _uses(places, taps, stride, dilation, padding, is_transposed), across.pixel_stride
-    count = block.columns - column if is_partial else None
+    count = block.columns - column
     lowest, highest = min(uses), max(uses)
     low, high = maximum(-pixel, lowest), minimum(across.size - pixel, highest + 1)
     corner = line + (pixel + lowest) * step + column * FLOAT_SIZE
     [sums] = zero_sums(row.code, 1, places)
 
-    def add_lines(is_inside: bool) -> None:
+    def add_lines(is_inside: bool, count: Value | None) -> None:
         with loop(0, span.taps, 1) as y:
             first_tap = weights + (span.tap + y * down.tap_period) * taps * width
             factors = [load_floats(first_tap + tap * width) for tap in range(taps)]
@@ -94,16 +95,19 @@ def _tile(
         below = corner + (span.taps * down.tap_shift) * down.pixel_stride
         for place in range(places * stride):
             prefetch(below + place * step, 2)
-    with row.builder.if_else(((low == lowest) & (high > highest)).llvm) as (inside, at_a_border):
+    is_inside = (low == lowest) & (high > highest)
+    with when(count >= lanes_of(row.code)), row.builder.if_else(is_inside.llvm) as (inside, at_a_border):
         with inside:
-            add_lines(True)
+            add_lines(True, None)
         with at_a_border:
-            add_lines(False)
+            add_lines(False, None)
+    with when(count < lanes_of(row.code)):
+        add_lines(False, count)
     for place, total in enumerate(sums):
         with when((first <= place) & (place < last)):
             store(block.sums + (row + place) * block.sums_stride + column, total.get())
             with when(block.results_stride != 0):
-                prefetch(as_floats(block.results + (row + place) * block.results_stride) + column, 2)
+                prefetch_to_write(as_floats(block.results + (row + place) * block.results_stride) + column)
 
 
 def multiply_line(convolution: Convolution, block: Block, span: Span, line: Bytes, row: int) -> None:
@@ -114,46 +118,10 @@ def multiply_line(convolution: Convolution, block: Block, span: Span, line: Byte
         pixel = x // STRIDE if IS_TRANSPOSED else x * STRIDE
         for column in range(0, block.columns, LANES):
             weights = block.panels + column // PANEL * block.panel_stride + column % PANEL
-            if column + LANES <= block.columns:
-                _tile(
-                    convolution,
-                    block,
-                    span,
-                    line,
-                    pixel,
-                    row + x,
-                    begin - x,
-                    end - x,
-                    column,
-                    weights,
-                    0,
-                    TILE_PLACES,
-                    TAPS,
-                    STRIDE,
-                    DILATION,
-                    PADDING,
-                    IS_TRANSPOSED,
-                )
-            else:
-                _tile(
-                    convolution,
-                    block,
-                    span,
-                    line,
-                    pixel,
-                    row + x,
-                    begin - x,
-                    end - x,
-                    column,
-                    weights,
-                    1,
-                    TILE_PLACES,
-                    TAPS,
-                    STRIDE,
-                    DILATION,
-                    PADDING,
-                    IS_TRANSPOSED,
-                )
+            _tile(
+                convolution, block, span, line, pixel, row + x, begin - x, end - x, column, weights,
+                TILE_PLACES, TAPS, STRIDE, DILATION, PADDING, IS_TRANSPOSED,
+            )  # fmt: skip
 
 
 def multiply_lines(problem: Matmul, block: Block, first: int, first_k: int, spare: Floats) -> None:

@@ -29,6 +29,7 @@ from stridewise_codegen_numba.vectors.memory import store
 LEAST_WORK = 1 << 18  # multiply-adds that are worth a thread
 EDGE_COST = 16  # bringing in an element takes as long as this many multiply-adds
 ROWS_THAT_REPAY = 2048  # for this many rows, packing the panels a few times over costs next to nothing
+ROWS_THAT_HIDE = 72  # while this many rows are multiplied, the next panels arrive from memory
 STRIP = 48
 ROW_UNIT = 24
 NARROWEST_UNIT = 32
@@ -316,8 +317,13 @@ def matmul(problem: Matmul) -> None:
     # Units run along the operand that streams, unless each range of rows would pack the panels all over again.
     repacks = packs and problem.depth * columns > PANEL_FLOATS
     by_rows = rows >= columns and not (repacks and rows < ROWS_THAT_REPAY * workers and columns >= 2 * unit * workers)
+    # Other kernels give each thread a range of rows too. It then finds them in its own cache, and leaves its own there.
+    keeps_rows = (not packs or problem.depth * columns <= PANEL_FLOATS) and rows >= ROWS_THAT_HIDE * workers
+    by_rows = by_rows or keeps_rows
     if by_rows:
         unit = ROW_UNIT
+        if rows < ROWS_THAT_REPAY:  # so few units must come out even
+            unit = round_up(ceil_div(rows, round_up(ceil_div(rows, unit), workers)), 2)
     elif packs and rows <= SHORT and problem.right.column_stride == problem.right.element_size:
         # Memory bounds this, and a unit's length is that of the runs that are read.
         unit = even_span(columns, ceil_div(columns, ceil_div(workers, problem.batches)), unit)
@@ -328,7 +334,7 @@ def matmul(problem: Matmul) -> None:
     least = -1
     units = along
     across = 1
-    while across <= workers:
+    while across <= (1 if keeps_rows else workers):
         part = round_up(ceil_div(breadth, across), PANEL if by_rows else 2)
         count = along * ceil_div(breadth, part)
         cost = (ceil_div(count, workers) * unit + EDGE_COST) * (min(part, breadth) + EDGE_COST)

@@ -17,7 +17,15 @@ from stridewise_codegen_numba.vectors.annotations import Floats, Int
 from stridewise_codegen_numba.vectors.arithmetic import add, fma, minimum
 from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.lanes import fold
-from stridewise_codegen_numba.vectors.memory import address_of, load, pointer, prefetch, scratch, store
+from stridewise_codegen_numba.vectors.memory import (
+    address_of,
+    load,
+    pointer,
+    prefetch,
+    prefetch_to_write,
+    scratch,
+    store,
+)
 from stridewise_codegen_numba.vectors.types import WORD
 from stridewise_codegen_numba.vectors.values import Code, Element, Pointer, Value, float32, int32, int64
 
@@ -189,7 +197,7 @@ def _tiles(
         results, results_stride = block.results, block.results_stride
         with when(results_stride != 0):
             for r in range(height):
-                prefetch(as_floats(results + (row + r) * results_stride) + column, 2, vectors * lanes)
+                prefetch_to_write(as_floats(results + (row + r) * results_stride) + column, vectors * lanes)
         whole = depth & -UNROLL
         with loop(0, whole, UNROLL) as k:
             for offset in range(UNROLL):

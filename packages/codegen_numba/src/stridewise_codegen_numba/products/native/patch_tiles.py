@@ -19,7 +19,7 @@ from stridewise_codegen_numba.products.native.settings import IS_DEPTHWISE, LANE
 from stridewise_codegen_numba.vectors.annotations import Floats, Int, Words
 from stridewise_codegen_numba.vectors.arithmetic import fma
 from stridewise_codegen_numba.vectors.extension import primitive
-from stridewise_codegen_numba.vectors.memory import load, prefetch
+from stridewise_codegen_numba.vectors.memory import load, prefetch_to_write
 from stridewise_codegen_numba.vectors.values import Value
 
 
@@ -51,7 +51,7 @@ def _tile(
 
     with when(block.results_stride != 0):
         for number in numbers:
-            prefetch(as_floats(block.results + number * block.results_stride) + column, 2, vectors * lanes)
+            prefetch_to_write(as_floats(block.results + number * block.results_stride) + column, vectors * lanes)
     is_unrolled = height == TALL
     prefetcher = Prefetcher(block, 1 if lanes < 16 or vectors == 1 else UNROLL)
     with loop(0, 3 * patches.segment_count, 3) as position:

@@ -21,7 +21,7 @@ from stridewise_codegen_numba.products.native.intrinsics import (
     words_of,
     write_words,
 )
-from stridewise_codegen_numba.products.native.records import Launch, Scratch, Window, Work, Worker
+from stridewise_codegen_numba.products.native.records import Generated, Launch, Scratch, Window, Work, Worker
 from stridewise_codegen_numba.products.native.scratch import release
 from stridewise_codegen_numba.vectors.annotations import Int, Record, Words
 from stridewise_codegen_numba.vectors.calls import parallel
@@ -111,3 +111,22 @@ def share(launch: Launch, threads: int, units: int, work: Work, described: Any) 
         write_words(counters + LINE_WORDS * index, 0)
     sharing = Sharing(launch=launch, work=work, described=described, units=units, workers=workers, counters=counters)
     _in_parallel(launch.pool, run_worker, workers, sharing)
+
+
+def run_tasks(launch: Launch, worker: Worker, first: int, last: int) -> None:
+    launch.epilogue(first, last, launch.arguments)
+
+
+def share_tasks(pool: int, threads: int, count: int, tasks: Generated, arguments: Words) -> None:
+    """As `share`, for a generated `tasks(first, last, arguments)`."""
+    launch = Launch(
+        pool=pool,
+        threads=threads,
+        faults=arguments - 1,
+        share=share,
+        epilogue=tasks,
+        arguments=arguments,
+        argument_count=0,
+        window_offset=0,
+    )
+    share(launch, threads, count, run_tasks, launch)
