@@ -108,8 +108,9 @@ def test_state():
     assert run(x)[0].tolist() == [9, 0, 0]
     assert other(2 * x)[0].tolist() == [0, 3, 6]
     assert first.tolist() == [0, 1]
-    with pytest.raises(InputError, match="shares memory with the model's state"):
-        run(run.state["total"])
+    for total in run.state["total"], run.state["total"][::-1]:
+        with pytest.raises(InputError, match="shares memory with the model's state"):
+            run(total)
     run(x)
     with pytest.raises(RuntimeError, match="= 5"):
         run(x)
@@ -180,3 +181,30 @@ if not os.fork():
 sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 """
     assert subprocess.run([sys.executable, "-c", script, os.path.dirname(__file__)], timeout=300).returncode == 2
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_during_another_threads_turn():
+    script = """
+import os, signal, sys, numpy as np, stridewise_deploy
+run = stridewise_deploy.load(sys.argv[1], threads=1)
+run._turn.lock.acquire()
+if not os.fork():
+    signal.alarm(200)
+    run.reset()
+    os._exit(len(run(np.ones(4, np.float32))[0]))
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert subprocess.run([sys.executable, "-c", script, COUNTER], timeout=300).returncode == 2
+
+
+def test_loading_in_a_thread_that_outlives_the_main_one():
+    script = """
+import sys, threading, stridewise_deploy
+def load():
+    threading.main_thread().join()
+    print(list(stridewise_deploy.load(sys.argv[1], threads=2).state))
+threading.Thread(target=load).start()
+"""
+    finished = subprocess.run([sys.executable, "-c", script, COUNTER], capture_output=True, text=True, timeout=300)
+    assert "total" in finished.stdout, finished.stderr

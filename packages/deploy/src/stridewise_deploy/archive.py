@@ -4,10 +4,10 @@ import json
 import mmap
 import os
 import struct
+import threading
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -70,9 +70,25 @@ class Archive:
             raise FileError(f"{self.path} is damaged: {name} does not match its checksum")
         return data
 
-    def check(self, names: Iterable[str], threads: int) -> None:
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(self.checked, names))
+    def check(self, names: Collection[str], threads: int) -> None:
+        """On plain threads, since an executor refuses work once the main thread has ended."""
+        waiting, errors = iter(list(names)), []
+
+        def work() -> None:
+            try:
+                for name in waiting:
+                    self.checked(name)
+            except FileError as error:
+                errors.append(error)
+
+        helpers = [threading.Thread(target=work, daemon=True) for _ in range(min(threads, len(names)) - 1)]
+        for helper in helpers:
+            helper.start()
+        work()
+        for helper in helpers:
+            helper.join()
+        if errors:
+            raise errors[0]
 
     def json(self, name: str) -> Any:
         text = bytes(self.checked(name))

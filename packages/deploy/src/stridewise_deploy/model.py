@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -18,7 +17,7 @@ from .interpreter import Function, Program
 from .processors import choose
 from .signature import Arguments, InputError, structured
 from .tensors import Array, Tensor, address_of
-from .threads import MOST_THREADS, Pool, available_cores
+from .threads import MOST_THREADS, Pool, Turn, available_cores
 
 _MOST_REMEMBERED = 4096
 
@@ -69,7 +68,7 @@ class Model:
         self._chosen: dict[tuple[int, ...], Function] = {}
         declared = self._archive.manifest["state"]
         self._state = [Tensor.empty(x["dtype"], tuple(x["shape"]), tuple(x["strides"])) for _, x in declared]
-        self._turn = threading.Lock()
+        self._turn = Turn()
         self.reset()
 
     @property
@@ -80,15 +79,15 @@ class Model:
 
     def reset(self) -> None:
         """Give the state the values that it was exported with."""
-        with self._turn:
+        with self._turn.lock:
             for tensor, (_, declared) in zip(self._state, self._archive.manifest["state"]):
                 tensor.array()[...] = _mapped(self._archive, declared).array() if declared["data"] else 0
 
     def copy(self) -> Model:
         """A model that shares this one's code, weights and threads, and has a copy of its state."""
         made = copy.copy(self)
-        made._turn = threading.Lock()
-        with self._turn:
+        made._turn = Turn()
+        with self._turn.lock:
             made._state = [tensor.copy(tensor.strides) for tensor in self._state]
         return made
 
@@ -99,9 +98,9 @@ class Model:
         if not self._state:
             return self._run(function, arguments)
         for tensor in self._state:  # an argument may be one of `state`'s arrays
-            if any(np.may_share_memory(tensor.owner, given.owner) for given in arguments.tensors):
+            if any(np.may_share_memory(tensor.owner, given) for _, given, _ in arguments.arrays):
                 raise InputError("an argument shares memory with the model's state, which the call writes")
-        with self._turn:
+        with self._turn.lock:
             return self._run(function, arguments)
 
     def _run(self, function: Function, arguments: Arguments) -> Any:
@@ -121,7 +120,7 @@ class Model:
         """Of the versions that are right for these sizes, the one that was planned for the nearest."""
 
         def distance(version: Mapping[str, Any]) -> float:
-            return sum(abs(math.log((n or 0.5) / (m or 0.5))) for n, m in zip(sizes, version["typical"]))
+            return sum(abs(math.log(abs((n or 0.5) / (m or 0.5)))) for n, m in zip(sizes, version["typical"]))
 
         unmet = {}
         for version in sorted(self._versions, key=distance):

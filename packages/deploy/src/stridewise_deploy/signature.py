@@ -24,14 +24,15 @@ class Arguments:
         self.tensors: list[Tensor] = []
         self.copied: list[tuple[Array, Array]] = []
         """Each written argument that had another layout, and the copy that stands in for it."""
-        self._arrays: list[tuple[str, Array, bool]] = []
+        self.arrays: list[tuple[str, Array, bool]] = []
+        """Each as it was given, with its name and whether it is written."""
         parameters = signature["parameters"]
         if kwargs or len(args) != len(parameters):
             args = _in_order([name for name, _ in parameters], args, kwargs)
         for (name, node), value in zip(parameters, args):
             self._take(name, node, value)
-        for name, array, is_written in self._arrays:
-            for other, given, _ in self._arrays if is_written else ():
+        for name, array, is_written in self.arrays:
+            for other, given, _ in self.arrays if is_written else ():
                 if other != name and np.shares_memory(array, given):
                     raise InputError(f"the model writes to {name}, which shares memory with {other}")
 
@@ -71,7 +72,7 @@ class Arguments:
         order, is_written = node["order"], node["written"]
         if is_written and not array.flags.writeable:
             raise InputError(f"the model writes to {name}, which is read-only")
-        self._arrays.append((name, array, is_written))
+        self.arrays.append((name, array, is_written))
         ordered = array.transpose(order)
         if not (ordered.flags.c_contiguous and ordered.flags.aligned):
             if is_written and any(n > 1 and not stride for n, stride in zip(array.shape, array.strides)):

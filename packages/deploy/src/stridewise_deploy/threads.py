@@ -57,6 +57,14 @@ class Pool:
             calls.pop()
 
 
+class Turn:
+    """A lock that is free in a forked child, which lacks the thread that held it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        _turns.add(self)
+
+
 def _work(image: Image, number: int, alarm: threading.Lock, ended: threading.Event) -> None:
     serve = image.function("serve", _WORD)
     while alarm.acquire() and not ended.is_set():
@@ -80,9 +88,12 @@ def _forget_workers() -> None:
     _restarting = threading.Lock()
     for pool in _pools:
         pool._is_forked = True
+    for turn in _turns:
+        turn.lock = threading.Lock()
 
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+_turns: weakref.WeakSet[Turn] = weakref.WeakSet()
 _restarting = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_workers)
