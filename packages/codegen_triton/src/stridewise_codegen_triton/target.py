@@ -20,6 +20,7 @@ from stridewise_ir import (
     Index,
     Kernel,
     Launcher,
+    Linking,
     Placement,
     Product,
     Traits,
@@ -169,6 +170,14 @@ class TritonTarget:
 
     def load(self, code: bytes) -> Launcher:
         return reduce(in_turn, map(self._load, pickle.loads(code)))
+
+    def standalone_targets(self, processors: Sequence[str] | None) -> Mapping[str, Linking]:
+        from .standalone import StandaloneTarget
+
+        name = f"sm_{self._gpu.capability}"
+        if processors is not None and list(processors) != [name]:
+            raise ValueError(f"a program on this GPU is exported for {name}, and not for {list(processors)}")
+        return {name: StandaloneTarget("cpu" if self._index is None else f"cuda:{self._index}")}
 
     def _load(self, code: _Code) -> Launcher:
         runs = []

@@ -4,17 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
-import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
+from .device import Device, Function
+from .tensors import Tensor, itemsize, span
 
-from .arenas import Arenas
-from .tensors import Tensor, address_of, dense_strides, itemsize, span
-from .threads import Pool
-
-Function: TypeAlias = Callable[..., Sequence[Any]]
 _Action: TypeAlias = Callable[[dict[str, Any]], Any]
 """A step or an expression, as a function of the call's variables."""
 
@@ -28,7 +23,7 @@ class IndexFault(IndexError, RuntimeError):
 
 
 def _view(base: Tensor, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Tensor:
-    return Tensor(base.owner, base.address + offset * itemsize(dtype), dtype, shape, strides)
+    return type(base)(base.owner, base.address + offset * itemsize(dtype), dtype, shape, strides)
 
 
 def _conform(x: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
@@ -55,7 +50,7 @@ def _for_each(
         outputs = body(*carried, *(row_of(x, row) for x in sliced), *others)
         for stack, output in zip(stacks, outputs[len(carried) :]):
             if stack is not None:
-                np.copyto(row_of(stack, row).array(), output.array())
+                row_of(stack, row).array()[...] = output.array()
         carried = outputs[: len(carried)]
     return *carried, *stacks
 
@@ -78,7 +73,6 @@ _OPERATIONS: Mapping[str, Callable[..., Any]] = {
     "storage_left": lambda x: span(x.shape, x.strides) * itemsize(x.dtype),
     "item": lambda x: x.array().item(),
     "element": operator.getitem,
-    "empty": Tensor.empty,
     "conform": _conform,
     "call": lambda function, operands: function(*operands),
     "while": _while,
@@ -99,18 +93,11 @@ class _Known:
 class Program:
     """The functions of one processor's code. Each is translated to closures when it is first asked for."""
 
-    def __init__(
-        self, functions: Sequence[Mapping[str, Any]], constants: Mapping[str, Tensor], pool: Pool, seed: int | None
-    ) -> None:
-        self._declared, self._constants, self._pool = functions, constants, pool
+    def __init__(self, declared: Mapping[str, Any], device: Device) -> None:
+        self._declared, self._device = declared["functions"], device
+        self._constants = {name: device.constant(tensor) for name, tensor in declared["constants"].items()}
         self._functions: dict[int, Function] = {}
-        self._arenas = arenas = Arenas()
-        self._operations: dict[str, Callable[..., Any]] = {
-            **_OPERATIONS,
-            "take_arena": arenas.take,
-            "give_back": arenas.give_back,
-            "random": _Random(seed),
-        }
+        self._operations = {**_OPERATIONS, **device.operations}
 
     def function(self, number: int) -> Function:
         if number not in self._functions:
@@ -179,29 +166,18 @@ class Program:
         return check
 
     def _launch(self, chain: int, formats: str, nodes: Sequence[Any], places: Sequence[str]) -> _Action:
-        words, run = list(map(self._expression, nodes)), self._pool.run
+        words, run = list(map(self._expression, nodes)), self._device.chain(chain, formats, self.function)
         fixed = [word.value if isinstance(word, _Known) else 0 for word in words]
         varying = [(at, word) for at, word in enumerate(words) if not isinstance(word, _Known)]
-        pack = struct.Struct("<" + formats).pack
 
         def launch(variables: dict[str, Any]) -> None:
             frame = fixed.copy()
             for at, word in varying:
                 frame[at] = word(variables)
-            if faults := run(chain, pack(*frame)):
+            if faults := run(frame):
                 raise _fault_error(faults, places)
 
         return launch
-
-
-class _Random:
-    def __init__(self, seed: int | None) -> None:
-        self._generator = None if seed is None else np.random.default_rng(seed)
-
-    def __call__(self, low: int, high: int, shape: tuple[int, ...]) -> Tensor:
-        # Without a seed there is no generator to keep, so a forked child repeats none of its parent's numbers.
-        drawn = np.asarray((self._generator or np.random.default_rng()).integers(low, high, shape))
-        return Tensor(drawn, address_of(drawn), "int64", shape, dense_strides(shape, range(len(shape))))
 
 
 def _fault_error(faults: int, places: Sequence[str]) -> Exception:

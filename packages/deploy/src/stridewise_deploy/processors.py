@@ -3,6 +3,7 @@
 import importlib
 import platform
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
@@ -14,6 +15,9 @@ class ProcessorError(RuntimeError):
 
 def lacking(code: Mapping[str, Any]) -> list[str]:
     """What this processor would need in order to run that code."""
+    if code["architecture"] == "cuda":
+        present = importlib.import_module(".gpu", __package__).features() if find_spec("torch") else None
+        return ["torch"] if present is None else [feature for feature in code["features"] if feature not in present]
     machine = platform.machine().lower()
     if _ARCHITECTURES.get(machine, machine) != code["architecture"]:
         return [code["architecture"]]
@@ -32,6 +36,6 @@ def choose(path: str, codes: Sequence[Mapping[str, Any]], wanted: str | None) ->
             return code
     needs = "; ".join(f"that for {code['processor']} needs {', '.join(lacking(code))}" for code in candidates)
     raise ProcessorError(
-        f"this {platform.machine()} processor can run none of the code in {path}: {needs}. "
+        f"this {platform.machine()} machine can run none of the code in {path}: {needs}. "
         "Export it again, with other `processors`."
     )

@@ -6,25 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from .tensors import Array, Tensor, address_of, dense_strides, from_dlpack, numpy_dtype
+from .device import Device, InputError
+from .tensors import Tensor
 
 Node = Mapping[str, Any]
-
-
-class InputError(ValueError):
-    """An argument that the exported model cannot take."""
 
 
 class Arguments:
     """Those of one call: the values of the dynamic sizes, and the tensors in their declared layouts."""
 
-    def __init__(self, signature: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._declared = signature["sizes"]
+    def __init__(self, signature: Node, device: Device, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._declared, self._device = signature["sizes"], device
         self.sizes: list[Any] = [None] * len(self._declared)
         self.tensors: list[Tensor] = []
-        self.copied: list[tuple[Array, Array]] = []
+        self.copied: list[tuple[Any, Tensor]] = []
         """Each written argument that had another layout, and the copy that stands in for it."""
-        self.arrays: list[tuple[str, Array, bool]] = []
+        self.arrays: list[tuple[str, Any, bool]] = []
         """Each as it was given, with its name and whether it is written."""
         parameters = signature["parameters"]
         if kwargs or len(args) != len(parameters):
@@ -33,13 +30,13 @@ class Arguments:
             self._take(name, node, value)
         for name, array, is_written in self.arrays:
             for other, given, _ in self.arrays if is_written else ():
-                if other != name and np.shares_memory(array, given):
+                if other != name and device.shares_memory(array, given):
                     raise InputError(f"the model writes to {name}, which shares memory with {other}")
 
     def _take(self, name: str, node: Node, value: Any) -> None:
         match node["kind"]:
             case "array":
-                self._array(name, node, value if type(value) is np.ndarray else _as_array(name, value))
+                self._array(name, node, self._as_array(name, value))
             case "integer":
                 if isinstance(value, bool) or not hasattr(value, "__index__"):
                     raise InputError(f"{name} must be an integer, not {type(value).__name__}")
@@ -61,26 +58,27 @@ class Arguments:
                 for at, item in enumerate(node["items"]):
                     self._take(f"{name}[{at}]", item, value[at])
 
-    def _array(self, name: str, node: Node, array: Array) -> None:
-        if array.dtype != numpy_dtype(node["dtype"]):
-            raise InputError(f"{name} must have the dtype {node['dtype']}, not {array.dtype}")
+    def _as_array(self, name: str, value: Any) -> Any:
+        if not (hasattr(value, "__dlpack__") or isinstance(value, np.generic)):
+            raise InputError(f"{name} must be a NumPy array or support DLPack, but is {type(value).__name__}")
+        try:
+            return self._device.as_array(value)
+        except (BufferError, RuntimeError, TypeError) as error:
+            raise InputError(f"{name} cannot be read: {error}") from error
+
+    def _array(self, name: str, node: Node, array: Any) -> None:
+        if (dtype := self._device.dtype_of(array)) != node["dtype"]:
+            raise InputError(f"{name} must have the dtype {node['dtype']}, not {dtype}")
         if array.ndim != len(node["shape"]):
             wanted = ", ".join(size_text(size, self._declared) for size in node["shape"])
-            raise InputError(f"{name} must have {len(node['shape'])} dimensions, ({wanted}), not {array.shape}")
+            raise InputError(f"{name} must have {len(node['shape'])} dimensions, ({wanted}), not {(*array.shape,)}")
         for dim, size in enumerate(array.shape):
             self._size(name, dim, node["shape"][dim], size)
-        order, is_written = node["order"], node["written"]
-        if is_written and not array.flags.writeable:
-            raise InputError(f"the model writes to {name}, which is read-only")
-        self.arrays.append((name, array, is_written))
-        ordered = array.transpose(order)
-        if not (ordered.flags.c_contiguous and ordered.flags.aligned):
-            if is_written and any(n > 1 and not stride for n, stride in zip(array.shape, array.strides)):
-                raise InputError(f"the model writes to {name}, whose elements share memory")
-            given, ordered = ordered, ordered.copy()
-            self.copied += [(given, ordered)] if is_written else []
-        strides = dense_strides(array.shape, order)
-        self.tensors.append(Tensor(ordered, address_of(ordered), node["dtype"], array.shape, strides))
+        tensor, is_copied = self._device.laid_out(name, array, node["order"], node["written"])
+        self.arrays.append((name, array, node["written"]))
+        self.tensors.append(tensor)
+        if is_copied and node["written"]:
+            self.copied.append((array, tensor))
 
     def _size(self, name: str, dim: int | None, declared: int | Sequence[int], size: int) -> None:
         if isinstance(declared, int):
@@ -110,17 +108,6 @@ def _in_order(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, An
     if problems:
         raise TypeError(f"the model takes the arguments ({', '.join(names)}), but {', and '.join(problems)}")
     return [*args, *(kwargs[name] for name in rest)]
-
-
-def _as_array(name: str, value: Any) -> Array:
-    if isinstance(value, np.ndarray | np.generic):
-        return np.asarray(value)
-    if not hasattr(value, "__dlpack__"):
-        raise InputError(f"{name} must be a NumPy array or support DLPack, but is {type(value).__name__}")
-    try:
-        return from_dlpack(value)
-    except (BufferError, RuntimeError, TypeError) as error:
-        raise InputError(f"{name} cannot be read through DLPack: {error}") from error
 
 
 def structured(node: Node, values: Iterator[Any]) -> Any:

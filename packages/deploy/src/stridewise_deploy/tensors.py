@@ -26,6 +26,12 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 @functools.cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """Torch's name for it, unless its bytes are in another order."""
+    return dtype.name if dtype.isnative else str(dtype)
+
+
+@functools.cache
 def itemsize(dtype: str) -> int:
     return _NOT_IN_NUMPY.get(dtype) or np.dtype(dtype).itemsize
 

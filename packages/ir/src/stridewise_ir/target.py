@@ -160,12 +160,16 @@ class Image:
     features: Sequence[str]
     code: bytes
     layout: Mapping[str, Any]
+    """Plain data, but for programs, each of which the file holds as the number of a function."""
     chains: Sequence[int]
     """Where each is in the code."""
 
 
 class Linking(Target, Protocol):
-    """A target that leaves nothing to a library, and whose kernels run without it."""
+    """A target whose kernels run without it."""
+
+    has_torch: bool
+    """Whether its code is loaded where torch is. If not, it leaves nothing to a library."""
 
     def link(self, chains: Sequence[tuple[Sequence[bytes], Wiring]]) -> Image: ...
 

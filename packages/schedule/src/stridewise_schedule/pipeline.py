@@ -31,6 +31,7 @@ def schedule(
     *,
     pad_strides: bool = True,
     frozen: Collection[int] = (),
+    join_setup: bool = True,
     donated: Collection[int] = (),
     unseen: Collection[int] = (),
     input_strides: Mapping[int, Sequence[int]] | None = None,
@@ -41,6 +42,7 @@ def schedule(
     change, so what depends on them alone goes into the program's `setup`. `donated` inputs may be overwritten,
     with the gap after each of their rows, the last included.
     `unseen` outputs may get padded strides, and `input_strides` says which inputs arrive with such.
+    With `join_setup`, the results of the setup share one buffer.
     """
     steady = _buffers_at(program, frozen)
     program = schedule_bodies(program, steady, lambda x, at: schedule(x, targets, pad_strides=pad_strides, frozen=at))
@@ -66,7 +68,7 @@ def schedule(
     program = replace(program, setup=as_launches(setup, lasting | from_setup), steps=as_launches(steps, lasting))
     program = overwrite_dead_buffers(program, targets, _buffers_at(program, donated))
     program = replace(program, setup=share_kernels(program.setup), steps=share_kernels(program.steps))
-    return plan_memory(join_frozen(program), targets)
+    return plan_memory(join_frozen(program) if join_setup else program, targets)
 
 
 def _buffers_at(program: Program, positions: Collection[int]) -> set[Buffer]:

@@ -60,6 +60,8 @@ def _runs_on(machine: Machine, host: Machine) -> bool:
 
 
 class StandaloneTarget(NumbaTarget):
+    has_torch = False
+
     def __init__(self, processor: str) -> None:
         self._processor = PROCESSORS[processor]
         super().__init__(machine=replace(self._processor.machine, standalone=True), cores=_CORES)

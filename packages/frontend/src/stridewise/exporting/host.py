@@ -1,9 +1,11 @@
 """Scheduled programs as the functions of an exported file: JSON, in the form that `docs/format.md` describes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import Any
+
+import torch
 
 from stridewise_ir import (
     Assert,
@@ -43,37 +45,13 @@ from .errors import ExportError
 
 _LARGEST_KEPT = 1 << 20
 """A chain allocates first and frees last, so it ends where more bytes than these could be freed."""
-_DRAWS_INTEGERS = "torch.ops.aten.randint.low"
-_MOST_REFUSALS = 10
-
-
-def check_standalone(steps: Sequence[Step]) -> None:
-    """Refuse what only torch can do."""
-    refused: dict[str, None] = {}
-    for call in steps:
-        if isinstance(call, Call) and not _needs_no_torch(call):
-            origin = call.origins[-1]
-            place = f" at {origin.file}:{origin.line}: {origin.code}" if origin.file else ""
-            refused[f"\n  {origin.operator}{place}\n    {call.reason}"] = None
-    if refused:
-        more = f"\n  and {len(refused) - _MOST_REFUSALS} more" if len(refused) > _MOST_REFUSALS else ""
-        listed = "".join([*refused][:_MOST_REFUSALS])
-        raise ExportError(
-            f"an exported model runs without torch, and these would need it:{listed}{more}"
-            "\nWrite them with other operators, or give them a `stridewise.register_decomposition`."
-        )
-
-
-def _needs_no_torch(call: Call) -> bool:
-    if isinstance(call, Control) or call.routine is Routine.SELECTION:
-        return not (isinstance(call, While) and call.stacks)
-    return call.function == _DRAWS_INTEGERS and isinstance(call.results, Buffer) and call.results.dtype is DType.INT64
 
 
 class Functions:
     """Those for one processor, and the chains of kernels that they launch."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str, has_torch: bool) -> None:
+        self.device, self.has_torch = device, has_torch
         self.functions: list[dict[str, Any]] = []
         self.chains: list[tuple[list[Kernel], Wiring]] = []
         self.constants: dict[Any, str] = {}
@@ -103,7 +81,7 @@ class _Function:
         self._names: dict[object, str] = dict(functions.constants)
         self._steps: list[Any] = []
         self._live: set[Variable | None] = set()
-        self._arena = program.arenas.get("cpu")
+        self._arena = program.arenas.get(functions.device)
         self._planned = self._arena.offsets if self._arena else {}
         self._chain: list[Launch] = []
         self._dead: list[Buffer | Handle] = []
@@ -146,6 +124,8 @@ class _Function:
                 self._take(step.results, self._control(step))
             case Call(routine=Routine.SELECTION):
                 self._take(step.results, ["element", *map(self._value, step.args)])
+            case Call() if self._functions.has_torch:
+                self._call(step)
             case Call(args=(low, high, shape)):
                 self._let(step.results, ["random", self._value(low), self._value(high), self._value(shape)])
             case Free():
@@ -153,6 +133,17 @@ class _Function:
             case _:
                 raise TypeError(f"the program is not scheduled: it has a {type(step).__name__} step")
         self._conform()
+
+    def _call(self, call: Call) -> None:
+        self._allocate(x for x in call.writes if x not in leaves(call.results))
+        path = ["text", str(call.function).removeprefix("torch.")]
+        operands = call.args, [*call.kwargs], [*call.kwargs.values()]
+        self._take(call.results or [], ["torch_call", path, *map(self._value, operands)])
+
+    def _allocate(self, written: Iterable[Buffer | Handle]) -> None:
+        for buffer in written:
+            if isinstance(buffer, Buffer) and buffer not in self._live and buffer not in self._planned:
+                self._let(buffer, ["empty", *self._layout(buffer.whole)])
 
     def _control(self, step: Control) -> list[Any]:
         bodies = [["function", self._functions.number_of(body, is_body=True)] for body in step.bodies]
@@ -187,9 +178,7 @@ class _Function:
 
     def _end_chain(self) -> None:
         launches, self._chain = self._chain, []
-        for buffer in (x for launch in launches for x in launch.writes):
-            if buffer not in self._live and buffer not in self._planned:
-                self._let(buffer, ["empty", *self._layout(buffer.whole)])
+        self._allocate(x for launch in launches for x in launch.writes)
         if launches:
             frame: dict[tuple[str, str], tuple[int, Any]] = {}
 
@@ -260,6 +249,10 @@ class _Function:
                 return ["float", ["text", str(value)]]
             case int() | float() | None:
                 return value
+            case str() | torch.device():
+                return ["device"] if str(value) == self._functions.device else ["text", str(value)]
+            case torch.dtype() | torch.layout() | torch.memory_format():
+                return ["torch", ["text", str(value).removeprefix("torch.")]]
         raise ExportError(f"an exported model cannot hold {value!r}")
 
     def _size(self, size: Index) -> str:

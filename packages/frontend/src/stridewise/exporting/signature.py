@@ -12,6 +12,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from stridewise_ir import DType
 
 from .._torch import exported, fakes
+from ..boundary import devices_of
 from .errors import ExportError
 
 Node: TypeAlias = dict[str, Any]
@@ -36,6 +37,9 @@ class Size:
 class Signature:
     def __init__(self, program: ExportedProgram) -> None:
         self._program = program
+        if len(others := sorted(devices_of(program.graph_module) - {"cpu"})) > 1:
+            raise ExportError(f"cannot export a program that uses several devices: {', '.join(others)}")
+        self.device = others[0] if others else "cpu"
         self.sizes: list[Size] = []
         self.arguments: list[Node] = []
         """The leaves, in order."""
@@ -64,7 +68,7 @@ class Signature:
 
     def _argument(self, name: str, value: Any) -> Node:
         if isinstance(value, Tensor):
-            _check_tensor(name, value)
+            _check_tensor(name, value, self.device)
             strides = [fakes.example_of(stride) or 0 for stride in value.stride()]
             is_contiguous = 0 in strides or _is_contiguous(value, strides)
             node = {
@@ -132,7 +136,7 @@ class Signature:
 
     def _result(self, name: str, value: Any) -> Node:
         if isinstance(value, Tensor):
-            _check_tensor(name, value)
+            _check_tensor(name, value, self.device)
             return {"kind": "array", "dtype": dtype_name(value), "shape": list(map(self._described, value.shape))}
         if isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool):
             return {"kind": "number"}
@@ -170,16 +174,14 @@ def _is_contiguous(tensor: Tensor, strides: Sequence[int]) -> bool:
     return sorted(long, reverse=True) == long
 
 
-def _check_tensor(name: str, tensor: Tensor) -> None:
-    if fakes.device_of(tensor).type != "cpu":
-        raise ExportError(f"{name} is on {fakes.device_of(tensor)}, and only a program on the CPU can be exported")
+def _check_tensor(name: str, tensor: Tensor, device: str) -> None:
+    if str(fakes.device_of(tensor)) != device:
+        raise ExportError(f"the program runs on {device}, but {name} is on {fakes.device_of(tensor)}")
     if dtype_name(tensor) not in _DTYPES or tensor.layout is not torch.strided or tensor.is_nested:
         raise ExportError(f"cannot export {name}: kernels do not handle {tensor.dtype} in the layout {tensor.layout}")
 
 
 def _checked_weight(name: str, value: Any) -> Tensor:
-    if not isinstance(value, Tensor) or fakes.is_fake(value):
+    if not isinstance(value, Tensor) or fakes.is_fake(value) or value.is_meta:
         raise ExportError(f"{name} has no values to export")
-    if value.device.type != "cpu":
-        raise ExportError(f"{name} is on {value.device}, and only a program on the CPU can be exported")
     return value.detach()

@@ -130,7 +130,7 @@ class Tracer:
     def _to_aten(self, symbols: exported.Symbols, sizes: list[Any]) -> tuple[GraphModule, list[int]]:
         module = self._flat_module()
         with symbols.trying():
-            arguments = [_example(node, sizes) for node in self._signature.arguments]
+            arguments = [_example(node, sizes, self._signature.device) for node in self._signature.arguments]
         weights = [symbols.mode.from_tensor(value, static_shapes=True) for _, value in self._weights.values()]
         inputs = [*sizes, *(x for x in arguments if isinstance(x, Tensor)), *weights]
         try:
@@ -224,11 +224,11 @@ class _Examples(Interpreter):
         return value
 
 
-def _example(node: dict[str, Any], sizes: Sequence[Any]) -> Any:
+def _example(node: dict[str, Any], sizes: Sequence[Any], device: str) -> Any:
     if node["kind"] != "array":
         return resolved(node["value"], sizes) if node["kind"] == "integer" else node["value"]
     shape = [resolved(dimension, sizes) for dimension in node["shape"]]
-    return torch.empty_permuted(shape, node["order"], dtype=getattr(torch, node["dtype"]), device="cpu")
+    return torch.empty_permuted(shape, node["order"], dtype=getattr(torch, node["dtype"]), device=device)
 
 
 def _identity(weight: Tensor) -> object:

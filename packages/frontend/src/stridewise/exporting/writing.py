@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from stridewise_decomp import fold_frozen, is_refused
 from stridewise_deploy import Writer, writing
-from stridewise_ir import Buffer, Exporting, Linking, Program, Target, bodies_in, variables
+from stridewise_ir import Buffer, Compute, Exporting, Linking, Program, Target, bodies_in, map_leaves, variables
 from stridewise_lowering import lower_graph
 from stridewise_runtime import build, load, overlapping_tensors
 from stridewise_schedule import schedule
@@ -21,9 +21,9 @@ from stridewise_schedule import schedule
 from ..caches import kernel_cache
 from ..denormals import keeping_denormals
 from ..options import Options
-from ..targets import targets_for
-from .errors import ExportError
-from .host import Functions, check_standalone
+from ..targets import device_type, targets_for
+from .errors import ExportError, check_calls, place_of
+from .host import Functions
 from .signature import Signature, dtype_name
 from .tracing import Tracer, Version
 
@@ -44,11 +44,17 @@ def export(
     """
     if not isinstance(program, ExportedProgram):
         raise TypeError(f"export takes what torch.export.export returns, not a {type(program).__name__}")
-    host = targets_for(["cpu"], Options())["cpu"]
-    assert isinstance(host, Exporting)
+    signature = Signature(program)
+    device = signature.device
+    if not isinstance(host := targets_for([device], Options()).get(device), Exporting):
+        raise ExportError(f"a program on {device} cannot be exported")
     targets = host.standalone_targets([processors] if isinstance(processors, str) else processors)
-    with writing(path) as file, torch.inference_mode(False), torch.autocast("cpu", enabled=False), keeping_denormals():
-        signature = Signature(program)
+    with (
+        writing(path) as file,
+        torch.inference_mode(False),
+        torch.autocast(device_type(device), enabled=False),
+        keeping_denormals(),
+    ):
         results, wanted = signature.results(), list(map(signature.sizes_in, examples))
         tracer = Tracer(program, signature)
         versions = tracer.versions(wanted)
@@ -78,7 +84,7 @@ class _Contents:
         versions: Sequence[Version],
         host: Target,
     ) -> None:
-        self._file, self._versions, self._host = file, versions, host
+        self._file, self._versions, self._host, self._device = file, versions, host, signature.device
         arrays = dict(enumerate((x for x in signature.arguments if x["kind"] == "array"), len(signature.sizes)))
         self._given = len(signature.sizes) + len(arrays)
         written = {number for version in versions for number in version.written}
@@ -90,23 +96,32 @@ class _Contents:
         for at in overlapping_tensors([tensor for _, tensor in weights]) if self._state else ():
             if at + self._given in written:
                 raise ExportError(f"the program writes to {weights[at][0]}, which shares memory with another buffer")
-        self._lowered = list(map(self._lower, versions))
+        for name, tensor in self._state.values():
+            if str(tensor.device) != self._device:
+                raise ExportError(f"the program runs on {self._device}, but writes to {name} on {tensor.device}")
 
-    def _lower(self, version: Version) -> Program:
+    def _lower(self, version: Version, has_torch: bool) -> Program:
+        kind = device_type(self._device)
         fold_frozen(version.graph, [version.positions[number] for number in self._frozen])
-        lowered = lower_graph(version.graph, devices=["cpu"], standalone=True, is_refused=is_refused)
+        lowered = lower_graph(version.graph, devices=[kind], standalone=not has_torch, is_refused=is_refused)
+        for step in (step for each in (*bodies_in(lowered), lowered) for step in each.steps):
+            if isinstance(step, Compute) and step.buffer.device != self._device:
+                raise ExportError(f"the program runs on {self._device}, but not this part: {place_of(step)}")
         return replace(lowered, inputs=tuple(lowered.inputs[at] for at in version.positions))
 
     def state(self) -> list[tuple[str, dict[str, Any]]]:
         return [(name, self._store(tensor, may_omit=True)) for name, tensor in self._state.values()]
 
     def code(self, processor: str, target: Linking) -> dict[str, Any]:
-        programs = [schedule(lowered, {"cpu": target}, frozen=self._frozen.keys()) for lowered in self._lowered]
+        device, frozen = self._device, () if target.has_torch else self._frozen.keys()  # as under torch.compile
+        lowered = (self._lower(version, target.has_torch) for version in self._versions)
+        # Weights stay apart, so that versions and processors can share them.
+        programs = [schedule(x, {device_type(device): target}, frozen=frozen, join_setup=False) for x in lowered]
         running = [replace(program, setup=()) for program in programs]
         steps = tuple(step for main in running for each in (*bodies_in(main), main) for step in each.steps)
-        check_standalone(steps)
-        codes = kernel_cache().compile(Program((), steps, ()), {"cpu": target})
-        functions, versions = Functions(), []
+        check_calls(steps, target.has_torch)
+        codes = kernel_cache().compile(Program((), steps, ()), {device: target})
+        functions, versions = Functions(device, target.has_torch), []
         constants: dict[str, Any] = {}
         for traced, program, main in zip(self._versions, programs, running):
             for buffer, tensor in self._constants(program).items():
@@ -116,9 +131,10 @@ class _Contents:
             guard = functions.number_of(Program(traced.symbols, (), tuple(traced.conditions.values())))
             described = {"typical": traced.typical, "conditions": list(traced.conditions)}
             versions.append(described | {"guard": guard, "main": functions.number_of(main)})
-        image = target.link([([codes["cpu", x] for x in kernels], wiring) for kernels, wiring in functions.chains])
+        image = target.link([([codes[device, x] for x in kernels], wiring) for kernels, wiring in functions.chains])
         functions.place_chains(image.chains)
-        whole = {"image": image.layout, "constants": constants, "functions": functions.functions, "versions": versions}
+        layout = map_leaves(lambda x: functions.number_of(x) if isinstance(x, Program) else x, image.layout)
+        whole = {"image": layout, "constants": constants, "functions": functions.functions, "versions": versions}
         return {
             "processor": processor,
             "architecture": image.architecture,
@@ -130,7 +146,7 @@ class _Contents:
     def _constants(self, program: Program) -> dict[Buffer, Tensor]:
         """What the steps read of the weights, after the setup has run here, whatever processor they are for."""
         setup, main = program.split_setup()
-        weights, targets = list(map(self._frozen.get, range(len(program.inputs)))), {"cpu": self._host}
+        weights, targets = list(map(self._frozen.get, range(len(program.inputs)))), {self._device: self._host}
         with torch.no_grad():
             weights += load(build(setup, targets, kernel_cache()), targets)(weights.copy())
         known: dict[Any, Any] = {x: value for x, value in zip(main.inputs, weights) if value is not None}
@@ -144,8 +160,9 @@ class _Contents:
         shape, strides = tensor.shape, tensor.stride()
         span = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides)) if tensor.numel() else 0
         memory = torch.zeros(span, dtype=_INTEGERS[tensor.itemsize], device="cpu")
-        memory.as_strided(shape, strides).numpy()[...] = tensor.resolve_neg().view(memory.dtype).numpy()
+        memory.as_strided(shape, strides).numpy()[...] = tensor.resolve_neg().view(memory.dtype).numpy(force=True)
         data = memory.numpy().data
         name = f"weights/{hashlib.sha256(data).hexdigest()[:32]}"
         stored = None if may_omit and not memory.any() else self._file.add(name, data)
-        return {"data": stored, "dtype": dtype_name(tensor), "shape": shape, "strides": strides}
+        described = {"data": stored, "dtype": dtype_name(tensor), "shape": shape, "strides": strides}
+        return described if str(tensor.device) == self._device else described | {"on_host": True}
