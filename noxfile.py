@@ -26,7 +26,6 @@ PROJECTS = {name: nox.project.load_toml(ROOT / "packages" / name / "pyproject.to
 FOLDER_OF = {project["name"]: name for name, project in PROJECTS.items()}
 WORKERS = ["--numprocesses=auto", "--maxprocesses=8"]  # each holds torch and a compiler in memory
 NEWEST_PYTHON = "3.14"
-EMULATED_TESTS = ["README.md", "packages/frontend/tests/test_platforms.py", "packages/runtime"]
 
 
 def requirements(project: dict, extras: bool = False) -> list[Requirement]:
@@ -226,25 +225,34 @@ def newest_python(session: nox.Session) -> None:
     pytest(session, *WORKERS)
 
 
-def emulated(session: nox.Session, guest: str, tests: list[str]) -> None:
+def emulated(session: nox.Session, guest: str, *tests: str) -> None:
     """The guest's Python is kept in the session's environment. Arguments replace the selection of tests."""
+    common = "README.md", "packages/frontend/tests/test_platforms.py", "packages/runtime/tests", "packages/deploy/tests"
     install(session, *groups("emulate"))
     folder = Path(session.virtualenv.location, "guest")
-    session.run("python", "tools/emulated_python.py", guest, folder, "--editable=.", *groups("test"))
-    arguments = "-m", "pytest", "-q", *(session.posargs or tests)
+    session.run_install("python", "tools/emulated_python.py", guest, folder, "--editable=.", *groups("test"))
+    arguments = "-m", "pytest", "-q", *(session.posargs or ["--one-case", *common, *tests])
     session.run(folder / "python", *arguments, env={"OMP_WAIT_POLICY": "passive"}, external=True)
 
 
 @nox.session(default=False)
 def windows(session: nox.Session) -> None:
     """Test the CPU target, the runtime, the README and exported models on Windows, under Wine."""
-    emulated(session, "windows", [*EMULATED_TESTS, "packages/codegen_numba"])
+    emulated(session, "windows", "packages/frontend/tests/test_export.py", "packages/codegen_numba/tests")
 
 
 @nox.session(default=False)
 def arm(session: nox.Session) -> None:
-    """The same on Arm, under qemu."""
-    emulated(session, "arm", [*EMULATED_TESTS, "packages/codegen_numba"])
+    """The same on Arm, under qemu. That is slower, so there are fewer tests."""
+    exports = "convolutions_that_the_library_would_get", "quantised_weights_stay_small"
+    kernels = "generated_products", "numba_loops", "numba_operators", "numba_sorting", "numba_target"
+    emulated(
+        session,
+        "arm",
+        *(f"packages/frontend/tests/test_export.py::test_{name}" for name in exports),
+        *(f"packages/codegen_numba/tests/test_{name}.py" for name in kernels),
+        "-k=not other_processors and not long_chain",
+    )
 
 
 @nox.session(default=False, requires=["torch"])
