@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import platform
 import subprocess
 import sys
 import threading
@@ -37,6 +38,13 @@ def test_every_processor_that_fits():
             assert f"that for {processor} needs" in str(error)
     assert fitting in (["arm"], ["avx2"], ["avx512", "avx2"])
     assert load(SCORER).processor == fitting[0]
+
+
+def test_windows_on_arm_is_refused(monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: "Windows")
+    monkeypatch.setattr(platform, "machine", lambda: "ARM64")
+    with pytest.raises(ProcessorError, match="that for arm needs Linux or macOS"):
+        load(SCORER)
 
 
 def test_arguments_of_any_layout(scorer):

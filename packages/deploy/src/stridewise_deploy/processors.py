@@ -21,6 +21,8 @@ def lacking(code: Mapping[str, Any]) -> list[str]:
     machine = platform.machine().lower()
     if _ARCHITECTURES.get(machine, machine) != code["architecture"]:
         return [code["architecture"]]
+    if platform.system() == "Windows" and code["architecture"] != "x86_64":  # it has no stack probes, for one thing
+        return ["Linux or macOS"]
     # NumPy has asked both the processor and the operating system.
     present = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
     return [feature for feature in code["features"] if not present.get(feature)]
