@@ -13,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .exported import REFUSED
 from .program import Program
 from .running import Mishap, Observation, Setting, mismatch, observe, run_compiled
 
@@ -76,7 +77,10 @@ class Reference:
     def _eager(self, function: Callable, device: str | None = None) -> list[Observation]:
         calls = self.program.calls
         with self.setting.applied():
-            return [observe(function, calls, n, device or self.setting.device) for n in range(len(calls))]
+            seen = [observe(function, calls, n, device or self.setting.device) for n in range(len(calls))]
+        for observation in seen if self.setting.target == "export" else ():  # arrays promise neither
+            del observation.facts["aliases"], observation.facts["strides"]
+        return seen
 
     @cached_property
     def precise(self) -> list[Observation]:
@@ -100,6 +104,8 @@ class Reference:
 
     def is_excused(self, actual: list[Observation] | Mishap) -> bool:
         """Whether Dynamo, with no compiler behind it, goes wrong in the very same way."""
+        if isinstance(actual, Mishap) and actual.symptom.endswith(REFUSED):
+            return True
         dynamo = self.run("eager")
         if isinstance(actual, Mishap) or isinstance(dynamo, Mishap):
             return isinstance(actual, Mishap) and isinstance(dynamo, Mishap) and actual.symptom == dynamo.symptom
@@ -118,7 +124,7 @@ class Reference:
                         "other gradients" if "gradient" in what else "other values", f"{place}, {what}: {error}"
                     )
         for place, seen, wanted in pairs:
-            if seen.facts["strides"] != wanted.facts["strides"]:
+            if "strides" in wanted.facts and seen.facts["strides"] != wanted.facts["strides"]:
                 return Mishap("other strides", f"{place}: {seen.facts['strides']}, not {wanted.facts['strides']}")
         return None
 

@@ -10,6 +10,7 @@ import torch
 
 from stridewise_codegen_triton import variants
 
+from .exported import Exported
 from .guards import guarded_allocations, verified_programs
 from .program import Call, Input
 
@@ -44,7 +45,7 @@ class Setting:
     def sessions(self, calls: int) -> list[list[int]]:
         """The numbers of the calls that are made after each reset of Dynamo."""
         first = list(range(calls)) * (1 if self.device == "cpu" else GPU_ROUNDS)
-        return [first, first[::-1]] if self.restarts else [first]
+        return [first, first[::-1]] if self.restarts and self.target != "export" else [first]
 
 
 @dataclass
@@ -103,7 +104,11 @@ def run_compiled(
         with guarded_allocations() as guards_are_intact, verified_programs():
             for session in setting.sessions(len(calls)):
                 torch._dynamo.reset()
-                compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic, options=options)
+                compiled = (
+                    Exported(function, dynamic, backend)
+                    if setting.target == "export"
+                    else torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic, options=options)
+                )
                 seen += [observe(compiled, calls, number, setting.device) for number in session]
     except Exception as error:
         cause = getattr(error, "inner_exception", error)

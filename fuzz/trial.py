@@ -78,6 +78,7 @@ def random_reference(seed: int, device: str, targets: Sequence[str]) -> Referenc
     setting = Setting(device, target, 2 + seed % 2, source.random() < 0.4, target == "triton" and seed % 3 > 0)
     while True:
         program = random_program(source, device)
+        program = _without_gradients(program) if target == "export" else program
         varies = any(isinstance(x, float) or x.storage for specs in program.inputs.values() for x in specs)
         if reference := reference_for(Trial(program, replace(setting, restarts=setting.restarts or varies))):
             largest = max(x.numel() for seen in reference.expected for x in seen.values.values())
@@ -134,11 +135,15 @@ def _smaller_programs(program: Program) -> Iterator[Program]:
             yield replace(program, lines=_needed_lines(lines, kept), outputs=kept)
     for at in reversed(range(len(lines))):
         yield _bypassed(program, at)
+    yield _without_gradients(program)
+
+
+def _without_gradients(program: Program) -> Program:
     inputs = {
         name: tuple(replace(x, requires_grad=False) if isinstance(x, Input) else x for x in specs)
         for name, specs in program.inputs.items()
     }
-    yield replace(program, inputs=inputs)
+    return replace(program, inputs=inputs)
 
 
 def shrink(failure: Failure, seconds: float = 60) -> Failure:

@@ -200,6 +200,32 @@ def test_arguments_that_are_written(export):
         run(np.broadcast_to(y, y.shape), x)
 
 
+def test_as_strided_sees_only_the_elements(export):
+    def reading(weight, *start):
+        return Function(lambda self, x: self.weight.as_strided((2, 2), (1, 2), *start) + x, weight=nn.Buffer(weight))
+
+    memory, x = torch.arange(20.0), torch.randn(2)
+    for model in reading(memory[8:]), reading(memory[:8], 3):
+        agree(export(model, (x,)), model, x)
+    for model in reading(memory[8:], 1), reading(memory[::2]), Function(lambda _, x: x.as_strided((2,), (2,)) + 1):
+        with pytest.raises(stridewise.ExportError, match=r"memory around a slice, so clone it: aten\.as_strided"):
+            export(model, (memory[:4:2],))
+
+
+def test_arguments_that_were_named_stay_named(export):
+    """Export does not record their positions."""
+
+    class Difference(nn.Module):
+        def forward(self, x, y, z):
+            return x + y - z
+
+    x, y, z = torch.randn(3, 4)
+    run = export(Difference(), (x,), kwargs={"z": z, "y": y})
+    torch.testing.assert_close(as_tensor(run(y=y, x=x, z=z)), x + y - z)
+    with pytest.raises(TypeError, match=r"takes the arguments \(x, \*, z, y\), but 3 were given by position"):
+        run(x, y, z)
+
+
 def test_quantised_weights_stay_small(export):
     def forward(self, x):
         codes = torch.stack((self.packed & 15, self.packed >> 4), -1).flatten(2)

@@ -23,9 +23,9 @@ class Arguments:
         """Each written argument that had another layout, and the copy that stands in for it."""
         self.arrays: list[tuple[str, Any, bool]] = []
         """Each as it was given, with its name and whether it is written."""
-        parameters = signature["parameters"]
-        if kwargs or len(args) != len(parameters):
-            args = _in_order([name for name, _ in parameters], args, kwargs)
+        parameters, positional = signature["parameters"], signature["positional"]
+        if kwargs or not len(args) == positional == len(parameters):
+            args = _in_order([name for name, _ in parameters], positional, args, kwargs)
         for (name, node), value in zip(parameters, args):
             self._take(name, node, value)
         for name, array, is_written in self.arrays:
@@ -100,13 +100,14 @@ class Arguments:
         raise InputError(f"{name if dim is None else f'{name}.shape[{dim}]'} is {size}, but must be {wanted}")
 
 
-def _in_order(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def _in_order(names: Sequence[str], positional: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     rest = names[len(args) :]
-    problems = [f"{len(args)} were given by position"] if len(args) > len(names) else []
+    problems = [f"{len(args)} were given by position"] if len(args) > positional else []
     problems += [f"{name} is missing" for name in rest if name not in kwargs]
     problems += [f"{name} is {'given twice' if name in names else 'unknown'}" for name in kwargs if name not in rest]
     if problems:
-        raise TypeError(f"the model takes the arguments ({', '.join(names)}), but {', and '.join(problems)}")
+        listed = [*names[:positional], "*", *names[positional:]] if names[positional:] else names
+        raise TypeError(f"the model takes the arguments ({', '.join(listed)}), but {', and '.join(problems)}")
     return [*args, *(kwargs[name] for name in rest)]
 
 

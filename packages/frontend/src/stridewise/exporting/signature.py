@@ -56,6 +56,8 @@ class Signature:
             else:
                 raise ExportError(f"cannot export the input {spec.arg.name}, which is a {spec.kind.name.lower()}")
         self.parameters = self._parameters(iter(values))
+        self.positional = len(program.call_spec.in_spec.children()[0].children())
+        """The others were given by name, in any order, so their positions are unknown."""
 
     def _parameters(self, values: Iterator[Any]) -> list[tuple[str, Node]]:
         positional, named = (exported.branches(spec) for spec in self._program.call_spec.in_spec.children())

@@ -61,6 +61,7 @@ class _Refused(Exception):
 class Tracer:
     def __init__(self, program: ExportedProgram, signature: Signature) -> None:
         self._program, self._signature = program, signature
+        _check_reads_of_storage(program.graph_module)
         self._guards = exported.input_guards(program)
         distinct: dict[object, str] = {}
         self._first = {x: distinct.setdefault(_identity(value), x) for x, (_, value) in signature.weights.items()}
@@ -155,6 +156,7 @@ class Tracer:
         with faithful_tracing():
             aot.aot_autograd(module, inputs, keep, keep, decomposition_table())
         [graph] = traced
+        _check_reads_of_storage(graph)
         placeholders = enumerate(graph.graph.find_nodes(op="placeholder"))
         return graph, [at for at, x in placeholders if at < len(sizes) or isinstance(x.meta.get("val"), Tensor)]
 
@@ -214,6 +216,21 @@ def _without_symbols(value: Any) -> Any:
     copies: dict[Node, Any] = {x: graph.placeholder(x.name) for x in value.graph.find_nodes(op="placeholder")}
     graph.output(_copy_nodes(value, graph, copies, root))
     return GraphModule(root, graph)
+
+
+def _check_reads_of_storage(module: GraphModule) -> None:
+    """Of an input, an exported model has the elements, but not what lies before or between them."""
+    for node in (node for body in module.modules() if isinstance(body, GraphModule) for node in body.graph.nodes):
+        if (name := str(node.target)).startswith("aten.as_strided"):
+            source = node.args[0]
+            while fakes.is_view(source.target) or source.target is operator.getitem:
+                source = source.args[0]
+            if source.op == "placeholder" and fakes.example_of(source.meta["val"].numel()) != 0:
+                x, rest = source.meta["val"], node.args[4 if "scatter" in name else 3 :]
+                has_start = any(start is not None for start in (*rest, node.kwargs.get("storage_offset")))
+                span = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride()))
+                if fakes.example_of(span - x.numel()) or (has_start and fakes.example_of(x.storage_offset())):
+                    raise ExportError(f"cannot export a read of the memory around a slice, so clone it: {_place(node)}")
 
 
 class _Examples(Interpreter):

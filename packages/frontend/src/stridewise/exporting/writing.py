@@ -66,7 +66,12 @@ def export(
         file.add_manifest(
             {
                 "writer": f"stridewise {version(packages_distributions().get('stridewise', ['stridewise'])[0])}",
-                "signature": {"sizes": sizes, "parameters": signature.parameters, "results": results},
+                "signature": {
+                    "sizes": sizes,
+                    "parameters": signature.parameters,
+                    "positional": signature.positional,
+                    "results": results,
+                },
                 "code": [contents.code(name, target) for name, target in targets.items()],
                 "state": contents.state(),
             }
