@@ -65,3 +65,10 @@ def test_ties_without_a_rule_are_left_to_aten():
 
 def test_every_target_gives_a_stable_sort(check):
     check(lambda x: (x + 1).sort(dim=0, stable=True), [torch.randint(4, (50, 2)).float()], exact=True, native=False)
+
+
+@pytest.mark.parametrize(("dtype", "bins", "low", "high"), [(torch.float32, 60, 0, 59), (torch.float64, 7, -0.3, 1.1)])
+def test_histc_puts_values_at_the_edges_in_eagers_bins(dtype, bins, low, high):
+    x = torch.cat([torch.linspace(low, high, bins + 1, dtype=dtype), torch.tensor([NAN, INF, -INF, high + 1])])
+    x = torch.stack([x, x.nextafter(x + 1), x.nextafter(x - 1)]).t()
+    on_cpu(lambda x: x.histc(bins, low, high), [x], exact=True)

@@ -2,6 +2,7 @@
 
 from stridewise_decomp.attention import lift_query_masks
 from stridewise_decomp.cleanup import simplify
+from stridewise_decomp.complex_pairs import split_complex
 from stridewise_decomp.effects import has_effect, is_barrier
 from stridewise_decomp.freezing import fold_frozen
 from stridewise_decomp.in_place import repair_writes
@@ -28,6 +29,7 @@ __all__ = [
     "repair_writes",
     "settle_strides",
     "simplify",
+    "split_complex",
     "untraceable_nodes",
     "user_decompositions",
     "written_inputs",

@@ -12,6 +12,7 @@ from torch._dispatch.python import no_python_dispatcher
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._guards import TracingContext
+from torch._higher_order_ops.scan import scan_op as scan
 from torch._library import simple_registry
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -26,6 +27,7 @@ __all__ = [
     "OpOverload",
     "Operator",
     "arguments_by_name",
+    "assume",
     "aten",
     "bound_above",
     "contiguous_strides",
@@ -52,6 +54,7 @@ __all__ = [
     "parameters",
     "plain_eager",
     "real_tensors",
+    "scan",
     "set_argument",
     "untraced",
     "was_written",
@@ -60,6 +63,8 @@ __all__ = [
     "written_arguments",
 ]
 
+assume: Callable[[Any], None] = torch._check
+"""Tracing may rely on the condition, and the graph checks it."""
 aten: Any = torch.ops.aten
 
 Operator = OpOverload | OpOverloadPacket | CustomOpDef

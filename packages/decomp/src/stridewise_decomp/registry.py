@@ -14,6 +14,7 @@ Body = TypeVar("Body", bound=Decomposition)
 
 DETERMINISTIC: dict[OpOverload, Decomposition] = {}
 RANDOM: dict[OpOverload, Decomposition] = {}
+STANDALONE: dict[OpOverload, Decomposition] = {}
 
 _PLAIN_DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),

@@ -5,19 +5,20 @@ from collections.abc import Callable
 from stridewise_decomp import rules  # noqa: F401  (importing the rules enters them)
 from stridewise_decomp._torch import Operator, OpOverload, is_mutating, is_view, overloads
 from stridewise_decomp.layouts import Decomposition, with_layout_of
-from stridewise_decomp.registry import DETERMINISTIC, RANDOM, Body
+from stridewise_decomp.registry import DETERMINISTIC, RANDOM, STANDALONE, Body
 
 _USERS: dict[OpOverload, Decomposition] = {}
 
 
-def decomposition_table(*, fallback_random: bool = False) -> dict[OpOverload, Decomposition]:
+def decomposition_table(*, fallback_random: bool = False, standalone: bool = False) -> dict[OpOverload, Decomposition]:
     """A new table of decompositions, for `make_fx`, AOTAutograd or `run_decompositions`.
 
     Random operators become `aten.rand` and arithmetic, which draws other numbers than eager does.
     With `fallback_random` they are left as they are.
+    `standalone` adds operators that ATen does better, for a program that must run on a CPU without it.
     """
     users = {operator: with_layout_of(operator, body) for operator, body in _USERS.items()}
-    return DETERMINISTIC | ({} if fallback_random else RANDOM) | users
+    return DETERMINISTIC | ({} if fallback_random else RANDOM) | (STANDALONE if standalone else {}) | users
 
 
 def register_decomposition(operator: Operator) -> Callable[[Body], Body]:

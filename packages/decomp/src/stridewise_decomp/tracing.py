@@ -22,6 +22,7 @@ from stridewise_decomp._torch import (
     without_onednn,
 )
 from stridewise_decomp.layouts import tensors_in
+from stridewise_decomp.recurrent import AS_LOOPS
 from stridewise_decomp.rules.common import require
 from stridewise_decomp.rules.resizing import CUBIC, LINEAR, NEAREST, NEAREST_EXACT, gradient_of
 
@@ -32,10 +33,10 @@ _RECURRENT = aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu
 
 
 @contextmanager
-def faithful_tracing() -> Iterator[None]:
-    """Trace inside this, so that the graph means what eager does."""
+def faithful_tracing(*, standalone: bool = False) -> Iterator[None]:
+    """Trace inside this, so that the graph means what eager does. A `standalone` one will run without ATen."""
     with ExitStack() as stack:
-        for operator, expansion in _EXPANSIONS.items():
+        for operator, expansion in (_EXPANSIONS | AS_LOOPS if standalone else _EXPANSIONS).items():
             stack.enter_context(expanded_early(operator, expansion))
         for operator in (*_RESIZES, *_ANTIALIASED):
             fake = functools.partial(_gradient_of_resize, operator in _KEEP_THE_FORMAT)

@@ -77,9 +77,7 @@ class Placement:
     multiple: int = 1
     """For the library's matmul of static sizes: round the lengths of rows up to a multiple of this."""
     as_sum: bool = False
-    """Compute it as a plain reduction, which fuses like any other. Not for a weight's gradient, nor for a transposed
-    convolution with a stride.
-    """
+    """Compute it as a plain reduction, which fuses like any other. Not for a weight's gradient."""
     evaluations: tuple[int, int] = (0, 0)
     """For a generated matmul: about how often it evaluates each element of its left and of its right operand.
 

@@ -20,6 +20,7 @@ from stridewise_ir import (
     dense_strides,
     hint,
     load,
+    nonnegative,
     positions,
     product,
     where,
@@ -35,7 +36,7 @@ _LONGEST_WRITTEN_LINE = 16
 
 def convolution_as_sum(step: Product, form: Convolution, is_given: bool) -> list[Compute]:
     """A sum over the lines of the window and the channels of a group. `is_given` says that the image is an input."""
-    assert form.kind == "forward" or (form.kind == "transposed" and set(form.stride) == {1})
+    assert form.kind != "weight_gradient"
     (x, weight), result = step.operands, step.result
     sizes = weight.shape[1], weight.shape[0] // form.groups
     channels, filters = sizes if form.kind == "forward" else reversed(sizes)
@@ -68,6 +69,8 @@ def convolution_as_sum(step: Product, form: Convolution, is_given: bool) -> list
         inside: Expr = TRUE
         for position, size in zip(at, x.shape[2:], strict=True):
             inside &= within(position, 0, size)
+        for side, stride in enumerate(form.stride if form.kind == "transposed" else ()):
+            inside &= nonnegative(-((place[side] + form.padding[side] - tap[side] * form.dilation[side]) % stride))
         seen, factor = load(x, [image, channel, *at], inside), load(weight, [*pair, *tap])
         return where(inside, apply(Op.FMA, seen.to(dtype), factor.to(dtype), line), line)
 
@@ -82,7 +85,7 @@ def convolution_as_sum(step: Product, form: Convolution, is_given: bool) -> list
 
 def _pixel(form: Convolution, side: int, place: Index, tap: Index) -> Index:
     reach = tap * form.dilation[side] - form.padding[side]
-    return place * form.stride[side] + reach if form.kind == "forward" else place - reach
+    return place * form.stride[side] + reach if form.kind == "forward" else (place - reach) // form.stride[side]
 
 
 def _live_taps(step: Product, form: Convolution, side: int) -> range:

@@ -76,7 +76,7 @@ class StandaloneTarget(NumbaTarget):
             first = self._first_placements.setdefault(key, placement)
             if first.layout != placement.layout:
                 placement = first if first.layout else super().place(product, False)
-        is_plain = not isinstance(form, Convolution) or form.kind == "forward" or set(form.stride) == {1}
+        is_plain = not isinstance(form, Convolution) or form.kind != "weight_gradient"
         return Placement(as_sum=True) if is_plain and not placement.generated else placement
 
     def link(self, chains: Sequence[tuple[Sequence[bytes], Wiring]]) -> Image:

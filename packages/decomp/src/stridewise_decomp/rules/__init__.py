@@ -14,5 +14,6 @@ from stridewise_decomp.rules import (  # noqa: F401  (importing a module enters 
     resizing,
     selections,
     softmax,
+    standalone,
     transformer,
 )

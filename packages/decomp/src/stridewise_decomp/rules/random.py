@@ -151,7 +151,7 @@ def log_normal(x: Tensor, mean: float = 1.0, std: float = 2.0) -> Any:
     return cast((_gaussian(x.shape, x.dtype, x.device) * std + mean).exp(), x.dtype)
 
 
-def _exponential(x: Tensor) -> Tensor:
+def exponential_like(x: Tensor) -> Tensor:
     """Never zero: samplers divide by these numbers, and take their logarithms."""
     unit = _unit_like(x)
     return -(-unit.clamp_min(torch.finfo(unit.dtype).eps / 4)).log1p()
@@ -161,13 +161,13 @@ def _exponential(x: Tensor) -> Tensor:
 def exponential(x: Tensor, rate: float = 1.0) -> Any:
     if rate <= 0 or not x.is_floating_point():
         return NotImplemented
-    result = _exponential(x) / rate
+    result = exponential_like(x) / rate
     return cast(result.clamp_min(2.0**-24) if x.dtype == torch.float16 else result, x.dtype)
 
 
 @draws(aten.geometric.default)
 def geometric(x: Tensor, p: float) -> Any:
-    return cast((_exponential(x) / -math.log1p(-p)).ceil(), x.dtype) if 0 < p < 1 else NotImplemented
+    return cast((exponential_like(x) / -math.log1p(-p)).ceil(), x.dtype) if 0 < p < 1 else NotImplemented
 
 
 @draws(aten.cauchy.default)

@@ -1,5 +1,6 @@
 """What `torch.export` keeps private, and a fresh set of symbols to trace its graph with."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -96,7 +97,9 @@ class Symbols:
     @contextmanager
     def trying(self) -> Iterator[None]:
         """For a run on fake tensors whose sizes that depend on data are not needed again."""
-        with self.mode, enable_python_dispatcher():
+        # Sizes at which the program does not run are tried on purpose, and torch would log a traceback for each.
+        quiet = patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True)
+        with self.mode, enable_python_dispatcher(), quiet:
             yield
         self._environment.pending_fresh_unbacked_symbols.clear()
 

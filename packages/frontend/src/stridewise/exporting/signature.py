@@ -184,6 +184,8 @@ def _check_tensor(name: str, tensor: Tensor, device: str) -> None:
 
 
 def _checked_weight(name: str, value: Any) -> Tensor:
+    if isinstance(value, Tensor) and value.is_complex():
+        value = torch.view_as_real(value.detach().resolve_conj())
     if not isinstance(value, Tensor) or fakes.is_fake(value) or value.is_meta:
         raise ExportError(f"{name} has no values to export")
     return value.detach()

@@ -20,6 +20,7 @@ from stridewise_decomp import (
     repair_writes,
     settle_strides,
     simplify,
+    split_complex,
     untraceable_nodes,
 )
 from stridewise_ir import Formula, HostOp, Symbol
@@ -135,7 +136,7 @@ class Tracer:
         weights = [symbols.mode.from_tensor(value, static_shapes=True) for _, value in self._weights.values()]
         inputs = [*sizes, *(x for x in arguments if isinstance(x, Tensor)), *weights]
         try:
-            with symbols.trying():
+            with symbols.trying(), faithful_tracing(standalone=True):
                 self._guards(*arguments)
                 _Examples(module).run(*inputs)
         except (AssertionError, RuntimeError, IndexError, ValueError) as error:
@@ -145,6 +146,7 @@ class Tracer:
         repair_writes(module)
         repair_calls(module)
         settle_strides(module)
+        split_complex(module)
         traced: list[GraphModule] = []
 
         def keep(graph: GraphModule, _: Sequence[Any], role: str) -> Any:
@@ -153,8 +155,8 @@ class Tracer:
             traced.append(graph)
             return aot.boxed(list)
 
-        with faithful_tracing():
-            aot.aot_autograd(module, inputs, keep, keep, decomposition_table())
+        with faithful_tracing(standalone=True):
+            aot.aot_autograd(module, inputs, keep, keep, decomposition_table(standalone=True))
         [graph] = traced
         _check_reads_of_storage(graph)
         placeholders = enumerate(graph.graph.find_nodes(op="placeholder"))
@@ -171,6 +173,8 @@ class Tracer:
         weights = [placeholders[name] for name in self._weights]
         copies: dict[Node, Any] = {x: graph.placeholder(x.name) for x in tensors + weights}
         copies |= {placeholders[name]: copies[placeholders[first]] for name, first in self._first.items()}
+        for x in (placeholders[name] for name in self._first if placeholders[name].meta["val"].is_complex()):
+            copies[x] = graph.call_function(torch.ops.aten.view_as_complex.default, (copies[x],))  # stored as pairs
         for x, node in arguments.items():
             if node["kind"] != "array":
                 is_dynamic = node["kind"] == "integer"

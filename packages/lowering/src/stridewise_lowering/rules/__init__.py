@@ -18,6 +18,7 @@ from . import (  # noqa: F401
     random,
     rearranging,
     reductions,
+    routing,
     sampling,
     scans,
     scatters,

@@ -2,13 +2,15 @@
 
 import math
 
-from stridewise_ir import DType, Expr, View, const, load, value_range, where
+from stridewise_ir import DType, Expr, HostOp, View, const, load, value_range, where
 
 from .._torch import aten
 from ..builder import At, Builder, Number, number
 from ..elementwise import common_dtype, operand
 from ..registry import Unsupported, lowers
 from .gathers import checked_index
+
+_LONGEST = 2**30 - 1
 
 
 @lowers(aten.searchsorted)
@@ -26,8 +28,10 @@ def searchsorted(
     if not sequence.shape or side not in (None, "left", "right") or (right and side == "left"):
         raise Unsupported("its arguments are not valid")
     size, dtype = sequence.shape[-1], common_dtype([sequence, values])
-    if (longest := value_range(size)[1]) >= 2**30:
-        raise Unsupported("the length of the sequence is not known while compiling")
+    if (longest := value_range(size)[1]) > _LONGEST:
+        if not b.draft.standalone:
+            raise Unsupported("the length of the sequence is not known while compiling")
+        b.draft.check(HostOp.LE(size, longest := _LONGEST), "the sequence is too long to search")
 
     def element(at: At) -> Expr:
         value, row = operand(values, at, dtype), at[: len(sequence.shape) - 1]
