@@ -260,7 +260,14 @@ def gpu(session: nox.Session) -> None:
     """Run the tests that need a CUDA device."""
     install_bundle(session, "opinfo", "bench")
     session.run("python", "-c", "import torch; torch.cuda.init()")  # fail, rather than skip them all
-    pytest(session, "-m", "gpu")
+    pytest(session, "-m", "gpu and not libraries")
+
+
+@nox.session(default=False, requires=["torch"])
+def libraries(session: nox.Session) -> None:
+    """Run the manual's recipes for other libraries, on a GPU too if there is one."""
+    install_bundle(session, "libraries")
+    pytest(session, "tests/test_libraries.py", "-m", "libraries")
 
 
 @nox.session(default=False, requires=["torch"])

@@ -67,7 +67,7 @@ def test_nothing_is_replaced_before_it_is_asked_for_or_after_it_is_undone():
 
 
 def test_a_replaced_function_compiles_ahead_of_time(tmp_path):
-    with stridewise.replace_inductor():
+    with stridewise.replace_inductor(), torch._dynamo.config.patch(enable_aot_compile=True):
         compiled = torch.compile(function, fullgraph=True, options={"target": "interpreter"})
         compiled.aot_compile(((torch.zeros(3),), {})).save_compiled_function(tmp_path / "saved")
     with (tmp_path / "saved").open("rb") as file:

@@ -18,7 +18,7 @@ from stridewise_ir import InterpreterTarget
 @pytest.fixture(autouse=True)
 def fresh():
     torch._dynamo.reset()
-    with CacheArtifactManager.with_fresh_cache():
+    with CacheArtifactManager.with_fresh_cache(), torch._dynamo.config.patch(enable_aot_compile=True):
         yield
 
 
@@ -131,6 +131,7 @@ x = torch.randn(6, 7)
 torch.compile(lambda x: x.softmax(1), backend="stridewise")(x)
 with open("artifacts", "wb") as file:
     file.write(torch.compiler.save_cache_artifacts()[0])
+torch._dynamo.config.enable_aot_compile = True
 torch.compile(function, backend="stridewise", fullgraph=True).aot_compile(((x,), {})).save_compiled_function("function")
 """
 
