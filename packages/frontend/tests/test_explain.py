@@ -58,6 +58,108 @@ def test_kernels_lines_boundaries_fallbacks_and_breaks(device):
     assert all(text in str(report) for text in (softmax.name, "(ATen: only ATen", f"graph break at {found.line}"))
 
 
+@devices
+def test_totals_match_our_time_with_eagers_in_both_passes(device):
+    def function(x, weight):
+        hidden = (x @ weight).relu_()
+        return hidden.softmax(1)
+
+    x, weight = torch.randn(48, 64, device=device), torch.randn(64, 80, device=device, requires_grad=True)
+    report = stridewise.explain(function, x, weight)
+    for totals in report.by_operator, report.by_line:
+        assert [total.seconds for total in totals] == sorted((total.seconds for total in totals), reverse=True)
+        assert sum(total.seconds for total in totals) == pytest.approx(report.seconds)
+        assert sum(total.eager_seconds or 0 for total in totals) == pytest.approx(report.eager_seconds)
+    both = {total.name for total in report.by_operator if total.seconds and total.eager_seconds}
+    assert {"aten.mm", "aten.relu", "aten._softmax", "aten._softmax_backward_data"} <= both
+    assert {total.line.code for total in report.by_line} == {
+        "hidden = (x @ weight).relu_()",
+        "return hidden.softmax(1)",
+    }
+    products = [row for graph in report.graphs for row in graph.rows if row.operations]
+    assert [row.operations for row in products] == [2 * 48 * 64 * 80] * 2
+    assert all(row.peak_share > 0 and row.operand_type == "float32" for row in products)
+
+
+def test_timing_eager_runs_no_python_again_and_does_not_change_what_the_function_sees():
+    seen = []
+
+    def step(counter):
+        with torch.autocast("cpu"):
+            counter.add_(1)
+        noise = torch.rand(2)
+        torch._dynamo.graph_break()
+        seen.append((counter.item(), noise.tolist()))
+
+    with torch.inference_mode():
+        report = stridewise.explain(step, torch.zeros(()), options=QUICK | {"fallback_random": True})
+    assert report.eager_seconds > 0 and seen == [(1, torch.rand(2).tolist())]
+
+
+def test_a_graph_that_fails_in_eager_is_still_explained():
+    calls = []
+
+    @torch.library.custom_op("explain::fails_at_first", mutates_args=())
+    def fails_at_first(x: torch.Tensor) -> torch.Tensor:
+        calls.append(None)
+        if len(calls) == 1:
+            raise MemoryError("no room")
+        return x.clone()
+
+    def function(x):
+        with torch.autocast("cpu"), torch.no_grad():
+            return fails_at_first(x)
+
+    fails_at_first.register_fake(torch.empty_like)
+    report = stridewise.explain(function, torch.ones(3), options=QUICK)
+    assert report.eager_seconds is None and "eager was not timed: MemoryError: no room" in str(report)
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    assert "register_decomposition" in report.advice[0].remedy
+
+
+def test_recompiles_are_named_and_repeated_graphs_are_counted():
+    def layer(x, turn):
+        return x.sin() * turn
+
+    @torch.compiler.disable(recursive=False)
+    def model(x):
+        return layer(layer(layer(x, 2), 2), 3)
+
+    for _ in "the first time", "with nothing left over from it":
+        report = stridewise.explain(lambda x: model(x), torch.ones(3), options=QUICK)
+        assert [graph.calls for graph in report.graphs] == [2, 1]
+        [found] = report.recompiles
+        assert found.line.code == "layer" and "turn == 2" in found.reasons[0]
+        assert any("layer was compiled again" in advice.finding for advice in report.advice)
+    assert not stridewise.explain(layer, torch.ones(3), 2, options=QUICK).recompiles
+
+
+@pytest.mark.parametrize(
+    ("results", "reason"),
+    [
+        (lambda weights, mixed: mixed, ""),
+        (lambda weights, mixed: (weights, mixed), "the graph returns them"),
+        (lambda weights, mixed: (weights.cumsum(-1), mixed), "aten.cumsum.default reads them too"),
+    ],
+)
+def test_attention_whose_scores_are_stored_says_why(results, reason):
+    def attend(q, k, v):
+        weights = (q @ k.mT).softmax(-1)
+        return results(weights, weights @ v)
+
+    [graph] = stridewise.explain(attend, *torch.randn(3, 2, 32, 8), options=QUICK).graphs
+    assert graph.rows[0].stored_scores.startswith(reason) and bool(graph.rows[0].stored_scores) == bool(reason)
+
+
+def test_weights_that_freezing_would_pack_are_marked():
+    model, x = nn.Linear(64, 128).eval(), torch.randn(100, 64)
+    with torch.no_grad():
+        plain, frozen = (stridewise.explain(model, x, options={"freezing": on}) for on in (False, True))
+    assert [row.unfrozen for row in plain.graphs[0].rows] == [True] and "freezing" in str(plain)
+    assert not any(row.unfrozen for row in frozen.graphs[0].rows)
+    assert "torch.no_grad()" in str(stridewise.explain(model, x, options=QUICK))
+
+
 def test_a_backward_pass_inside_the_function_is_one_break():
     def step(x):
         x.sin().sum().backward()
@@ -254,9 +356,13 @@ def test_source_text_stays_text(in_browser, tmp_path):
         report,
         """
         const text = selector => document.querySelector(selector).textContent;
-        const texts = ["h1", "aside .line code", "details code"].map(text);
+        const texts = ["h1", "aside .total .line code", "aside .advice .line code", "details code"].map(text);
+        const extra = all("aside img, aside .line b, aside script").length;
+        rows[0].click();
+        texts.push(text("aside .line code"));
         document.querySelector("h2 a").click();
-        return {texts: [...texts, text("aside pre")], ran: "ran" in window, extra: all("img, nav b, script").length};
+        texts.push(text("aside pre"));
+        return {texts, ran: "ran" in window, extra: extra + all("img, nav b, script").length};
         """,
     )
     assert all(MARKUP in text for text in seen["texts"])
@@ -272,7 +378,7 @@ def test_a_page_of_500_kernels_can_be_searched_and_read(in_browser):
         return x + first
 
     report = stridewise.explain(long, torch.rand(16, 16))
-    assert len(report.graphs[0].rows) == 500 and len(str(report).splitlines()) < 30
+    assert len(report.graphs[0].rows) == 500 and len(str(report).splitlines()) < 60
     seen = in_browser(
         report,
         """
@@ -287,8 +393,8 @@ def test_a_page_of_500_kernels_can_be_searched_and_read(in_browser):
             wide: nav.scrollWidth > nav.clientWidth,
             fetched: all("[src], [href]").length + performance.getEntriesByType("resource").length,
         };
-        filter.value = "tanh";
-        filter.dispatchEvent(new Event("input"));
+        all("header a")[0].click();
+        all('[data-filter="aten.tanh"]')[0].click();
         return {...seen, found: rows.filter(row => row.offsetHeight).length};
         """,
     )

@@ -1,16 +1,21 @@
 """Every private name of torch that the tools use."""
 
 import traceback
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from types import CodeType
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import torch._dynamo
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.utils import guard_failures
 from torch._guards import TracingContext
+from torch._ops import HigherOrderOperator
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def uncompiled(function: Any) -> Any:
@@ -39,6 +44,51 @@ def fresh_dynamo() -> Iterator[list[tuple[str, Sequence[traceback.FrameSummary]]
             yield breaks
     finally:
         torch._dynamo.reset_code_caches()
+
+
+def traced_code() -> CodeType:
+    """That of the frame whose graph a backend is being asked to compile."""
+    return InstructionTranslator.current_tx().f_code
+
+
+@contextmanager
+def failed_guards() -> Iterator[Callable[[CodeType], list[str]]]:
+    """Gives a way to ask why Dynamo has compiled a frame again. What fails in here is forgotten afterwards."""
+    before = {code: list(reasons) for code, reasons in guard_failures.items()}
+    try:
+        yield lambda code: [str(reason).partition(": ")[2] for reason in guard_failures.get(code, ())]
+    finally:
+        guard_failures.clear()
+        guard_failures.update(before)
+
+
+class Intercepting(TorchDispatchMode):
+    """Hands each of ATen's operators to `around(name, call)`, which makes the call."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, around: Callable[[str, Callable[[], Any]], Any]) -> None:
+        super().__init__()
+        self._around = around
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = f"higher_order.{operator.name()}" if isinstance(operator, HigherOrderOperator) else str(operator)
+        return self._around(name, partial(operator, *args, **kwargs or {}))
+
+
+def next_autograd_number() -> int:
+    """Autograd numbers its functions in the order in which the forward pass makes them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_autograd_number() -> int:
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else node._sequence_nr()
+
+
+def matmul_precision(device: str) -> str:
+    backend: Any = torch.backends.mkldnn if device == "cpu" else torch.backends.cuda
+    return str(backend.matmul.fp32_precision)
 
 
 def unchanged_version(tensor: torch.Tensor) -> AbstractContextManager[None]:

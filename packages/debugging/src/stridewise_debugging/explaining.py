@@ -2,18 +2,27 @@
 
 import os
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from . import _torch
+from .advice import advise
+from .describing import describe_graph
+from .eager import Times, copy_of, measure_eager
+from .findings import Graph, GraphBreak, Line, Recompile
 from .observing import Boxed, Compiler, Stages
-from .report import Graph, GraphBreak, Line, Report, describe_graph, headline
+from .report import Report
 from .snapshot import Snapshot, restoring, tensors_in
-from .timing import bandwidth, device_of, measure_steps
+from .text import headline
+from .timing import measure_steps
+from .totals import totals
 
 
 def explain(compiler: Compiler, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Report:
@@ -22,41 +31,93 @@ def explain(compiler: Compiler, function: Callable[..., Any], args: Sequence[Any
         raise TypeError(f"explain takes a function or a module, not {type(function).__name__}")
     function = _torch.uncompiled(function)
     graphs: list[Graph] = []
-    with restoring() as snapshot, _torch.fresh_dynamo() as breaks:
+    frames: list[_Frame] = []
+    with restoring() as snapshot, _torch.fresh_dynamo() as breaks, _torch.failed_guards() as failures:
+
+        def stridewise(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:  # Dynamo's errors name it
+            frames.append(frame := _Frame(compiler, snapshot, graphs, graph, inputs))
+            return frame.run
+
         snapshot.keep(function, args, kwargs)
-        backend = partial(_observed_backend, compiler, snapshot, graphs)
-        backend.__name__ = "stridewise"  # type: ignore[attr-defined]  # or Dynamo's errors print every graph so far
-        result = torch.compile(function, backend=backend, dynamic=False)(*args, **kwargs)
-        if not any(graph.role == "backward" for graph in graphs):  # a training step has run its own
+        result = torch.compile(function, backend=stridewise, dynamic=False)(*args, **kwargs)
+        has_own_backward = any(graph.role == "backward" for graph in graphs)
+        if not has_own_backward:
             _run_backward(result, snapshot)
-    name = getattr(function, "__qualname__", type(function).__name__)
-    return Report(name, tuple(graphs), _distinct(breaks, compiler))
+        recompiles = tuple(_recompiles([frame.code for frame in frames], failures))
+    failure = next((frame.failure for frame in frames if frame.failure), "")
+    eager = None if failure else _eager_times(frames)
+    report = Report(
+        getattr(function, "__qualname__", type(function).__name__),
+        tuple(graphs),
+        _distinct(breaks, compiler),
+        recompiles,
+        *totals(graphs, eager),
+        eager_seconds=None if eager is None else sum(eager.values()),
+        eager_failure=failure,
+    )
+    is_evaluating = isinstance(function, torch.nn.Module) and not function.training and not has_own_backward
+    saves = any(graph.role == "forward" for graph in graphs)
+    return replace(report, advice=advise(report, compiler.options, is_evaluating and saves))
 
 
-def _observed_backend(
-    compiler: Compiler, snapshot: Snapshot, graphs: list[Graph], graph: GraphModule, inputs: Sequence[Any]
-) -> Callable[..., Any]:
-    compiled = compiler.compile(graph, inputs, partial(_measured, graphs))
+class _Frame:
+    """One graph of Dynamo's. Each ATen graph that comes of it is added to `graphs` when it first runs."""
 
-    def run(*args: Any) -> Any:
-        snapshot.keep(*args)  # globals, and whatever else only Dynamo could find
-        return compiled(*args)
+    def __init__(
+        self, compiler: Compiler, snapshot: Snapshot, graphs: list[Graph], graph: GraphModule, inputs: Sequence[Any]
+    ) -> None:
+        self.code = _torch.traced_code()
+        self.calls = 0
+        self.backward_calls: Counter[int] = Counter()
+        self.eager: tuple[Times, Times] = {}, {}
+        self.failure = ""
+        self._snapshot, self._graphs = snapshot, graphs
+        self._measure_eager = partial(measure_eager, copy_of(graph), origin_of=compiler.origin_of)
+        self._compiled = compiler.compile(graph, inputs, self._observe)
 
-    return run
+    def run(self, *args: Any) -> Any:
+        self._snapshot.keep(*args)  # globals, and whatever else only Dynamo could find
+        self.calls += 1
+        if self.calls == 1:
+            try:
+                self.eager = self._measure_eager(args)
+            except Exception as error:  # eager may need more memory, or lack a kernel. The report says so
+                self.failure = f"{type(error).__name__}: {error}"
+        return self._compiled(*args)
+
+    def _observe(self, stages: Stages, compiled: Boxed) -> Boxed:
+        graphs, at = self._graphs, -1
+
+        def run(args: list[Any]) -> Any:
+            nonlocal at
+            if at < 0:
+                parameters = [n for n, x in enumerate(args) if isinstance(x, torch.nn.Parameter)]
+                graphs.append(describe_graph(stages, measure_steps(stages, args), parameters))
+                at = len(graphs) - 1
+            else:
+                graphs[at] = replace(graphs[at], calls=graphs[at].calls + 1)
+            self.backward_calls[at] += stages.role == "backward"
+            return compiled(args)
+
+        return run
 
 
-def _measured(graphs: list[Graph], stages: Stages, compiled: Boxed) -> Boxed:
-    is_first = True
+def _eager_times(frames: Sequence[_Frame]) -> Times:
+    """Eager's passes count as often as ours ran."""
+    found: Times = defaultdict(float)
+    for frame in frames:
+        for times, calls in zip(frame.eager, (frame.calls, max(frame.backward_calls.values(), default=0))):
+            for work, seconds in times.items() if calls else ():
+                found[work] += seconds * calls
+    return found
 
-    def run(args: list[Any]) -> Any:
-        nonlocal is_first
-        if is_first:
-            is_first = False
-            measured = measure_steps(stages, args)
-            graphs.append(describe_graph(stages, measured, bandwidth(device_of(stages), torch.get_num_threads())))
-        return compiled(args)
 
-    return run
+def _recompiles(codes: Sequence[CodeType], failures: Callable[[CodeType], list[str]]) -> Iterator[Recompile]:
+    """Also those of the user's earlier calls, unless the frame is torch's, which other models may share."""
+    for code, count in Counter(codes).items():
+        is_torchs = code.co_filename.startswith(os.path.dirname(torch.__file__) + os.sep)
+        if (reasons := failures(code)) and (count > 1 or not is_torchs):
+            yield Recompile(Line(code.co_filename, code.co_firstlineno, code.co_name), tuple(dict.fromkeys(reasons)))
 
 
 def _run_backward(result: Any, snapshot: Snapshot) -> None:

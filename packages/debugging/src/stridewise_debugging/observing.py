@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
-from stridewise_ir import Program, Target
+from stridewise_ir import Origin, Program, Target
 
 Boxed: TypeAlias = Callable[[list[Any]], Any]
 
@@ -23,10 +23,14 @@ class Stages:
     host_program: str
     targets: Mapping[str, Target]
     """By device."""
+    frozen: Collection[int]
+    """Positions among the inputs."""
     absent: Collection[str]
     """The names of the nodes that are not computed, since their gradients did not arrive."""
     load: Callable[[Program], Boxed]
     """Builds a variant of the scheduled program, without CUDA graphs."""
+    stored_scores: Callable[[], Mapping[str, str]]
+    """For the nodes of attention that is not fused, why not."""
 
 
 Observer: TypeAlias = Callable[[Stages, Boxed], Boxed]
@@ -37,5 +41,7 @@ Observer: TypeAlias = Callable[[Stages, Boxed], Boxed]
 class Compiler:
     compile: Callable[[GraphModule, Sequence[Any], Observer], Callable[..., Any]]
     """A backend for Dynamo that also takes an observer."""
+    options: Mapping[str, Any]
+    origin_of: Callable[[Node], Origin]
     folder: str
     """Of its own source, where a graph break is not the user's."""

@@ -10,7 +10,8 @@ from markupsafe import Markup
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from .report import Access, Graph, Report, counted, format_bytes, format_seconds, format_share, headline
+from .findings import Access, Findings, Graph
+from .text import comparison, counted, format_bytes, format_seconds, format_share, headline, summary
 
 _WIDEST_PICTURE = 180
 
@@ -37,7 +38,7 @@ def wires(graph: Graph) -> list[Wire]:
     for (start, _), (read, readers) in sorted(uses.items(), key=lambda use: use[1][1][-1] - use[0][0]):
         span = set(range(start, readers[-1]))
         lane = next((n for n, taken in enumerate(lanes) if taken.isdisjoint(span)), len(lanes))
-        lanes += [set()] * (lane == len(lanes))
+        lanes += [set()] if lane == len(lanes) else []
         lanes[lane] |= span
         placed.append((read, readers, lane))
     gap = min(10, _WIDEST_PICTURE / max(len(lanes), 1))
@@ -47,7 +48,7 @@ def wires(graph: Graph) -> list[Wire]:
     ]
 
 
-def render(report: Report) -> str:
+def as_page(report: Findings) -> str:
     formatter = HtmlFormatter(style="friendly", nowrap=True)
     highlight = partial(pygments.highlight, lexer=PythonLexer(), formatter=formatter)
     environment = jinja2.Environment(
@@ -63,6 +64,8 @@ def render(report: Report) -> str:
         share=format_share,
         headline=headline,
         counted=counted,
+        comparison=comparison,
+        summary=summary,
         wires=wires,
         highlighted=lambda code: Markup(highlight(code)),  # pygments escapes the text
     )

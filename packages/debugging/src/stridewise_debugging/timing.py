@@ -1,14 +1,14 @@
-"""Measures each step of a program, and the bandwidth of the memory under it."""
+"""Measures each step of a program, and the limits of the device under it."""
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
-from stridewise_ir import Buffer, Call, Index, Launch, Routine, Step, total
+from stridewise_ir import Buffer, Call, DType, Index, Launch, Routine, Step, multiply_adds, total
 
 from . import _torch
 from .observing import Stages
@@ -17,6 +17,11 @@ from .probes import Probes, with_copies
 _RUNS = 5
 _HEAD_START = 100_000_000  # cycles of a GPU
 _COPIED_BYTES = {"cpu": 1 << 27, "cuda": 1 << 29}  # well beyond the caches
+_LARGEST_MATRIX = {"cpu": 2048, "cuda": 8192}
+_LONG_ENOUGH = 0.005  # seconds, for one matmul
+
+Measured: TypeAlias = tuple[float, int, int]
+"""The seconds, the bytes and the arithmetic operations of a step."""
 
 
 class Clock:
@@ -56,15 +61,16 @@ def bytes_moved(step: Launch | Call) -> Index:
     return total(x.nbytes for x in {*step.uses, *step.defines} if isinstance(x, Buffer))
 
 
-def measure_steps(stages: Stages, args: Sequence[Any]) -> dict[Step, tuple[float, int]]:
-    """The median seconds of each kernel and call, allocation included, and its bytes. `args` are not changed."""
+def measure_steps(stages: Stages, args: Sequence[Any]) -> dict[Step, Measured]:
+    """Of each kernel and call. The time is a median, and includes allocation. `args` are not changed."""
     clocks: list[Clock] = []
-    moved: dict[Step, int] = {}  # only a run tells the sizes that depend on data
+    sizes: dict[Step, tuple[int, int]] = {}  # only a run tells the sizes that depend on data
     probes, steps = Probes(stages), list[Step]()
     mark = probes.call(lambda: clocks[-1].mark())
     for step in stages.scheduled.steps:
         if isinstance(step, Launch | Call):
-            steps += [mark, step, mark, probes.call(partial(moved.__setitem__, step), bytes_moved(step))]
+            operations = 2 * found[0] if (found := multiply_adds(step)) else 0
+            steps += [mark, step, mark, probes.call(partial(sizes.__setitem__, step), (bytes_moved(step), operations))]
         else:
             steps.append(step)
     run = probes.load(steps)
@@ -73,7 +79,7 @@ def measure_steps(stages: Stages, args: Sequence[Any]) -> dict[Step, tuple[float
         clocks.append(Clock(device_of(stages)))
         run(inputs)
     times = zip(*(clock.intervals() for clock in clocks[1:]))
-    return {step: (statistics.median(seconds), nbytes) for (step, nbytes), seconds in zip(moved.items(), times)}
+    return {step: (statistics.median(seconds), *sizes[step]) for step, seconds in zip(sizes, times)}
 
 
 @cache
@@ -81,9 +87,30 @@ def bandwidth(device: str, threads: int) -> float:
     """Bytes read and written per second, by the best of a few large copies on this many threads."""
     nbytes = _COPIED_BYTES[device.partition(":")[0]]
     source, target = torch.ones(2, nbytes // 4, dtype=torch.float32, device=device)
+    return 2 * nbytes / _best_time(device, partial(torch.neg, source, out=target))
+
+
+def peak_rate(device: str, dtype: DType, threads: int) -> float:
+    """Arithmetic operations per second. Where the device has no instructions for 16-bit floats, kernels widen them."""
+    dtypes = {dtype, dtype.computed_as}
+    return max(_matmul_rate(device, getattr(torch, str(x)), threads, _torch.matmul_precision(device)) for x in dtypes)
+
+
+@cache
+def _matmul_rate(device: str, dtype: torch.dtype, threads: int, precision: str) -> float:
+    """The best that torch reaches on square matrices, which grow until they take long enough."""
+    best, size, seconds = 0.0, 128, 0.0
+    while size <= _LARGEST_MATRIX[device.partition(":")[0]] and seconds < _LONG_ENOUGH:
+        left, right, result = torch.ones(3, size, size, dtype=dtype, device=device)
+        seconds = _best_time(device, partial(torch.mm, left, right, out=result))
+        best, size = max(best, 2 * size**3 / seconds), 2 * size
+    return best
+
+
+def _best_time(device: str, work: Callable[[], object]) -> float:
     clock = Clock(device)
     for _ in range(_RUNS):
         clock.mark()
-        torch.neg(source, out=target)
+        work()
         clock.mark()
-    return 2 * nbytes / min(clock.intervals())
+    return min(clock.intervals())

@@ -162,7 +162,7 @@ def _zeros_for(graph: Graph, absent: Collection[str], inputs: Mapping[Node, Any]
 
 
 def _place(origin: Origin) -> str:
-    return f"  {origin.operator}" + f" at {origin.file}:{origin.line}: {origin.code}" * bool(origin.file)
+    return f"  {origin.operator}" + (f" at {origin.file}:{origin.line}: {origin.code}" if origin.file else "")
 
 
 def _maker(node: Node) -> Node:

@@ -6,6 +6,7 @@ from typing import Any
 
 import stridewise_debugging
 from stridewise_debugging import Compiler, Report, VerificationError
+from stridewise_lowering import origin_of
 
 from .entry import compile_traced
 from .options import Options
@@ -23,6 +24,8 @@ def explain(
     parsed = Options.parse(None, options)
     compiler = Compiler(
         compile=lambda graph, inputs, observer: compile_traced(graph, inputs, parsed, observer),
+        options=vars(parsed),
+        origin_of=origin_of,
         folder=os.path.dirname(__file__),
     )
     return stridewise_debugging.explain(compiler, function, args, kwargs)

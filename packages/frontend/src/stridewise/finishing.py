@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from stridewise_ir import Handle, Program, Target, View
 from stridewise_runtime import Artefact, build, load
-from stridewise_schedule import schedule
+from stridewise_schedule import schedule, stored_scores
 
 from ._torch import aot, fakes
 from .boundary import Boundary, Role, report_strides
@@ -52,9 +52,10 @@ class Finishing:
     def _finish(self, lowered: Program, missing: Collection[int], absent: Collection[str]) -> Boxed:
         boundary = replace(self.boundary, gradients=[at for at in self.boundary.gradients if at not in missing])
         log_stage("lowered", self.role, lowered)
+        by_type = {device_type(device): target for device, target in self.targets.items()}
         scheduled = schedule(
             lowered,
-            {device_type(device): target for device, target in self.targets.items()},
+            by_type,
             pad_strides=self.options.pad_strides,
             frozen=boundary.frozen,
             donated=boundary.donated,
@@ -76,7 +77,18 @@ class Finishing:
                 return load(variant, self.targets, kernel_cache(), capture="never")
 
         observer, graph = self.observed
-        stages = Stages(self.role, graph, lowered, scheduled, artefact.source, self.targets, absent, load_variant)
+        stages = Stages(
+            role=self.role,
+            graph=graph,
+            lowered=lowered,
+            scheduled=scheduled,
+            host_program=artefact.source,
+            targets=self.targets,
+            frozen=boundary.frozen,
+            absent=absent,
+            load=load_variant,
+            stored_scores=partial(stored_scores, lowered, by_type),
+        )
         return aot.boxed(observer(stages, compiled))
 
     def __getstate__(self) -> tuple[Any, ...]:

@@ -74,6 +74,7 @@ from .attention import Band as Band
 from .attention import block_lists as block_lists
 from .attention import has_dot as has_dot
 from .control import bodies_in as bodies_in
+from .counting import multiply_adds as multiply_adds
 from .expr import FALSE as FALSE
 from .expr import TRUE as TRUE
 from .expr import index_value as index_value

@@ -96,7 +96,7 @@ class Routine(Enum):
     """Of its last two operands."""
     VECTOR_PRODUCT = auto()
     CONVOLUTION = auto()
-    """Of an image and a weight."""
+    """Of an image and a weight. A `True` among its `args` says that it is transposed."""
     CONVOLUTION_GRADIENT = auto()
     """The result's gradient comes before those."""
     ATTENTION = auto()

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from stridewise_ir import (
-    Attention,
     Bind,
     Buffer,
     Call,
@@ -19,14 +18,12 @@ from stridewise_ir import (
     Program,
     Routine,
     Symbol,
-    View,
     hint,
     leaves,
-    product,
+    multiply_adds,
     substitute,
     total,
     variables,
-    volume,
 )
 
 from .overlap import OverlapCheck
@@ -120,7 +117,7 @@ def capturable_workload(
         multiplies=any(call.routine in _CUBLAS for call in calls),
         outputs=len(program.outputs),
         traffic=total([*(launch.nbytes for launch in launches), *(buffer.nbytes for buffer in touched)]),
-        operations=total([*map(_operations, calls), *(_attending(x) for x in launches if x.kernel.attends)]),
+        operations=total([*map(_operations, calls), *(_operations(x) for x in launches if x.kernel.attends)]),
         scratch=_scratch(program, gpu),
         copied=total(x.nbytes for x in variables(program.outputs) if isinstance(x, Buffer) and x in results),
     )
@@ -139,28 +136,11 @@ def _only_queues(call: Call, gpu: str) -> bool:
     return call.only_queues and all(isinstance(x, Buffer) and x.device == gpu for x in tensors)
 
 
-def _operations(call: Call) -> Index:
-    routine, views = call.routine, [x for x in call.args if isinstance(x, View)]
-    backward = routine in (Routine.CONVOLUTION_GRADIENT, Routine.ATTENTION_GRADIENT)
-    if routine is Routine.MATMUL:
-        multiplies = product(views[-2].shape) * views[-1].shape[-1]
-    elif routine in (Routine.CONVOLUTION, Routine.CONVOLUTION_GRADIENT):
-        result = views[0] if backward else next(x for x in leaves(call.defines) if isinstance(x, Buffer))
-        multiplies = product(result.shape) * product(views[1 + backward].shape[1:])
-    elif routine in _ATTENTION:
-        multiplies = 2 * product(views[backward].shape) * views[1 + backward].shape[-2]
-    else:
+def _operations(step: Launch | Call) -> Index:
+    if (found := multiply_adds(step)) is None:
         return 0
-    return multiplies * views[-1 if routine is Routine.MATMUL else 0].dtype.itemsize * (1 + backward)
-
-
-def _attending(launch: Launch) -> Index:
-    """As if a mask hid half of the scores."""
-    kernel = launch.kernel
-    attention = Attention(kernel.outer, kernel.inner, kernel.stores)
-    widths = total([*(dot.over[0].extent for dot in attention.dots), *(axis.extent for axis in kernel.outer[4:])])
-    multiplies = volume(attention.axes) * widths * (attention.dots[0].right.dtype.itemsize // 2)
-    return substitute(multiplies, dict(zip(kernel.numbers, launch.rows[0][len(kernel.pointers) :])))  # type: ignore[no-any-return]
+    count, dtype = found
+    return count * (dtype.itemsize // 2 if isinstance(step, Launch) else dtype.itemsize)  # as if a mask hid half
 
 
 def _scratch(program: Program, gpu: str) -> Index:

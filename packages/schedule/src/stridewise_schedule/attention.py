@@ -51,7 +51,7 @@ from .score_sums import SideResults, side_results
 from .scores import Scores, is_worth_fusing
 from .usage import Usage, prune, storages
 
-_SOFTMAXES = "aten._softmax.default", "aten._safe_softmax.default"
+SOFTMAXES = "aten._softmax.default", "aten._safe_softmax.default"
 _LARGEST_SCORE = 600  # nodes
 
 
@@ -157,7 +157,7 @@ def _steps(scores: Scores, target: Attending) -> tuple[list[Step], set[Step]]:
         found = attention.exponential(attention.terms)
         # Only a softmax's shift is known to be the largest score.
         operators = {origin.operator for step in scores.chain.links for origin in step.origins}
-        if found is None or operators.isdisjoint(_SOFTMAXES) or not set(walk([scores.dot])) <= set(walk([found[1]])):
+        if found is None or operators.isdisjoint(SOFTMAXES) or not set(walk([scores.dot])) <= set(walk([found[1]])):
             raise Mismatch
         sides = side_results(scores, replaced, target.traits)
         backward += sides.stores
