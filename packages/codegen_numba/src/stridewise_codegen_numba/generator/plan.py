@@ -14,6 +14,7 @@ from stridewise_ir import (
     Axis,
     Expr,
     Index,
+    Indirect,
     Kernel,
     Load,
     Node,
@@ -38,6 +39,7 @@ _SHORTEST_STREAM = 1024
 _LONGEST_TRANSPOSED_ROW = 1024
 _LONGEST_UNBANDED = 32
 _CACHE_WAY_BYTES = 4096
+_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,9 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     sums = sum(max(node.dtype.itemsize, 4) for node in kernel.nodes if isinstance(node, Reduce))
     while width > 2 * native and sums * width > machine.registers * machine.vector_bytes:
         width //= 2  # the accumulators would not fit in registers
+    if axis in kernel.outer and sums and any(_picks_rows(node, axis, kernel) for node in kernel.nodes):
+        while 2 * width <= hint(axis.extent) and 4 * sums * width <= machine.registers * machine.vector_bytes:
+            width *= 2  # each step finds and checks its row anew
     across, transposed = tiles[axis]
     if across is not None:
         chunks = _tile_chunks(kernel, work, axis, across, native, transposed[0], machine.is_zen)
@@ -96,6 +101,10 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     chunks = _task_chunks(kernel, work / (32 if streamed else 1), {axis: width})
     banded = _wants_bands(kernel, accesses, axis, width)
     return Plan(axis, native, width, work, chunks, banded=banded, streamed=streamed)
+
+
+def _picks_rows(node: Node, axis: Axis, kernel: Kernel) -> bool:
+    return isinstance(node, Indirect) and axis not in node.axes and not node.axes.isdisjoint(kernel.inner)
 
 
 def _leaves_one_task(kernel: Kernel, axis: Axis | None, lanes: int) -> bool:
@@ -189,6 +198,8 @@ def _access_cost(access: Load | Store, axis: Axis | None, lanes: int) -> float:
         return 2 + 2 * abs(hint(stride))
     if isinstance(access, Store) and access.scatters and _shares_a_set(stride, access.value.dtype.itemsize):
         return lanes * 20  # the lanes evict each other
+    if isinstance(access, Load) and stride is not None and abs(hint(stride)) * access.dtype.itemsize < _LINE_BYTES:
+        return lanes * 2.5  # it walks through memory in order
     return lanes * (2 if isinstance(access, Load) else 5 if access.combine else 2.5) * (1 if stride is None else 1.5)
 
 

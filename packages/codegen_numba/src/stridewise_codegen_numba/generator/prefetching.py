@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from stridewise_ir import (
+    Apply,
     Axis,
+    Const,
     Index,
     Indirect,
     Kernel,
     Load,
     Node,
+    Op,
     Pointer,
     Reduce,
     Require,
@@ -19,10 +23,12 @@ from stridewise_ir import (
     Store,
     View,
     hint,
+    product,
     smaller,
     stride_along,
     substitute,
     terms,
+    total,
     volume,
     walk,
 )
@@ -65,7 +71,16 @@ def _rows_later(stream: Stream, rows: Axis, count: int) -> Stream:
     """An index that is read from memory must be read inside its buffer; the prefetch itself may stray."""
     is_affine = stride_along(stream.address, rows) is not None
     later = rows + count if is_affine else smaller(rows + count, rows.extent - 1)
-    return Stream(stream.pointer, substitute(stream.address, {rows: later}))
+    address = substitute(stream.address, {rows: later})
+    return Stream(stream.pointer, total(product([n, *map(_unchecked, atoms)]) for atoms, n in terms(address)))
+
+
+def _unchecked(atom: Any) -> Any:
+    """Without the stand-in for a bad index. The fewer instructions a row takes, the more misses overlap."""
+    match atom:
+        case Indirect(value=Apply(Op.WHERE, (_, Load() as index, Const()))):
+            return replace(atom, value=index)
+    return atom
 
 
 def next_row(kernel: Kernel, axis: Axis) -> list[Stream]:

@@ -171,6 +171,13 @@ def exp(x: Value) -> Value:
     return _exp_of_sum(x)
 
 
+def exp_of_normal(x: Value) -> Value:
+    """For a float32 whose result is neither denormal nor infinite. Any other number gives garbage."""
+    form = _FORMATS[float32]
+    rounded, r = _reduce_by_ln2(x, form.bias)
+    return _polynomial(r, _EXP) * (rounded.view(form.integer) << form.fraction_bits).view(float32)
+
+
 def _exp_of_sum(x: Value, small: Value | None = None) -> Value:
     form = _FORMATS[x.element]
     # At the lower clamp both factors are zero, which spares masked scores the slow path of an underflow.

@@ -283,11 +283,14 @@ def atomic_or(target: Pointer, bits: Value) -> Value:
 
 @primitive
 def require(x: Value, holds: Value, faults: Pointer, bit: Value, count: Value | None = None) -> Value:
-    """`x` where `holds`, and elsewhere zero, with `bit` set in `faults`. Lanes from `count` on cannot fail."""
+    """`x` where `holds`, and elsewhere zero, with `bit` set in `faults`. Lanes from `count` on cannot fail.
+
+    One test for a whole vector of floats is not about their values, so those stay as they are.
+    """
     fails = ~holds if count is None else ~holds & first_lanes(count, holds.lanes)
     with x.builder.if_then(any_lane(fails).llvm, likely=False):
         atomic_or(faults, bit)
-    return where(holds, x, 0)
+    return x if holds.lanes < x.lanes and x.element.kind == "float" else where(holds, x, 0)
 
 
 @contextmanager

@@ -16,15 +16,15 @@ from stridewise_codegen_numba.products.native.intrinsics import (
     splat_float,
 )
 from stridewise_codegen_numba.products.native.records import Attention, Scoring, Worker
-from stridewise_codegen_numba.products.native.settings import LANES
+from stridewise_codegen_numba.products.native.settings import LANES, PANEL
 from stridewise_codegen_numba.products.native.windows import run_on
 from stridewise_codegen_numba.vectors.annotations import Floats, Int
-from stridewise_codegen_numba.vectors.arithmetic import add, fma, maximum, minimum, where
-from stridewise_codegen_numba.vectors.elementary import exp
+from stridewise_codegen_numba.vectors.arithmetic import add, cast, fma, maximum, minimum, where
+from stridewise_codegen_numba.vectors.elementary import exp, exp_of_normal
 from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.lanes import any_lane, fold, splat
 from stridewise_codegen_numba.vectors.memory import load, store
-from stridewise_codegen_numba.vectors.values import Value
+from stridewise_codegen_numba.vectors.values import Value, float32
 
 
 @primitive
@@ -44,7 +44,7 @@ def state_floats(problem: Attention) -> Int:
 
 @primitive
 def _weight(gap: Value) -> Value:
-    return exp(where(gap < NEGLIGIBLE, -inf, gap))
+    return where(gap < NEGLIGIBLE, 0.0, exp_of_normal(gap))
 
 
 def start(problem: Attention, states: Floats, rows: int) -> None:
@@ -60,15 +60,23 @@ def weigh(
     problem: Attention, scoring: Scoring, state: Floats, scores: Floats, mask: Floats, keys: int, diagonal: int
 ) -> None:
     """Turn a row of scores into weights, and rescale the sums so far. The query's own position is at `diagonal`."""
-    scale = splat_float(scoring.scale)
+    scale = cast(scoring.scale, float32)
     first = diagonal + scoring.low
     visible = min(keys, diagonal + scoring.high + 1)
     is_masked = bool(problem.mask)
     kept_totals = _totals(problem, state)
     kept_top = _largest(problem, state)
     before = load(kept_top)
-    tops = splat(before, LANES)
-    for key in range(0, keys, LANES):
+    plain = max(0, visible) & -PANEL if first <= 0 else 0
+    wide_tops = splat(before, PANEL)  # several vectors at a time, since each comparison waits for the one before
+    for key in range(0, plain, PANEL):
+        wide = load(scores + key, PANEL) * scale
+        if is_masked:
+            wide += load(mask + key, PANEL)
+        store(scores + key, wide)
+        wide_tops = where(wide > wide_tops, wide, wide_tops)
+    tops = fold(wide_tops, maximum, LANES)
+    for key in range(plain, keys, LANES):
         score = load_floats(scores + key) * scale
         if is_masked:
             score += load_floats(mask + key)
@@ -86,7 +94,13 @@ def weigh(
         totals *= decay
         for column in range(0, problem.value_size, LANES):
             store(state + column, load_floats(state + column) * decay)
-    for key in range(0, keys, LANES):
+    wide_totals = splat(cast(0.0, float32), PANEL)
+    for key in range(0, keys & -PANEL, PANEL):
+        wide = _weight(load(scores + key, PANEL) - shift)
+        store(scores + key, wide)
+        wide_totals += wide
+    totals += fold(wide_totals, add, LANES)
+    for key in range(keys & -PANEL, keys, LANES):
         weight = _weight(load_floats(scores + key) - shift)
         store(scores + key, weight)
         totals += weight
