@@ -1,4 +1,4 @@
-"""Kernels with a head over NumPy arrays. Every size and stride is an argument unless the test fixes it."""
+"""Kernels with an anchor over NumPy arrays. Every size and stride is an argument unless the test fixes it."""
 
 import ctypes
 import threading
@@ -6,13 +6,13 @@ import threading
 import numpy as np
 
 from stridewise_ir import (
+    Anchor,
+    AnchorValue,
     Axis,
     Blocked,
     Contraction,
     DType,
     Fault,
-    Head,
-    HeadValue,
     Kernel,
     Matmul,
     Pointer,
@@ -90,11 +90,11 @@ def kernel_of(form, tiles, out, epilogue=lambda value, axes: value, extra=()):
     axes = axes_for(out.shape)
     pointers = [*(t.pointer for t in tiles), *extra]
     target = Pointer(len(pointers), DTYPES[out.dtype.name])
-    value = contraction(tiles, axes) if form == Matmul() else HeadValue(axes, DType.FLOAT32)
+    value = contraction(tiles, axes) if form == Matmul() else AnchorValue(axes, DType.FLOAT32)
     store = Store(target, (address(out, axes),), epilogue(value, axes).to(target.dtype))
     if form == Matmul():
         return Kernel(axes, value.over, (store,), (*pointers, target))
-    return Kernel(axes, (), (store,), (*pointers, target), head=Head(form, tuple(tiles)))
+    return Kernel(axes, (), (store,), (*pointers, target), head=Anchor(form, tuple(tiles)))
 
 
 def run(target, kernel, *arrays, numbers=(), threads=1):

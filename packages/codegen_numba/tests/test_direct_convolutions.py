@@ -9,7 +9,7 @@ from product_kernels import assert_close, blank, in_panels, kernel_of, laid_out,
 from stridewise_codegen_numba import NumbaTarget
 from stridewise_codegen_numba.machine import AVX512, NEON, Machine
 from stridewise_codegen_numba.products.geometry import Geometry
-from stridewise_ir import Axis, Convolution, DType, HeadValue, Pointer, Symbol, load, positions, rewrite_stores
+from stridewise_ir import AnchorValue, Axis, Convolution, DType, Pointer, Symbol, load, positions, rewrite_stores
 from stridewise_ir.convolving import convolve
 
 TARGET = NumbaTarget()
@@ -67,7 +67,7 @@ def test_the_number_of_images_may_be_dynamic(count):
     kernel, arrays, expected = case("colours")
     images, (x, weight) = Symbol("images", 0, None, 8), kernel.head.operands
     outer = Axis(0, images), *kernel.outer[1:]
-    changes = {kernel.outer[0]: outer[0], HeadValue(kernel.outer, DType.FLOAT32): HeadValue(outer, DType.FLOAT32)}
+    changes = {kernel.outer[0]: outer[0], AnchorValue(kernel.outer, DType.FLOAT32): AnchorValue(outer, DType.FLOAT32)}
     kernel = replace(
         kernel,
         outer=outer,

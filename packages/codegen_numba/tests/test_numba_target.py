@@ -48,7 +48,7 @@ def test_other_processors_get_their_own_vectors(machine, register):
 def test_source_for_any_width_is_right_here(planned_for):
     class Retargeted(NumbaTarget):
         def _jobs(self, kernel):
-            return workers.Job(NumbaTarget(machine=planned_for).source(kernel), self.machine), {}
+            return workers.Compilation(NumbaTarget(machine=planned_for).source(kernel), self.machine), {}
 
     case, *loops = row_of_everything()
     case.check(*loops, target=Retargeted(), tolerance=1e-2)
@@ -129,7 +129,7 @@ def test_another_process_loads_code_without_numba(tmp_path):
 
 def job(statement, externals=()):
     source = f"from stridewise_codegen_numba.vectors import *\ndef launch(args):\n    {statement}\n"
-    return workers.Job(source, TARGET.machine, externals)
+    return workers.Compilation(source, TARGET.machine, externals)
 
 
 def test_an_unresolved_symbol_is_an_error_at_loading():

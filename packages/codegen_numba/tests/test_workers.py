@@ -13,7 +13,7 @@ from stridewise_codegen_numba import Machine, workers
 
 def job(statement, prelude=""):
     source = f"{prelude}\nfrom stridewise_codegen_numba.vectors import *\ndef launch(args):\n    {statement}\n"
-    return workers.Job(source, Machine.host())
+    return workers.Compilation(source, Machine.host())
 
 
 def test_a_bad_source_is_reported_and_the_workers_go_on():
@@ -87,7 +87,8 @@ def test_a_thread_compiles_after_the_main_one_has_returned():
         from stridewise_codegen_numba import Machine, workers
         def serve():
             threading.main_thread().join()
-            print(len(workers.compile_all([workers.Job({job("store(args, 1)").source!r}, Machine.host())] * 16)))
+            job = workers.Compilation({job("store(args, 1)").source!r}, Machine.host())
+            print(len(workers.compile_all([job] * 16)))
         threading.Thread(target=serve).start()
     """
     assert subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE).stdout.split() == [b"16"]

@@ -17,7 +17,7 @@ def softmax(t, x, dim):
 
 
 def normalise(t, x, *dims):
-    scale = t.map(lambda spread: apply(Op.RSQRT, spread + 1), t.reduce(Op.SPREAD, x, *dims))
+    scale = t.map(lambda spread: apply(Op.RSQRT, spread + 1), t.reduce(Op.SQUARED_DEVIATIONS, x, *dims))
     return t.map(lambda x, mean, scale: (x - mean) * scale, x, t.mean(x, *dims), scale)
 
 
@@ -126,7 +126,7 @@ def test_a_product_that_the_target_declines_is_the_librarys_call():
 
 
 @pytest.mark.parametrize("length", [50_000, 65_536, Symbol("n", 2, None, 70_000)])
-@pytest.mark.parametrize("op", [Op.ADD, Op.MAXIMUM, Op.SPREAD])
+@pytest.mark.parametrize("op", [Op.ADD, Op.MAXIMUM, Op.SQUARED_DEVIATIONS])
 def test_a_long_reduction_is_cut_into_blocks(op, length):
     t = Tape()
     first, second = launches(
@@ -191,7 +191,7 @@ def test_odd_private_rows_are_padded_and_returned_ones_are_not():
 
     assert strides(result) == [1008, 1008]
     assert strides(result, hidden) == [1008, 1001]
-    assert strides(result, hidden, unseen=[1]) == [1008, 1008]
+    assert strides(result, hidden, saved=[1]) == [1008, 1008]
     assert strides(result, pad_strides=False) == [1001, 1001]
 
 

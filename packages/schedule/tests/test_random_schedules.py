@@ -68,7 +68,9 @@ def step(t, random, values):
             return t.map(random.choice(BINARY), x, random.choice([y for y in values if fits(x, y)]))
         case "r":
             dims = sorted(random.sample(range(rank), random.choice([1, 1, random.randint(1, rank)])))
-            return t.map(lambda x: x * 0.1, t.reduce(random.choice([Op.ADD, Op.MAXIMUM, Op.SPREAD]), x, *dims))
+            return t.map(
+                lambda x: x * 0.1, t.reduce(random.choice([Op.ADD, Op.MAXIMUM, Op.SQUARED_DEVIATIONS]), x, *dims)
+            )
         case "p":
             return permute(x, random.sample(range(rank), rank))
         case "n" if isinstance(x.shape[dim], int) and x.shape[dim] > 1:

@@ -11,7 +11,7 @@ from typing import Any
 from stridewise_codegen_numba import few_rows, launching, products, sorting, workers
 from stridewise_codegen_numba.generator import generate
 from stridewise_codegen_numba.machine import Machine
-from stridewise_codegen_numba.workers import Job
+from stridewise_codegen_numba.workers import Compilation
 from stridewise_ir import (
     Attend,
     DType,
@@ -28,8 +28,8 @@ from stridewise_ir import (
 
 _OPERATORS_PER_KERNEL = 10
 _MOST_REMEMBERED = 4096
-_objects: dict[Job, bytes] = {}
-"""Code that this process has compiled. Kernels with a head share most of theirs."""
+_objects: dict[Compilation, bytes] = {}
+"""Code that this process has compiled. Kernels with an anchor share most of theirs."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -99,20 +99,20 @@ class NumbaTarget:
         few = None if kernel.workspace is None else self._few_rows(kernel)
         return replace(kernel, workspace=None) if few and few.limit else None
 
-    def _jobs(self, kernel: Kernel) -> tuple[Job, dict[str, tuple[Job, str]]]:
+    def _jobs(self, kernel: Kernel) -> tuple[Compilation, dict[str, tuple[Compilation, str]]]:
         """The kernel's entry, and for each name that it leaves free, a source and the function in it."""
         if kernel.workspace is not None and (few := self._few_rows(kernel)):
             entry, sources = few.sources()
-            linked = {name: (Job(text, self.machine), function) for name, (text, function) in sources.items()}
-            return Job(entry, self.machine, (*linked, few_rows.MANY_ROWS)), linked
+            linked = {name: (Compilation(text, self.machine), function) for name, (text, function) in sources.items()}
+            return Compilation(entry, self.machine, (*linked, few_rows.MANY_ROWS)), linked
         kernel = without_float8(kernel)
         if kernel.head is None and not kernel.contractions and not kernel.sorts:
-            return Job(generate(kernel, self.machine), self.machine), {}
+            return Compilation(generate(kernel, self.machine), self.machine), {}
         parts = (sorting.split if kernel.sorts else products.split)(kernel, self.machine, self._cores)
-        linked = {name: (Job(text, self.machine), function) for name, (text, function) in parts.linked.items()}
+        linked = {name: (Compilation(text, self.machine), function) for name, (text, function) in parts.linked.items()}
         for name, generated in parts.generated.items():
-            linked[name] = Job(generate(generated, self.machine), self.machine), "launch"
-        return Job(parts.entry, self.machine, tuple(linked)), linked
+            linked[name] = Compilation(generate(generated, self.machine), self.machine), "launch"
+        return Compilation(parts.entry, self.machine, tuple(linked)), linked
 
     def source(self, kernel: Kernel) -> str:
         entry, linked = self._jobs(kernel)

@@ -36,7 +36,7 @@ _PACKAGES = [
 _INSTALLATION_VARIABLES = "PYTHONHOME", "PYTHONPLATLIBDIR", "PYTHONPYCACHEPREFIX", "PYTHONDONTWRITEBYTECODE"
 
 
-class Job(NamedTuple):
+class Compilation(NamedTuple):
     source: str
     machine: Machine
     externals: tuple[str, ...] = ()
@@ -71,7 +71,7 @@ class _Worker:
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
 
-    def run(self, job: Job) -> bytes | str:
+    def run(self, job: Compilation) -> bytes | str:
         """Object code, or the text of the error."""
         requests, output = self._process.stdin, self._process.stdout
         assert requests is not None and output is not None
@@ -115,7 +115,7 @@ class _Pool:
             self._idle.put(_Worker())
         self._stop_later()
 
-    def run(self, job: Job) -> bytes:
+    def run(self, job: Compilation) -> bytes:
         for _ in range(_ATTEMPTS):
             try:
                 result = self._attempt(job)
@@ -126,7 +126,7 @@ class _Pool:
             raise RuntimeError(f"Numba could not compile a kernel: {result}\n{job.source}")
         return result
 
-    def _attempt(self, job: Job) -> bytes | str:
+    def _attempt(self, job: Compilation) -> bytes | str:
         while (worker := self._take()) and not worker.is_alive:
             worker.stop()
         worker = worker or _Worker()
@@ -177,7 +177,7 @@ def start_early(expected_jobs: int) -> None:
     _pool.start(_workers_for(expected_jobs))
 
 
-def compile_all(jobs: Sequence[Job]) -> list[bytes]:
+def compile_all(jobs: Sequence[Compilation]) -> list[bytes]:
     """The object code of each job. The longest go first, so that the workers finish together."""
     count = max(_workers_for(sum(1 + job.size // 2000 for job in jobs)), _pool.idle)
     order = sorted(jobs, key=lambda job: -job.size)

@@ -8,7 +8,7 @@ from typing import Any
 from stridewise_ir import Indirect, Require, Symbol, hint, size_bound, value_range
 
 from . import driver
-from .nest import Nest
+from .nest import GridNest
 
 _FEWEST_ELEMENTS = 1 << 22
 """Smaller kernels take about as long as their launch, whatever the tiling."""
@@ -18,7 +18,7 @@ _FILLER = 0x3C003C00
 _ROUNDS, _LAUNCHES = 3, 8
 
 
-def scratch_bytes(nest: Nest) -> list[int] | None:
+def scratch_bytes(nest: GridNest) -> list[int] | None:
     """How much memory each pointer needs at the typical sizes, or None if the kernel is not to be timed."""
     if nest.kernel.batched or any(isinstance(node, Indirect | Require) for node in nest.nodes):
         return None  # made-up data would be neither typical nor safe
@@ -36,7 +36,7 @@ def scratch_bytes(nest: Nest) -> list[int] | None:
 
 
 def time_candidates(
-    nest: Nest, candidates: Sequence[tuple[driver.Binary, int]], sizes: Sequence[int], index: int
+    nest: GridNest, candidates: Sequence[tuple[driver.Binary, int]], sizes: Sequence[int], index: int
 ) -> list[float]:
     """Microseconds for each pair of code and number of programs. All are 0 if there is no room to time them."""
     with driver.current(index), ExitStack() as stack:

@@ -7,7 +7,7 @@ from typing import Any
 
 from stridewise_ir import Index, Launcher, Symbol, python_arithmetic, walk
 
-from .nest import VECTOR_BYTES, Nest
+from .nest import VECTOR_BYTES, GridNest
 from .source import Source, parameter_names
 from .variants import Variant
 
@@ -19,7 +19,7 @@ _NEVER = 2**31 - 1
 class Choice:
     """One way to run a kernel, for the calls that meet the assumptions of its variant."""
 
-    nest: Nest
+    nest: GridNest
     variant: Variant
     source: Source
     programs: Index

@@ -9,7 +9,7 @@ from .attention.passes import Pass, passes_of
 from .attention.writer import write_pass
 from .dispatch import Choice
 from .driver import Gpu
-from .nest import Nest, nest_of
+from .nest import GridNest, nest_of
 from .products.contraction import operand_pointers, write_contractions
 from .products.contraction_plan import partial_sums_bytes, plan_contractions, split_depth, splits_wanted
 from .source import write_source
@@ -33,7 +33,7 @@ def workspace_bytes(kernel: Kernel, gpu: Gpu) -> Index:
 def launches_of(kernel: Kernel, gpu: Gpu, setting: Setting) -> list[list[Choice]]:
     """A launch runs the first of its choices whose assumptions hold."""
     if kernel.head is not None:
-        raise ValueError("the Triton target compiles no kernel with a head")
+        raise ValueError("the Triton target compiles no kernel with an anchor")
     kernel = without_float8(kernel, keep_rounding=gpu.capability >= _FIRST_TO_ROUND_TO_FLOAT8)
     if kernel.workspace is None:
         return (
@@ -55,7 +55,7 @@ def _attending(own: Pass, setting: Setting) -> list[Choice]:
     return [Choice(nest, x, write_pass(own, x, setting), own.programs(x.tiling)) for x in own.variants()]
 
 
-def choice_of(nest: Nest, variant: Variant, setting: Setting) -> Choice:
+def choice_of(nest: GridNest, variant: Variant, setting: Setting) -> Choice:
     return Choice(nest, variant, write_source(nest, variant, setting), programs(nest, variant.tiling))
 
 

@@ -42,7 +42,7 @@ _INTERLEAVED = 4
 _UNKNOWN_EXTENT = 256
 
 
-class Form(Enum):
+class Pattern(Enum):
     POINTWISE = auto()
     """Rows and columns are both shared out among programs."""
     TRANSPOSED = auto()
@@ -70,11 +70,11 @@ class Access:
 
 
 @dataclass(frozen=True)
-class Nest:
+class GridNest:
     """A kernel's stores over new axes. The `grid` axes are scalars of a program; the stops may depend on them."""
 
     kernel: Kernel
-    form: Form
+    form: Pattern
     grid: tuple[Axis, ...]
     rows: Axis
     columns: Axis
@@ -84,7 +84,7 @@ class Nest:
 
     @property
     def is_pointwise(self) -> bool:
-        return self.form in (Form.POINTWISE, Form.TRANSPOSED)
+        return self.form in (Pattern.POINTWISE, Pattern.TRANSPOSED)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -155,16 +155,16 @@ def roomy(extent: Index) -> int:
     return typical(extent) if isinstance(extent, int) else max(typical(extent), _UNKNOWN_EXTENT)
 
 
-def nest_of(kernel: Kernel) -> Nest:
+def nest_of(kernel: Kernel) -> GridNest:
     if kernel.contractions:
         kernel = replace(kernel, stores=as_sums(kernel.stores))
     outer, inner = kernel.outer, kernel.inner
     scatters = [store for store in kernel.stores if store.scatters and inner]
     blocks = outer[:1] if kernel.limit is not None else ()
     if kernel.serial is not None:
-        return _arrange(kernel, Form.CARRIED, outer, (kernel.serial,), inner)
+        return _arrange(kernel, Pattern.CARRIED, outer, (kernel.serial,), inner)
     if any(store.combine and not is_atomic(store) for store in scatters):
-        return _arrange(kernel, Form.ORDERED, blocks, outer[len(blocks) :], inner)
+        return _arrange(kernel, Pattern.ORDERED, blocks, outer[len(blocks) :], inner)
     folds = any(isinstance(node, Reduce | Scan) for node in kernel.nodes)
     along = all(store.scatters or not store.axes.isdisjoint(inner) for store in kernel.stores)
     traffic = _contiguous_traffic(kernel.stores, outer + inner)
@@ -172,7 +172,7 @@ def nest_of(kernel: Kernel) -> Nest:
         return _arrange_pointwise(kernel, outer + inner, traffic)
     across, down = (max((traffic[axis] for axis in axes), default=0) for axes in (outer[len(blocks) :], inner))
     streams = any(not a.axes.isdisjoint(outer) and not a.axes.isdisjoint(inner) for a in _accesses(kernel.stores))
-    form = Form.COLUMNS if across > down and (streams or typical(volume(inner)) < LONG_PAIRING) else Form.ROWS
+    form = Pattern.COLUMNS if across > down and (streams or typical(volume(inner)) < LONG_PAIRING) else Pattern.ROWS
     return _arrange(kernel, form, blocks, outer[len(blocks) :], inner)
 
 
@@ -199,14 +199,14 @@ def _contiguous_traffic(stores: Sequence[Store], axes: Sequence[Axis]) -> Counte
     return traffic
 
 
-def _arrange_pointwise(kernel: Kernel, axes: tuple[Axis, ...], traffic: Counter[Axis]) -> Nest:
+def _arrange_pointwise(kernel: Kernel, axes: tuple[Axis, ...], traffic: Counter[Axis]) -> GridNest:
     busiest = [axis for axis, nbytes in traffic.most_common(2) if 8 * nbytes >= max(traffic.values())]
     if len(busiest) == 2:
         rows, columns = sorted(busiest, key=axes.index)
         others = tuple(axis for axis in axes if axis not in busiest)
         shorter, longer = sorted(typical(axis.extent) for axis in busiest)
         if shorter > _INTERLEAVED and shorter * longer >= _LONG_ROW // 4:
-            return _arrange(kernel, Form.TRANSPOSED, others, (rows,), (columns,))
+            return _arrange(kernel, Pattern.TRANSPOSED, others, (rows,), (columns,))
     last = tuple(busiest[:1]) or axes[-1:]
     order = (*(axis for axis in axes if axis not in last), *last)
     nest = _along(kernel, order, may_flatten=False)
@@ -220,13 +220,13 @@ def _arrange_pointwise(kernel: Kernel, axes: tuple[Axis, ...], traffic: Counter[
     return _along(kernel, order, may_flatten=True)
 
 
-def _along(kernel: Kernel, axes: tuple[Axis, ...], may_flatten: bool) -> Nest:
+def _along(kernel: Kernel, axes: tuple[Axis, ...], may_flatten: bool) -> GridNest:
     """A pointwise nest whose columns are the last axis, or all the axes."""
     length = axes[-1].extent if axes else 1
     flattens = may_flatten and isinstance(volume(axes[1:]), int) and typical(length) < _LONG_ROW
     if flattens or not _fills_tiles(length, _vector(_accesses(kernel.stores))):
-        return _arrange(kernel, Form.POINTWISE, (), (), axes)
-    return _arrange(kernel, Form.POINTWISE, (), axes[:-1], axes[-1:])
+        return _arrange(kernel, Pattern.POINTWISE, (), (), axes)
+    return _arrange(kernel, Pattern.POINTWISE, (), axes[:-1], axes[-1:])
 
 
 def _fills_tiles(extent: Index, vector: int) -> bool:
@@ -237,8 +237,8 @@ def _fills_tiles(extent: Index, vector: int) -> bool:
 
 
 def _arrange(
-    kernel: Kernel, form: Form, grid: tuple[Axis, ...], rows: tuple[Axis, ...], columns: tuple[Axis, ...]
-) -> Nest:
+    kernel: Kernel, form: Pattern, grid: tuple[Axis, ...], rows: tuple[Axis, ...], columns: tuple[Axis, ...]
+) -> GridNest:
     """Flatten each of the two groups of axes into one."""
     fresh = 1 + max((axis.number for axis in grid + rows + columns), default=0)
     row, column = Axis(fresh, volume(rows)), Axis(fresh + 1, volume(columns))
@@ -252,11 +252,11 @@ def _arrange(
     stores = rewrite_stores(kernel.stores, changes, refold)
     stores = tuple(replace(store, scatters=store.scatters and bool(kernel.inner)) for store in stores)
     row_stop, column_stop = row.extent, column.extent
-    if kernel.limit is not None and form is Form.CARRIED:
+    if kernel.limit is not None and form is Pattern.CARRIED:
         row_stop = smaller(kernel.limit, row.extent)
     elif kernel.limit is not None:
         column_stop = smaller(kernel.limit, columns[0].extent) * volume(columns[1:])
-    return Nest(kernel, form, grid, row, column, row_stop, column_stop, stores)
+    return GridNest(kernel, form, grid, row, column, row_stop, column_stop, stores)
 
 
 def _digits(flat: Axis, axes: tuple[Axis, ...]) -> Mapping[Axis, Index]:

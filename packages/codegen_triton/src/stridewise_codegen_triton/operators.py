@@ -1,4 +1,4 @@
-"""How each scalar operator, constant and type is spelled in Triton."""
+"""How each scalar operator, constant and type is printed in Triton."""
 
 import math
 
@@ -28,7 +28,7 @@ def filled(value: float, dtype: DType, shape: str = "[]") -> str:
     if dtype.is_half:
         return f"{filled(value, DType.FLOAT32, shape)}.to({type_name(dtype)})"
     if value == 0 and math.copysign(1, value) < 0:  # Triton drops this sign
-        bits = filled(1 << dtype.bits - 1, DType.UINT32, shape).replace("uint32", f"uint{dtype.bits}")
+        bits = f"tl.full({shape}, {1 << dtype.bits - 1}, tl.uint{dtype.bits})"
         return f"{bits}.to({type_name(dtype)}, bitcast=True)"
     return f"tl.full({shape}, {_literal(value)}, {type_name(dtype)})"
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from stridewise_ir import DType, Kernel, Pointer, Reduce, Scalar, const, hint, volume
 
-from .nest import Form, Nest
+from .nest import GridNest, Pattern
 from .operators import filled
 from .sweeps import RowWriter
 from .tiling import tile_counts
@@ -53,7 +53,7 @@ def parameter_names(kernel: Kernel) -> dict[Any, str]:
     return {**{pointer: str(pointer) for pointer in kernel.pointers}, **numbers}
 
 
-def write_source(nest: Nest, variant: Variant, setting: Setting) -> Source:
+def write_source(nest: GridNest, variant: Variant, setting: Setting) -> Source:
     values = Values(nest, variant, setting)
     begin(values, setting)
     chunk = _locate(values)
@@ -63,7 +63,7 @@ def write_source(nest: Nest, variant: Variant, setting: Setting) -> Source:
     else:
         if not variant.tiling.loops:
             writer.hold()
-        if nest.form is Form.CARRIED:
+        if nest.form is Pattern.CARRIED:
             _carry(writer)
         else:
             writer.write_rows(nest.stores)
@@ -102,7 +102,7 @@ def begin(values: Values, setting: Setting) -> None:
         values.line("sw.await_earlier_kernels()")
         if hint(volume((*kernel.outer, *kernel.inner))) <= _MOST_POINTS_TO_ADMIT:
             values.line("sw.admit_next_kernel()")
-    values.line("program = tl.program_id(0)" + ".to(tl.int64)" * (not variant.narrow))
+    values.line("program = tl.program_id(0)" + ("" if variant.narrow else ".to(tl.int64)"))
     if runs:
         fields = ", ".join(["first", *names.values()])
         values.line(f"{fields} = runs[0]")
@@ -135,7 +135,7 @@ def _locate(values: Values) -> str | None:
     for axis in nest.grid:
         name = f"block{axis.number}"
         values.define(axis, name if name in varying else values.typed(0))
-    if nest.form is not Form.CARRIED:
+    if nest.form is not Pattern.CARRIED:
         start = "tile" if tiling.rows == 1 else f"tile * {tiling.rows}"
         _name_rows(values, start if "tile" in varying else None)
     return "chunk" if "chunk" in varying else None
@@ -143,11 +143,11 @@ def _locate(values: Values) -> str | None:
 
 def _name_rows(values: Values, start: str | None) -> None:
     nest, tiling = values.nest, values.variant.tiling
-    lanes = f"tl.arange(0, {tiling.rows})" + "[:, None]" * (tiling.width > 1)
+    lanes = f"tl.arange(0, {tiling.rows})" + ("[:, None]" if tiling.width > 1 else "")
     if tiling.rows == 1:
         row = start or values.typed(0)
     else:
-        row = (f"{start} + " if start else "") + lanes + ".to(tl.int64)" * (not values.variant.narrow)
+        row = (f"{start} + " if start else "") + lanes + ("" if values.variant.narrow else ".to(tl.int64)")
     if nest.rows.extent != 1 or any(nest.rows in node.axes for node in nest.nodes):
         values.line(f"row = {row}")
     values.define(nest.rows, "row")

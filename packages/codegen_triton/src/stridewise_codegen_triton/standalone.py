@@ -60,7 +60,7 @@ def _dispatch(choices: Sequence[Choice]) -> Program:
     kernel = choices[0].nest.kernel
     given = {x: Symbol(f"argument{at}", None, None, 0) for at, x in enumerate((*kernel.pointers, *kernel.numbers))}
     sizes = {x: Symbol(given[x].name, x.low, x.high, x.hint) for x in kernel.numbers if isinstance(x, Symbol)}
-    given |= sizes
+    given.update(sizes.items())
 
     def size(index: Index) -> Index:
         return substitute(index, sizes)  # type: ignore[no-any-return]

@@ -27,7 +27,7 @@ from stridewise_ir import (
     where,
 )
 
-from .nest import Form
+from .nest import Pattern
 from .operators import filled
 from .values import Piece, Values
 from .variants import is_multiple
@@ -71,7 +71,7 @@ class RowWriter:
         return self._piece(start, width, whole)
 
     def _lanes(self, width: int) -> str:
-        lanes = f"tl.arange(0, {width})" + "[None, :]" * (self.tiling.rows > 1)
+        lanes = f"tl.arange(0, {width})" + ("[None, :]" if self.tiling.rows > 1 else "")
         return lanes if self.values.variant.narrow else f"{lanes}.to(tl.int64)"
 
     def _piece(self, start: str | None, width: int, whole: bool) -> Piece:
@@ -210,7 +210,7 @@ class RowWriter:
 
     def _padded(self, node: Reduce, piece: Piece) -> str:
         """The body of a reduction on a whole piece, with no effect from the lanes past the end."""
-        body = self.values.spread(self.values.operand(node.body, piece), node.body.axes, piece)
+        body = self.values.broadcast(self.values.operand(node.body, piece), node.body.axes, piece)
         if piece.mask is None:
             return body
         return f"tl.where({piece.mask}, {body}, {filled(node.op.identity(node.dtype), node.dtype)})"
@@ -225,12 +225,12 @@ class RowWriter:
             return tile
         axis = 0 if self.is_flat or across_rows else 1
         return _on_integers(
-            "tl.reduce", tile, dtype, f"{axis}, sw.{op.label}" + ", keep_dims=True" * (not self.is_flat)
+            "tl.reduce", tile, dtype, f"{axis}, sw.{op.label}" + ("" if self.is_flat else ", keep_dims=True")
         )
 
     def _scan(self, node: Scan, piece: Piece, carries: dict[Scan, str], last: bool) -> None:
         values = self.values
-        running = values.spread(values.text(node.body, piece), node.body.axes, piece)
+        running = values.broadcast(values.text(node.body, piece), node.body.axes, piece)
         if piece.width > 1:
             running = _on_integers(
                 "tl.associative_scan", running, node.dtype, f"{int(not self.is_flat)}, sw.{node.op.label}"
@@ -254,7 +254,7 @@ class RowWriter:
 
     def _online_sums(self, passes: Sequence[Sweep]) -> dict[Reduce, Reduce]:
         """Each sum of `exp(x - shift)` that can share the loop of an earlier maximum of `x`, and that maximum."""
-        if not self.tiling.loops or self.nest.form is not Form.ROWS:
+        if not self.tiling.loops or self.nest.form is not Pattern.ROWS:
             return {}
         found: dict[Reduce, Reduce] = {}
         maxima: dict[Expr, Reduce] = {}

@@ -19,7 +19,7 @@ from stridewise_ir import (
     volume,
 )
 
-from .nest import LONG_PAIRING, Form, Nest, roomy, typical
+from .nest import LONG_PAIRING, GridNest, Pattern, roomy, typical
 
 WARP = 32
 LONGEST_HELD_ROW = 16384
@@ -66,68 +66,70 @@ def _clamp(n: int, low: int, high: int) -> int:
     return max(low, min(n, high))
 
 
-def tile_counts(nest: Nest, tiling: Tiling) -> tuple[Index, Index]:
+def tile_counts(nest: GridNest, tiling: Tiling) -> tuple[Index, Index]:
     """How many programs share out the rows, and how many the columns."""
-    down = 1 if nest.form is Form.CARRIED else ceil_div(nest.rows.extent, tiling.rows)
+    down = 1 if nest.form is Pattern.CARRIED else ceil_div(nest.rows.extent, tiling.rows)
     across = ceil_div(nest.columns.extent, tiling.width) if nest.is_pointwise else 1
     return down, across
 
 
-def programs(nest: Nest, tiling: Tiling) -> Index:
+def programs(nest: GridNest, tiling: Tiling) -> Index:
     """The size of the launch."""
     return product([volume(nest.grid), *tile_counts(nest, tiling)])
 
 
-def choose_tiling(nest: Nest, multiprocessors: int, may_hold: bool, ragged: bool) -> Tiling:
+def choose_tiling(nest: GridNest, multiprocessors: int, may_hold: bool, ragged: bool) -> Tiling:
     """`may_hold` allows a bet that rows are no longer than now. `ragged` rows have unaligned ends."""
     enough = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
-    if nest.form is Form.ORDERED:
+    if nest.form is Pattern.ORDERED:
         rows = min(power_above(roomy(nest.rows.extent)), WARP)
         return Tiling(rows, (1,), 1, loops=True)
-    if nest.form is Form.TRANSPOSED:
+    if nest.form is Pattern.TRANSPOSED:
         return _transposed(nest, enough)
-    if nest.form is Form.POINTWISE:
+    if nest.form is Pattern.POINTWISE:
         return _pointwise(nest, enough, ragged)
     longest = value_range(nest.columns.extent)[1]
     length = int(longest) if longest <= 2 * typical(nest.columns.extent) else None
     if length is None and may_hold:
         length = power_above(typical(nest.columns.extent))
-    if nest.form is Form.COLUMNS:
+    if nest.form is Pattern.COLUMNS:
         return _columns(nest, enough, length)
-    if not nest.streams and nest.form is Form.ROWS and typical(nest.columns.extent) >= LONG_PAIRING:
+    if not nest.streams and nest.form is Pattern.ROWS and typical(nest.columns.extent) >= LONG_PAIRING:
         return _all_pairs(nest, enough)
-    peels = ragged and nest.form is Form.ROWS and not nest.count(Scan)
+    peels = ragged and nest.form is Pattern.ROWS and not nest.count(Scan)
     if length is not None and length <= LONGEST_HELD_ROW and length * _held(nest) <= _MOST_HELD_VALUES:
-        return _carried(nest, enough, length) if nest.form is Form.CARRIED else _held_rows(nest, enough, length, peels)
+        return (
+            _carried(nest, enough, length) if nest.form is Pattern.CARRIED else _held_rows(nest, enough, length, peels)
+        )
     return _looped_rows(nest, enough, peels)
 
 
-def _bytes(nest: Nest) -> int:
+def _bytes(nest: GridNest) -> int:
     """The traffic for each element."""
     return max(sum(access.pointer.dtype.itemsize for access in nest.streams), 1)
 
 
-def _held(nest: Nest) -> int:
+def _held(nest: GridNest) -> int:
     """About how many values of each element are alive at once."""
     loads = sum(isinstance(node, Load) and {nest.rows, nest.columns} <= node.axes for node in nest.nodes)
     carried = sum(isinstance(node, Reduce) and node.over == (nest.rows,) for node in nest.nodes)
     return _clamp(loads + carried, 1, 6)
 
 
-def _block(nest: Nest, enough: int, most: int) -> int:
+def _block(nest: GridNest, enough: int, most: int) -> int:
     """Elements to a program: fewer than `most` where that is needed to occupy the chip."""
     is_static = isinstance(nest.size, int)  # else later calls may be far larger
     return _clamp(power_above(nest.elements // enough + 1) // 2, 128 if is_static else min(most, 1024), most)
 
 
-def _gathers(nest: Nest) -> bool:
+def _gathers(nest: GridNest) -> bool:
     return any(isinstance(node, Indirect) and nest.columns in node.axes for node in nest.nodes)
 
 
 # Pointwise kernels
 
 
-def _pointwise(nest: Nest, enough: int, ragged: bool) -> Tiling:
+def _pointwise(nest: GridNest, enough: int, ragged: bool) -> Tiling:
     if nest.kernel.batched and nest.columns.extent != 1:
         return Tiling(1, (1024,), 4)  # each program first searches the table of runs
     if nest.scattered:
@@ -143,7 +145,7 @@ def _pointwise(nest: Nest, enough: int, ragged: bool) -> Tiling:
     return replace(tiling, peels=ragged and tiling.width >= 128)
 
 
-def _scattered(nest: Nest, enough: int) -> Tiling:
+def _scattered(nest: GridNest, enough: int) -> Tiling:
     """The more neighbouring elements a thread takes, the more lines of the cache each scattered load needs."""
     loads = len(nest.scattered)
     itemsize = max((access.pointer.dtype.itemsize for access in nest.large_streams), default=1)
@@ -153,7 +155,7 @@ def _scattered(nest: Nest, enough: int) -> Tiling:
     return _pointwise_tile(nest, block, block, most_warps=8 if loads > 4 else 4)
 
 
-def _pointwise_tile(nest: Nest, block: int, widest: int, most_warps: int) -> Tiling:
+def _pointwise_tile(nest: GridNest, block: int, widest: int, most_warps: int) -> Tiling:
     """Up to `block` elements, in rows of up to `widest`."""
     rows, length = power_above(roomy(nest.rows.extent)), nest.columns.extent
     width = min(power_above(roomy(length)), widest) if rows == 1 else _snug(typical(length), widest)
@@ -169,7 +171,7 @@ def _snug(extent: int, most: int) -> int:
     return width
 
 
-def _transposed(nest: Nest, enough: int) -> Tiling:
+def _transposed(nest: GridNest, enough: int) -> Tiling:
     whole_sides = sum(typical(axis.extent) % nest.vector == 0 for axis in (nest.rows, nest.columns))
     per_thread = 16 if whole_sides == 2 else 8
     block = max(_block(nest, enough, 1024 << whole_sides), 1024)
@@ -182,7 +184,7 @@ def _transposed(nest: Nest, enough: int) -> Tiling:
 # Rows that lie side by side in memory
 
 
-def _columns(nest: Nest, enough: int, length: int | None) -> Tiling:
+def _columns(nest: GridNest, enough: int, length: int | None) -> Tiling:
     depth = power_above(typical(nest.columns.extent))
     is_contiguous = depth <= 32 and all(stride_along(access.address, nest.columns) == 1 for access in nest.streams)
     if not is_contiguous and roomy(nest.rows.extent) >= 256 * enough and (depth <= 32 or _gathers(nest)):
@@ -210,13 +212,13 @@ def _columns(nest: Nest, enough: int, length: int | None) -> Tiling:
     return ahead if loops and is_one_pass and is_long and ahead.stages > 2 else tiling  # one turn ahead is slower
 
 
-def _prefetching(nest: Nest, tiling: Tiling) -> Tiling:
+def _prefetching(nest: GridNest, tiling: Tiling) -> Tiling:
     """The loads of later turns wait in shared memory."""
     turns = _SPARE_SHARED_BYTES // (tiling.rows * tiling.width * _bytes(nest))
     return replace(tiling, stages=1 + min(turns, _TURNS_AHEAD))
 
 
-def _column_tile(nest: Nest, enough: int, depth: int, is_contiguous: bool) -> tuple[int, int]:
+def _column_tile(nest: GridNest, enough: int, depth: int, is_contiguous: bool) -> tuple[int, int]:
     """The rows and the width of a tile, for rows of up to `depth` elements."""
     rows = min(power_above(roomy(nest.rows.extent)), 64 if depth >= 64 else 1024)
     while rows > 32 and nest.all_rows < 2 * enough * rows and rows * depth > 256:
@@ -229,7 +231,7 @@ def _column_tile(nest: Nest, enough: int, depth: int, is_contiguous: bool) -> tu
     return rows, min(depth, max(tile // rows, 1))
 
 
-def _thread_to_a_row(nest: Nest) -> Tiling:
+def _thread_to_a_row(nest: GridNest) -> Tiling:
     """The rows alone fill the chip, so threads need exchange nothing."""
     length = nest.columns.extent
     if isinstance(length, int) and 0 < length <= 32 and length * len(nest.nodes) <= _MOST_UNROLLED:
@@ -240,13 +242,13 @@ def _thread_to_a_row(nest: Nest) -> Tiling:
 # Rows that are contiguous
 
 
-def _all_pairs(nest: Nest, enough: int) -> Tiling:
+def _all_pairs(nest: GridNest, enough: int) -> Tiling:
     """Nothing is read for each pair of row and column, so a thread uses what it loads for many rows."""
     rows = _clamp(power_above(roomy(nest.rows.extent) // (4 * enough)), 1, 16)
     return Tiling(rows, (256,), 4, loops=True)
 
 
-def _looped_rows(nest: Nest, enough: int, peels: bool) -> Tiling:
+def _looped_rows(nest: GridNest, enough: int, peels: bool) -> Tiling:
     width = _clamp(power_above(typical(nest.columns.extent)), 256, 4096 if _held(nest) < 4 else 2048)
     is_busy = nest.all_rows >= 4 * enough
     per_thread = 16
@@ -261,7 +263,7 @@ def _looped_rows(nest: Nest, enough: int, peels: bool) -> Tiling:
     return Tiling(1, (width,), _clamp(width // (WARP * per_thread), 1, 16), loops=True, peels=peels)
 
 
-def _held_rows(nest: Nest, enough: int, length: int, peels: bool) -> Tiling:
+def _held_rows(nest: GridNest, enough: int, length: int, peels: bool) -> Tiling:
     count = roomy(nest.rows.extent)
     per_thread = 8 if nest.all_rows < 2 * enough else _per_thread(nest, length)  # few rows must each be done soon
     aligned = length - length % nest.vector if peels else length
@@ -279,7 +281,7 @@ def _held_rows(nest: Nest, enough: int, length: int, peels: bool) -> Tiling:
     return Tiling(rows, widths, warps, peels=peels)
 
 
-def _carried(nest: Nest, enough: int, length: int) -> Tiling:
+def _carried(nest: GridNest, enough: int, length: int) -> Tiling:
     """Few programs carry columns, so each must keep many bytes in flight."""
     if length <= 256 or (length <= 1024 and length % nest.vector == 0):
         tiling = _one_piece(nest, enough, length)
@@ -291,7 +293,7 @@ def _carried(nest: Nest, enough: int, length: int) -> Tiling:
     return _prefetching(nest, tiling)
 
 
-def _per_thread(nest: Nest, length: int) -> int:
+def _per_thread(nest: GridNest, length: int) -> int:
     """The elements of a held row that each thread takes."""
     if _held(nest) == 1 and length >= 4096 and nest.count(Reduce) > 1:
         return 64  # each reduction makes all warps wait
@@ -302,7 +304,7 @@ def _row_warps(length: int, per_thread: int) -> int:
     return min(power_above(length // (WARP * per_thread)), 32)
 
 
-def _one_piece(nest: Nest, enough: int, length: int) -> Tiling:
+def _one_piece(nest: GridNest, enough: int, length: int) -> Tiling:
     """Short rows, several to a program."""
     width = power_above(length)
     block, warps = (1024, 2) if length <= 256 else (2048, 4)
@@ -310,7 +312,7 @@ def _one_piece(nest: Nest, enough: int, length: int) -> Tiling:
     return Tiling(rows, (width,), _clamp(rows * width // 256, 1, warps))
 
 
-def _equal_pieces(nest: Nest, enough: int, length: int, vector: int, peels: bool) -> Tiling:
+def _equal_pieces(nest: GridNest, enough: int, length: int, vector: int, peels: bool) -> Tiling:
     """Up to five, each thread with `vector` elements of each. Few threads then share a row, and they meet once."""
     width = max(power_above(-(-length // 5)), min(4 * vector, power_above(length)))
     count, across = max(-(-length // width), 1), max(width // vector, 1)
@@ -337,14 +339,14 @@ def _pieces(length: int, warps: int) -> tuple[int, ...]:
 # Autotuning
 
 
-def neighbours(nest: Nest, tiling: Tiling) -> list[Tiling]:
+def neighbours(nest: GridNest, tiling: Tiling) -> list[Tiling]:
     """The tilings worth timing, with `tiling` first. All are right wherever `tiling` is."""
     found = dict.fromkeys([tiling, *_neighbours(nest, tiling)])
     return [other for other in found if other == tiling or _is_sensible(nest, other)]
 
 
-def _neighbours(nest: Nest, tiling: Tiling) -> Iterator[Tiling]:
-    if nest.form is Form.ORDERED:
+def _neighbours(nest: GridNest, tiling: Tiling) -> Iterator[Tiling]:
+    if nest.form is Pattern.ORDERED:
         return
     shapes = [tiling, replace(tiling, rows=2 * tiling.rows), replace(tiling, rows=tiling.rows // 2)]
     if tiling.loops or nest.is_pointwise:
@@ -355,7 +357,7 @@ def _neighbours(nest: Nest, tiling: Tiling) -> Iterator[Tiling]:
         yield from (replace(shape, warps=warps) for warps in (tiling.warps // 2, tiling.warps, 2 * tiling.warps))
 
 
-def _is_sensible(nest: Nest, tiling: Tiling) -> bool:
+def _is_sensible(nest: GridNest, tiling: Tiling) -> bool:
     if not 1 <= tiling.warps <= 32 or tiling.rows > power_above(roomy(nest.rows.extent)):
         return False
     fits = not tiling.peels or min(tiling.columns) >= nest.vector

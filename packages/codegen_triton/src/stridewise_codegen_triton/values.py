@@ -30,6 +30,7 @@ from stridewise_ir import (
     Store,
     Sum,
     Symbolic,
+    format_polynomial,
     int64_terms,
     is_nonnegative,
     roots_of,
@@ -37,7 +38,7 @@ from stridewise_ir import (
     walk,
 )
 
-from .nest import Nest, axes_of, is_atomic
+from .nest import GridNest, axes_of, is_atomic
 from .operators import bare_number, filled, roundings, short_nodes, template
 from .variants import Variant, comparison, is_multiple
 
@@ -75,7 +76,7 @@ class Values:
     A value that depends on the columns is computed once for each piece, and any other once for the tile.
     """
 
-    def __init__(self, nest: Nest, variant: Variant, setting: Setting) -> None:
+    def __init__(self, nest: GridNest, variant: Variant, setting: Setting) -> None:
         self.nest = nest
         self.variant = variant
         self.lines: list[str] = []
@@ -155,7 +156,7 @@ class Values:
             sizes.append(piece.width if piece else 1)
         return str(sizes)
 
-    def spread(self, text: str, axes: frozenset[Axis], piece: Piece | None, rows: bool = True) -> str:
+    def broadcast(self, text: str, axes: frozenset[Axis], piece: Piece | None, rows: bool = True) -> str:
         """A value that depends on `axes`, with an element for each position of the tile."""
         lacks_rows = rows and self.tile_rows > 1 and self.nest.rows not in axes
         lacks_columns = piece is not None and piece.width > 1 and self.nest.columns not in axes
@@ -195,8 +196,8 @@ class Values:
                 text, loose = form.format(self.operand(exact, piece)), False
             case Apply():
                 form, loose = template(node, node in self._short)
-                spell = self.operand if loose or form.startswith("{") else self.text
-                operands = [bare_number(node, x) or spell(x, piece) for x in node.args]
+                show = self.operand if loose or form.startswith("{") else self.text
+                operands = [bare_number(node, x) or show(x, piece) for x in node.args]
                 text = form.format(*operands)
             case _:
                 raise TypeError(f"{node} has no value here")
@@ -214,12 +215,10 @@ class Values:
             atoms = term[0]
             return any(nest.columns in a.axes for a in atoms), any(nest.rows in a.axes for a in atoms), not atoms
 
-        parts = []
-        for atoms, factor in sorted(int64_terms(index), key=rank):
-            factors = [str(abs(factor))] if abs(factor) != 1 or not atoms else []
-            factors += [self.operand(atom, piece) for atom in sorted(atoms, key=lambda atom: atom.varies)]
-            parts += ["-" if factor < 0 else "+", " * ".join(factors)]
-        return "-" * (parts[0] == "-") + " ".join(parts[1:])
+        return format_polynomial(
+            ([self.operand(atom, piece) for atom in sorted(atoms, key=lambda atom: atom.varies)], factor)
+            for atoms, factor in sorted(int64_terms(index), key=rank)
+        )
 
     def _index_operation(self, node: FloorDiv | Mod | Min | Max, piece: Piece | None) -> str:
         if isinstance(node, Min | Max):
@@ -257,7 +256,7 @@ class Values:
         address, mask = self._address(node, piece), self.mask(node.axes, piece, node.mask)
         if mask:
             along = piece if self.nest.columns in node.axes else None
-            address = self.spread(address, axes_of(node.address), along, self.nest.rows in node.axes)
+            address = self.broadcast(address, axes_of(node.address), along, self.nest.rows in node.axes)
         loaded = f"tl.load({address}{f', {mask}' if mask else ''})"
         return f"{loaded} != 0" if node.dtype is DType.BOOL else loaded
 
@@ -265,13 +264,13 @@ class Values:
         """Write a store, along the columns if there is a piece."""
         nest, dtype = self.nest, store.value.dtype
         rows = nest.rows in store.axes or store.scatters or nest.kernel.serial is None
-        address = self.spread(self._address(store, piece), axes_of(store.address), piece, rows)
+        address = self.broadcast(self._address(store, piece), axes_of(store.address), piece, rows)
         mask = self.mask((nest.rows, nest.columns) if rows else (nest.columns,), piece, store.mask)
         masked = f", {mask}" if mask else ""
         if store.combine is None:
             value = self.operand(store.value, piece) if dtype is DType.BOOL else self.text(store.value, piece)
         elif store.scatters and is_atomic(store):
-            value = self.spread(self.text(store.value, piece), store.value.axes, piece)
+            value = self.broadcast(self.text(store.value, piece), store.value.axes, piece)
             if dtype.is_float and store.combine is not Op.ADD:
                 everywhere = mask or filled(True, DType.BOOL)
                 self.line(f"sw.atomic_extreme({address}, {value}, {everywhere}, {store.combine is Op.MAXIMUM})")
@@ -280,9 +279,9 @@ class Values:
             return
         else:
             address = self.name("at", address)
-            old = self.name("x", f"tl.load({address}{masked})" + " != 0" * (dtype is DType.BOOL))
+            old = self.name("x", f"tl.load({address}{masked})" + (" != 0" if dtype is DType.BOOL else ""))
             value = self.name("v", f"sw.{store.combine.label}({old}, {self.text(store.value, piece)})")
             self.line("tl.debug_barrier()")
-        self.line(f"tl.store({address}, {value}{'.to(tl.uint8)' * (dtype is DType.BOOL)}{masked})")
+        self.line(f"tl.store({address}, {value}{'.to(tl.uint8)' if dtype is DType.BOOL else ''}{masked})")
         if store.combine is not None:
             self.line("tl.debug_barrier()")  # another thread may be the next to read it

@@ -23,7 +23,7 @@ from stridewise_ir import (
     walk,
 )
 
-from .nest import Form, Nest
+from .nest import GridNest, Pattern
 from .tiling import Tiling, choose_tiling
 
 NARROW_LIMIT = 2**31 - 2**20
@@ -46,11 +46,11 @@ class Variant:
     """If the tiling peels: the address of column 0, in the access whose alignment it follows."""
 
 
-def variants_of(nest: Nest, multiprocessors: int) -> list[Variant]:
+def variants_of(nest: GridNest, multiprocessors: int) -> list[Variant]:
     """A call runs the first whose assumptions hold."""
     narrow, unproved = index_limits(nest)
     general = Variant(choose_tiling(nest, multiprocessors, False, False), narrow and not unproved)
-    if value_range(nest.size)[1] < _FEWEST_FOR_VECTORS or nest.form is Form.ORDERED:
+    if value_range(nest.size)[1] < _FEWEST_FOR_VECTORS or nest.form is Pattern.ORDERED:
         return [general]
     aligned = _vector_pointers(nest)
 
@@ -67,7 +67,7 @@ def variants_of(nest: Nest, multiprocessors: int) -> list[Variant]:
     return list(dict.fromkeys([assuming(even, True), assuming((), False), general]))
 
 
-def index_limits(nest: Nest) -> tuple[bool, tuple[tuple[Index, int], ...]]:
+def index_limits(nest: GridNest) -> tuple[bool, tuple[tuple[Index, int], ...]]:
     """Whether indices can fit 32 bits, and the limits on sizes under which they do."""
     reaches = _reaches(nest)
     unproved = tuple((size, NARROW_LIMIT) for size in reaches or () if value_range(size)[1] > NARROW_LIMIT)
@@ -79,7 +79,7 @@ def is_multiple(index: Index, unit: int, multiples: tuple[Symbol, ...]) -> bool:
     return bool(substitute(index, {symbol: unit * symbol for symbol in multiples}) % unit == 0)
 
 
-def comparison(nest: Nest, index: Index) -> tuple[Index, str, Index]:
+def comparison(nest: GridNest, index: Index) -> tuple[Index, str, Index]:
     """`index >= 0` as `rising >= bound` or `rising < bound`, which Triton sees to be constant over a vector."""
     for axis in (nest.columns, nest.rows):
         moving = [(atoms, n) for atoms, n in terms(index) if any(axis in atom.axes for atom in atoms)]
@@ -89,10 +89,10 @@ def comparison(nest: Nest, index: Index) -> tuple[Index, str, Index]:
     return index, ">=", 0
 
 
-def _vector_pointers(nest: Nest) -> tuple[Pointer, ...]:
+def _vector_pointers(nest: GridNest) -> tuple[Pointer, ...]:
     """The pointers whose alignment matters: a misaligned scalar must not slow a whole kernel."""
-    tiled = {nest.rows} if nest.form is Form.COLUMNS else {nest.columns}
-    if nest.form is Form.TRANSPOSED:
+    tiled = {nest.rows} if nest.form is Pattern.COLUMNS else {nest.columns}
+    if nest.form is Pattern.TRANSPOSED:
         tiled.add(nest.rows)
     walking = {
         access.pointer
@@ -102,7 +102,7 @@ def _vector_pointers(nest: Nest) -> tuple[Pointer, ...]:
     return tuple(pointer for pointer in nest.kernel.pointers if pointer in walking)
 
 
-def _ragged_phase(nest: Nest, multiples: tuple[Symbol, ...]) -> Index | None:
+def _ragged_phase(nest: GridNest, multiples: tuple[Symbol, ...]) -> Index | None:
     """Where rows start in the last contiguous access, if they do not start and stop at whole vectors."""
     contiguous = [access for access in nest.streams if stride_along(access.address, nest.columns) == 1]
     if not contiguous:
@@ -112,7 +112,7 @@ def _ragged_phase(nest: Nest, multiples: tuple[Symbol, ...]) -> Index | None:
     return None if whole else start
 
 
-def _reaches(nest: Nest) -> list[Index] | None:
+def _reaches(nest: GridNest) -> list[Index] | None:
     """Sizes that bound every index whose value matters, or None. Sums and products may wrap on the way."""
     indices = [access.address for access in nest.accesses] + [nest.row_stop, nest.column_stop]
     indices += [axis.extent for axis in (*nest.grid, nest.rows, nest.columns)]

@@ -68,7 +68,7 @@ class Intercepting(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, around: Callable[[str, Callable[[], Any]], Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._around = around
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -78,7 +78,7 @@ class Intercepting(TorchDispatchMode):
 
 def next_autograd_number() -> int:
     """Autograd numbers its functions in the order in which the forward pass makes them."""
-    return torch.autograd._get_sequence_nr()
+    return torch._C._autograd._get_sequence_nr()
 
 
 def running_autograd_number() -> int:

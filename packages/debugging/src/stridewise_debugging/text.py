@@ -78,7 +78,7 @@ def headline(reason: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def format_seconds(seconds: float | None) -> str:

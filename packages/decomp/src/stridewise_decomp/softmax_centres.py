@@ -54,16 +54,16 @@ def _way_back(between: set[Node], second: Any, weights: Node, grad: Node, dim: i
     if second.target not in _MATMULS or not there or not back:
         return None
     values = second.args[is_left]
-    turned = [at for at, x in enumerate(back[0].args) if _base(x) is _base(values)]
-    if len(turned) != 1 or _scalings(there) != _scalings(back):
+    transposed = [at for at, x in enumerate(back[0].args) if _base(x) is _base(values)]
+    if len(transposed) != 1 or _scalings(there) != _scalings(back):
         return None
-    again = back[0].args[turned[0]].meta["val"]
+    again = back[0].args[transposed[0]].meta["val"]
     is_same = (
         str(values.meta["val"].mT.stride()) == str(again.stride())
-        if turned == [is_left]
+        if transposed == [is_left]
         else str(values.meta["val"].stride()) == str(again.stride())
     )
-    sums_along = _leads(there, dim, -1 if is_left else -2) and _leads(back, -1 if turned[0] else -2, dim)
+    sums_along = _leads(there, dim, -1 if is_left else -2) and _leads(back, -1 if transposed[0] else -2, dim)
     return back if is_same and sums_along else None
 
 

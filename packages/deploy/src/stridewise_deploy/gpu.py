@@ -124,7 +124,7 @@ class Gpu:
             raise InputError(f"the model writes to {name}, which must be on {self._device}")
         if array.device == self._device and array.permute(order).is_contiguous() and not array.is_neg():
             return GpuTensor.of(array), False
-        dense = torch.empty_permuted(array.shape, order, dtype=array.dtype, device=self._device)
+        dense = torch.empty_permuted(array.shape, list(order), dtype=array.dtype, device=self._device)
         return GpuTensor.of(dense.copy_(array)), True
 
     def shares_memory(self, first: Any, second: Any) -> bool:
@@ -146,7 +146,7 @@ def _launcher(
     def batched(stream: int, arguments: list[Any]) -> None:
         """Runs that take the same variant share a table, with the first program and the arguments of each."""
         rows = [arguments[start : start + width] for start in range(0, len(arguments), width)]
-        planned = [(*dispatch(*row), row) for row in rows]
+        planned: list[tuple[Any, ...]] = [(*dispatch(*row), row) for row in rows]
         for number, run in enumerate(variants):
             own = [(programs, row) for variant, programs, row in planned if variant == number]
             for start in range(0, len(own), capacity):

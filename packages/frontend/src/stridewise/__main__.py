@@ -88,12 +88,15 @@ def main() -> None:
     arguments = parser.parse_args(["run"] if program else None)
     try:
         if arguments.command == "run":
-            return run_program(program) if program else run.error("name a script or a module")
-        if arguments.command is None:
-            return None if show_installation() else parser.exit(1)
-        if arguments.clear or arguments.action == "clear":
-            store().clear()
-        show_cache()
+            if not program:
+                run.error("name a script or a module")
+            run_program(program)
+        elif arguments.command == "cache":
+            if arguments.clear or arguments.action == "clear":
+                store().clear()
+            show_cache()
+        elif not show_installation():
+            parser.exit(1)
     except (OSError, ValueError) as error:
         parser.exit(1, f"stridewise: {error}\n")
 

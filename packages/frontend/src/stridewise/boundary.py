@@ -22,7 +22,7 @@ class Boundary:
 
     frozen: Sequence[int] = ()
     """Parameters and buffers that are constant."""
-    unseen: Sequence[int] = ()
+    saved: Sequence[int] = ()
     """Outputs that only our own backward graph reads, so that their strides are free."""
     input_strides: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     """The strides that the forward graph chose for those."""
@@ -69,7 +69,7 @@ def boundary_of(
     shared["visible"] = [at for at in aot.visible_outputs(len(outputs)) if not _may_be_offsets(outputs[at])]
     shared["written_later"] = [at for at in aot.inputs_written_after() if at in tensors]
     if role == "forward":
-        return Boundary(unseen=_private_activations(graph, set(sharing)), **shared)
+        return Boundary(saved=_private_activations(graph, set(sharing)), **shared)
     static = (at for at in aot.static_inputs() if at in tensors and placeholders[at] not in written)
     return Boundary(frozen=[at for at in static if freezing and at not in shared["written_later"]], **shared)
 
@@ -104,10 +104,10 @@ def return_inputs_themselves(graph: GraphModule) -> None:
 
 def report_strides(scheduled: Program, boundary: Boundary) -> None:
     """Tell AOTAutograd what the backward graph will be given."""
-    if boundary.unseen:
+    if boundary.saved:
         outputs = enumerate(scheduled.outputs)
         aot.report_output_strides(
-            [x.strides if at in boundary.unseen and isinstance(x, View) else None for at, x in outputs]
+            [x.strides if at in boundary.saved and isinstance(x, View) else None for at, x in outputs]
         )
 
 

@@ -17,6 +17,7 @@ from stridewise_decomp import (
     repair_writes,
     settle_strides,
 )
+from stridewise_ir import Preparing
 from stridewise_runtime import release_memory
 
 from ._torch import aot, aot_cache, registry, saving
@@ -80,8 +81,8 @@ def _compile_whole(
     def expect_kernels() -> None:
         """Let targets start their workers while AOTAutograd traces."""
         for target in targets.values():
-            if prepare := getattr(target, "prepare", None):
-                prepare(len(graph.graph.nodes))
+            if isinstance(target, Preparing):
+                target.prepare(len(graph.graph.nodes))
 
     def compile_aten(aten: GraphModule, inputs: Sequence[Any], role: Role, **named: Any) -> Any:
         with showing(f"planning the {role} graph"):

@@ -42,7 +42,7 @@ class Finishing:
         first = self._finish(lowered, missing, absent)
         if set(self.targets) != {"cpu"}:  # a later call on a GPU may be part of the user's own capture
             return first
-        later = replace(self, boundary=replace(self.boundary, unseen=()))  # strides are reported only once
+        later = replace(self, boundary=replace(self.boundary, saved=()))  # strides are reported only once
         return with_replanning(first, self.for_later(lowered), partial(later._finish, missing=missing, absent=absent))
 
     def for_later(self, lowered: Program) -> Program:
@@ -59,7 +59,7 @@ class Finishing:
             pad_strides=self.options.pad_strides,
             frozen=boundary.frozen,
             donated=boundary.donated,
-            unseen=boundary.unseen,
+            saved=boundary.saved,
             input_strides=boundary.input_strides,
         )
         log_stage("scheduled", self.role, scheduled)

@@ -42,7 +42,7 @@ class Options:
         if mode is not None and mode not in MODES:
             raise ValueError(f"stridewise has no mode {mode!r}. The modes are {', '.join(MODES)}.")
         defaults = {field.name: field.default for field in fields(Options)}
-        chosen = dict(MODES[mode or "default"])
+        chosen: dict[str, Any] = dict(MODES[mode or "default"])
         implied: dict[str, bool] = {}
         for given, value in (options or {}).items():
             name = str(given).replace("-", "_")
@@ -63,4 +63,4 @@ class Options:
             elif not isinstance(value, bool) and value is not defaults[name]:
                 raise TypeError(f"the option {given!r} is True or False, not {value!r}")
             chosen[name] = value
-        return Options(**chosen | implied)
+        return Options(**{**chosen, **implied})

@@ -51,6 +51,6 @@ def compile_graph(
 
     if not (short := short_rows(graph, targets)):
         return version(boundary)
-    boundary = replace(boundary, unseen=())  # two versions might choose different strides
+    boundary = replace(boundary, saved=())  # two versions might choose different strides
     special = version(boundary, [(symbol, row.length) for symbol, row in short])
     return Versions([row for _, row in short], special, version(boundary))

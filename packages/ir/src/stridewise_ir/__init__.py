@@ -4,11 +4,11 @@ from .attention import Attention
 from .control import Branch, Control, ForEach, Invoke, While
 from .dtypes import DType
 from .expr import (
+    AnchorValue,
     Apply,
     Const,
     Contraction,
     Expr,
-    HeadValue,
     IndexValue,
     Listed,
     Load,
@@ -47,8 +47,8 @@ from .index import (
 )
 from .interpreter import InterpreterTarget, interpret
 from .kernel import (
+    Anchor,
     Convolution,
-    Head,
     Kernel,
     Matmul,
     Store,
@@ -88,6 +88,7 @@ from .formula import as_formula as as_formula
 from .index import exact_quotient as exact_quotient
 from .index import size_bound as size_bound
 from .memory import is_dense as is_dense
+from .printer import format_polynomial as format_polynomial
 from .printer import python_arithmetic as python_arithmetic
 from .program import Arena as Arena
 from .program import Origin as Origin
@@ -105,6 +106,7 @@ from .target import Chaining as Chaining
 from .target import Exporting as Exporting
 from .target import Image as Image
 from .target import Linking as Linking
+from .target import Preparing as Preparing
 from .target import Sorting as Sorting
 from .target import Wiring as Wiring
 from .threads import map_on_threads as map_on_threads
@@ -112,6 +114,8 @@ from .threads import progress_listener as progress_listener
 from .verifier import attention_problems as attention_problems
 
 __all__ = [
+    "Anchor",
+    "AnchorValue",
     "Apply",
     "Assert",
     "Attend",
@@ -135,8 +139,6 @@ __all__ = [
     "ForEach",
     "Free",
     "Handle",
-    "Head",
-    "HeadValue",
     "Index",
     "IndexValue",
     "Indirect",

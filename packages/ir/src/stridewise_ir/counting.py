@@ -21,12 +21,12 @@ def multiply_adds(step: Launch | Call) -> tuple[Index, DType] | None:
 
 
 def _of_kernel(kernel: Kernel) -> tuple[Index, DType] | None:
-    if head := kernel.head:
-        first, second = (tile.shape for tile in head.operands[:2])
+    if anchor := kernel.head:
+        first, second = (tile.shape for tile in anchor.operands[:2])
         result = tuple(axis.extent for axis in kernel.outer)
         parts = {"forward": (result, second), "transposed": (first, second), "weight_gradient": (second, result)}
-        places, weight = parts[head.form.kind]
-        return product(places + weight[1:]), head.operands[0].pointer.dtype
+        places, weight = parts[anchor.form.kind]
+        return product(places + weight[1:]), anchor.operands[0].pointer.dtype
     if kernel.attends:
         attention = Attention(kernel.outer, kernel.inner, kernel.stores)
         widths = total([*(dot.over[0].extent for dot in attention.dots), *(axis.extent for axis in kernel.outer[4:])])

@@ -12,10 +12,10 @@ from .attention import has_dot
 from .convolving import convolve
 from .dtypes import DType
 from .expr import (
+    AnchorValue,
     Apply,
     Const,
     Contraction,
-    HeadValue,
     IndexValue,
     Listed,
     Load,
@@ -52,7 +52,7 @@ class Evaluator:
         self.ranges = ranges or {}
         self.shape = tuple(map(len, self.ranges.values()))
         self.faults = 0
-        self.head: Any = None
+        self.anchor: Any = None
         self._numbers = numbers
         self._values: dict[Any, Any] = {}
 
@@ -96,8 +96,8 @@ class Evaluator:
                 return np.asarray(known(node.index))
             case NonNegative():
                 return np.asarray(known(node.index) >= 0)
-            case HeadValue():
-                return self.head
+            case AnchorValue():
+                return self.anchor
             case Apply():
                 return evaluate(node.op, [known(x) for x in node.args], node.args[-1].dtype, node.dtype)
             case Require():
@@ -143,7 +143,7 @@ class Evaluator:
         combine: Any = np.logaddexp if node.op is Op.LOGADDEXP else node.op.reference
         if isinstance(node, Scan):
             result = combine.accumulate(wide, dims[0], dtype=wide.dtype)
-        elif node.op is Op.SPREAD:
+        elif node.op is Op.SQUARED_DEVIATIONS:
             count = max(math.prod(self.shape[d] for d in dims), 1)
             result = np.square(wide - wide.sum(dims, keepdims=True) / count).sum(dims, keepdims=True)
         else:
@@ -222,14 +222,14 @@ def run_kernel(kernel: Kernel, numbers: Mapping[Any, Any], memory: Memory) -> in
     faults = 0
     for part in parts:
         evaluator = Evaluator(numbers, memory, part)
-        if head := kernel.head:
+        if anchor := kernel.head:
 
             def addresses(tile: Tile) -> Any:
                 return grid(sizes, tile.shape, tile.strides)
 
-            operands = [read_strided(memory, tile.pointer, addresses(tile)) for tile in head.operands]
-            result = convolve(head.form, operands[0], operands[1], [len(ranges[axis]) for axis in kernel.outer])
-            evaluator.head = result.astype(head.operands[0].pointer.dtype.computed_as.value)
+            operands = [read_strided(memory, tile.pointer, addresses(tile)) for tile in anchor.operands]
+            result = convolve(anchor.form, operands[0], operands[1], [len(ranges[axis]) for axis in kernel.outer])
+            evaluator.anchor = result.astype(anchor.operands[0].pointer.dtype.computed_as.value)
         evaluator.run(kernel.stores)
         faults |= evaluator.faults
     return faults

@@ -216,7 +216,7 @@ class _Fold(Expr):
 
 
 class Reduce(_Fold):
-    """`body` combined over all positions of `over`, in any order: ADD, MUL, MINIMUM, MAXIMUM or SPREAD."""
+    """`body` combined over all positions of `over`, in any order: ADD, MUL, MINIMUM, MAXIMUM or SQUARED_DEVIATIONS."""
 
     def _free_axes(self, below: frozenset[Any]) -> frozenset[Any]:
         return below - frozenset(self.over)
@@ -285,8 +285,8 @@ class Contraction(Expr):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class HeadValue(Expr):
-    """In a kernel with a head: the head's unrounded result at the current position of the outer axes."""
+class AnchorValue(Expr):
+    """In a kernel with an anchor: its unrounded result at the current position of the outer axes."""
 
     at: tuple[Axis, ...]
     dtype: DType

@@ -11,7 +11,7 @@ from .dtypes import DType
 from .expr import TRUE, Contraction, Expr, Reduce, Require, Scalar
 from .index import Axis, Index, Symbol
 from .memory import Pointer, View
-from .node import Node, rewrite, walk
+from .node import Node, printed, rewrite, walk
 from .ops import Op
 
 
@@ -90,7 +90,7 @@ Form: TypeAlias = Matmul | Convolution
 
 @dataclass(frozen=True)
 class Tile:
-    """An operand of a head. Its first element is at the pointer.
+    """An operand of an anchor. Its first element is at the pointer.
 
     With `block`, it is in the `Blocked` layout of that size which the target asked for, and its strides mean nothing.
     """
@@ -102,8 +102,8 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Head:
-    """A convolution, whose result the kernel's stores read as `HeadValue`: they are its epilogue."""
+class Anchor:
+    """A convolution, whose result the kernel's stores read as `AnchorValue`: they are its epilogue."""
 
     form: Convolution
     operands: tuple[Tile, ...]
@@ -142,7 +142,8 @@ class Kernel:
 
     It depends on `outer[0]` alone, which counts blocks, and may be zero or less.
     """
-    head: Head | None = None
+    head: Anchor | None = None
+    """Its anchor, if it has one."""
     """If present, the outer axes are the dimensions of its result, in order, and there are no inner axes.
 
     Addresses in the stores and their loads are then affine in each axis.
@@ -187,9 +188,7 @@ class Kernel:
         return {"nodes": self.nodes, **vars(self)}
 
     def __str__(self) -> str:
-        from .printer import format_kernel
-
-        return format_kernel(self)
+        return printed(self)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
+from functools import singledispatch
 from typing import Any, ClassVar, TypeVar, cast
 from weakref import WeakValueDictionary
 
@@ -66,9 +67,13 @@ class Node(metaclass=_Interning):
         raise TypeError(f"the truth of {self} is not known while compiling")
 
     def __repr__(self) -> str:
-        from .printer import format_node
+        return printed(self)
 
-        return format_node(self)
+
+@singledispatch
+def printed(value: object) -> str:
+    """The printer, which has to know every kind of node, registers itself here."""
+    raise TypeError(f"no text for {type(value).__name__}")
 
 
 def _digest(field: object) -> int:

@@ -109,7 +109,7 @@ class Op(Enum):
     A float of 16 or 8 bits is cast to and from float32 only, rounding to nearest even.
     """
     BITCAST = "bitcast", 1, _ANY, 0, None
-    SPREAD = "spread", 0, _FLOATS, 4, None
+    SQUARED_DEVIATIONS = "squared_deviations", 0, _FLOATS, 4, None
     """In a `Reduce` only: the sum of squared distances from the mean. No target sees it."""
 
     def __init__(

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .control import Branch, Control, ForEach, While, bodies_in
 from .expr import (
+    AnchorValue,
     Apply,
     Const,
     Contraction,
-    HeadValue,
     IndexValue,
     Listed,
     Load,
@@ -25,7 +25,7 @@ from .expr import (
 from .index import Axis, FloorDiv, Index, Indirect, Max, Min, Mod, Sum, Symbol, value_range
 from .kernel import Kernel, Store, Tile, roots_of
 from .memory import Buffer, Pointer, View
-from .node import Node, walk
+from .node import Node, printed, walk
 from .ops import Op
 from .program import Assert, Attend, Bind, Call, Compute, Free, Launch, Product, Program, Sort, Step, leaves
 from .shapes import dense_strides
@@ -37,18 +37,28 @@ _INFIX = {
 _LONGEST_INLINE = 60
 
 
+@printed.register(Node)
 def format_node(root: Node) -> str:
     lines: list[str] = []
     text = _name_shared([root], lines)
     return "; ".join([*lines, text(root)])
 
 
+def format_polynomial(terms: Iterable[tuple[Sequence[str], int]], times: str = " * ") -> str:
+    """A sum, in the order given. Each term is the texts of its atoms, and its factor."""
+    text = ""
+    for atoms, factor in terms:
+        factors = atoms if atoms and abs(factor) == 1 else [str(abs(factor)), *atoms]
+        plus, minus = (" + ", " - ") if text else ("", "-")
+        text += (minus if factor < 0 else plus) + times.join(factors)
+    return text or "0"
+
+
 def python_arithmetic(size: Node, operand: Callable[[Index], str]) -> str:
     """The last operation of a compound size, as Python. `operand` gives names, numbers or text in brackets."""
     match size:
         case Sum():
-            products = ([str(n)] * (n != 1 or not atoms) + [*map(operand, atoms)] for atoms, n in size.terms)
-            return " + ".join(map(" * ".join, products)).replace("+ -", "- ")
+            return format_polynomial(([*map(operand, atoms)], n) for atoms, n in size.terms)
         case Min() | Max():
             return f"{type(size).__name__.lower()}({operand(size.left)}, {operand(size.right)})"
         case FloorDiv() | Mod():
@@ -59,7 +69,7 @@ def python_arithmetic(size: Node, operand: Callable[[Index], str]) -> str:
 
 
 def _name_shared(roots: list[Any], lines: list[str]) -> Callable[[Any], str]:
-    """Append a line for each value that is shared or long, and return how to spell any node."""
+    """Append a line for each value that is shared or long, and return how to print any node."""
     nodes = walk(roots)
     uses = Counter(child for node in nodes for child in node.children) + Counter(roots)
     texts: dict[Node, str] = {}
@@ -72,23 +82,23 @@ def _name_shared(roots: list[Any], lines: list[str]) -> Callable[[Any], str]:
         return f"({texts[node]})" if node in compound else text(node)
 
     for node in nodes:
-        spelled = _spell(node, text, operand)
+        whole = _print(node, text, operand)
         shared = uses[node] > 1 and isinstance(node, Apply | Load | Require)
         if (
             shared
             or isinstance(node, Reduce | Scan | Weight | Contraction | Listed)
-            or (len(spelled) > _LONGEST_INLINE and node not in roots)
+            or (len(whole) > _LONGEST_INLINE and node not in roots)
         ):
             texts[node] = f"v{len(lines)}"
-            lines.append(f"{texts[node]} = {spelled}")
+            lines.append(f"{texts[node]} = {whole}")
         else:
-            texts[node] = spelled
+            texts[node] = whole
             if isinstance(node, Sum | FloorDiv | Mod | NonNegative) or getattr(node, "op", None) in _INFIX:
                 compound.add(node)
     return text
 
 
-def _spell(node: Node, text: Callable[[Any], str], operand: Callable[[Any], str]) -> str:
+def _print(node: Node, text: Callable[[Any], str], operand: Callable[[Any], str]) -> str:
     match node:
         case Symbol() | Scalar():
             return node.name
@@ -102,11 +112,7 @@ def _spell(node: Node, text: Callable[[Any], str], operand: Callable[[Any], str]
             dtype = "" if node.dtype is node.buffer.dtype else f", {node.dtype}"
             return f"{node.buffer}.view({list(node.shape)}, {list(node.strides)}, {node.offset}{dtype})"
         case Sum():
-            parts = []
-            for atoms, factor in node.terms:
-                factors = [str(abs(factor))] * (abs(factor) != 1 or not atoms) + [operand(a) for a in atoms]
-                parts += ["-" if factor < 0 else "+", "*".join(factors)]
-            return "-" * (parts[0] == "-") + " ".join(parts[1:])
+            return format_polynomial((([*map(operand, atoms)], n) for atoms, n in node.terms), "*")
         case FloorDiv() | Mod():
             return f"{operand(node.left)} {'%' if isinstance(node, Mod) else '//'} {operand(node.right)}"
         case Min() | Max():
@@ -135,8 +141,8 @@ def _spell(node: Node, text: Callable[[Any], str], operand: Callable[[Any], str]
         case Listed():
             place = f"{text(node.position)} in blocks of {node.side} by {node.size}"
             return f"listed {_ranges(node.over)}: {place}, among {text(node.count)} of {text(node.entry)}"
-        case HeadValue():
-            return "head"
+        case AnchorValue():
+            return "anchor"
     raise TypeError(f"no text for {type(node).__name__}")
 
 
@@ -154,12 +160,12 @@ def _body(stores: Iterable[Store]) -> list[str]:
     for store in stores:
         sign = f"{store.combine.label}=" if store.combine else "="
         place = _access(store.target, store.indices, store.mask, text)
-        lines.append(f"{'scatter ' * store.scatters}{place} {sign} {text(store.value)}")
+        lines.append(f"{'scatter ' if store.scatters else ''}{place} {sign} {text(store.value)}")
     return lines
 
 
 def _loops(outer: Iterable[Axis], inner: tuple[Axis, ...]) -> str:
-    return f"for {_ranges(outer) or 'once'}" + f"; inner {_ranges(inner)}" * bool(inner)
+    return f"for {_ranges(outer) or 'once'}" + (f"; inner {_ranges(inner)}" if inner else "")
 
 
 def _declare(value: Any) -> str:
@@ -179,10 +185,12 @@ def _declare(value: Any) -> str:
     return "_" if value is None else str(value)
 
 
+@printed.register(Kernel)
 def format_kernel(kernel: Kernel, name: str = "kernel") -> str:
-    lines = [f"{'batched ' * kernel.batched}{name}({', '.join(map(_declare, kernel.pointers + kernel.numbers))}):"]
-    if head := kernel.head:
-        lines.append(f"  head = {head.form} of {', '.join(map(_declare, head.operands))}")
+    parameters = ", ".join(map(_declare, kernel.pointers + kernel.numbers))
+    lines = [f"{'batched ' if kernel.batched else ''}{name}({parameters}):"]
+    if anchor := kernel.head:
+        lines.append(f"  anchor = {anchor.form} of {', '.join(map(_declare, anchor.operands))}")
     loops = _loops(kernel.outer, kernel.inner)
     loops += "" if kernel.serial is None else f"; serial {_ranges([kernel.serial])}"
     loops += "" if kernel.limit is None else f"; limit {kernel.limit}"
@@ -240,6 +248,7 @@ def _address(argument: Any) -> Any:
     return argument.buffer if argument.offset == 0 else f"{argument.buffer} + {argument.offset}"
 
 
+@printed.register(Program)
 def format_program(program: Program) -> str:
     bodies = {body: f"{role}_{number}" for number, (body, role) in enumerate(bodies_in(program).items())}
     programs = bodies | {program: "program"}
@@ -259,6 +268,6 @@ def _function(program: Program, names: Mapping[Kernel | Program, str]) -> str:
         fresh = [x for x in step.defines if isinstance(x, Buffer) and x not in known and x not in results]
         known.update(step.defines)
         text = [*map(_declare, fresh), *_step(step, names).splitlines()]
-        lines += [f"  {'once: ' * (number < len(program.setup))}{line}" for line in text]
+        lines += [f"  {'once: ' if number < len(program.setup) else ''}{line}" for line in text]
     head = f"{names[program]}({', '.join(map(_declare, program.inputs))}):"
     return "\n".join([head, *lines, f"  return {', '.join(map(repr, program.outputs))}"])

@@ -16,7 +16,7 @@ from .formula import Formula
 from .index import Axis, Index, Symbol
 from .kernel import Form, Kernel, Store
 from .memory import Buffer, Handle, View
-from .node import Node, walk
+from .node import Node, printed, walk
 from .shapes import axes_for, positions
 
 Variable: TypeAlias = Buffer | Handle | Symbol | Scalar
@@ -349,9 +349,7 @@ class Program:
         return setup, replace(self, inputs=inputs, setup=())
 
     def __str__(self) -> str:
-        from .printer import format_program
-
-        return format_program(self)
+        return printed(self)
 
 
 class CompileError(RuntimeError):
@@ -359,7 +357,7 @@ class CompileError(RuntimeError):
 
     def __init__(self, stage: str, origins: tuple[Origin, ...], cause: object) -> None:
         self._arguments = stage, origins, str(cause)
-        places = [f"\n  {o.operator}" + f" at {o.file}:{o.line}: {o.code}" * bool(o.file) for o in origins]
+        places = [f"\n  {o.operator}" + (f" at {o.file}:{o.line}: {o.code}" if o.file else "") for o in origins]
         super().__init__(f"stridewise failed in {stage}: {cause}" + "".join(list(dict.fromkeys(places))[:8]))
 
     def __reduce__(self) -> tuple[Any, ...]:

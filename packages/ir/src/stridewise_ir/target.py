@@ -117,6 +117,14 @@ TargetFactory: TypeAlias = Callable[[str, Mapping[str, Any]], Target]
 
 
 @runtime_checkable
+class Preparing(Target, Protocol):
+    """A target that is slow to start."""
+
+    def prepare(self, operators: int) -> None:
+        """Start, without waiting: a graph of that many operators is being traced, and was not in the cache."""
+
+
+@runtime_checkable
 class Attending(Target, Protocol):
     """A target that generates attention."""
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from .attention import Attention, has_dot
 from .control import Branch, Control, ForEach, While, bodies_in
 from .dtypes import DType
-from .expr import Contraction, HeadValue, Load, Reduce, Scalar, Scan, Weight
+from .expr import AnchorValue, Contraction, Load, Reduce, Scalar, Scan, Weight
 from .index import Axis, Symbol
 from .kernel import Kernel, Store, roots_of
 from .memory import Buffer
@@ -93,10 +93,10 @@ def _kernel_problems(kernel: Kernel) -> Iterator[str]:
             yield f"{node.source} is read at another address than it is written"
         elif isinstance(node, Symbol | Scalar) and node not in kernel.numbers:
             yield f"{node} is not a parameter"
-        elif isinstance(node, Reduce) and node.op is Op.SPREAD:
-            yield "a spread is left in a kernel"
-        elif isinstance(node, HeadValue) and (kernel.head is None or node.at != kernel.outer):
-            yield "a head's value does not match the kernel"
+        elif isinstance(node, Reduce) and node.op is Op.SQUARED_DEVIATIONS:
+            yield "a sum of squared deviations is left in a kernel"
+        elif isinstance(node, AnchorValue) and (kernel.head is None or node.at != kernel.outer):
+            yield "an anchor's value does not match the kernel"
         elif isinstance(node, Contraction) and not kernel.attends:
             yield from _matmul_problems(kernel, node)
 
@@ -155,7 +155,7 @@ def _store_problems(
     yield from _value_problems(stores, {*outer, *inner, serial})
     for node in walk(roots_of(stores)):
         if isinstance(node, Reduce | Scan):
-            extra = Op.LOGADDEXP if isinstance(node, Scan) else Op.SPREAD
+            extra = Op.LOGADDEXP if isinstance(node, Scan) else Op.SQUARED_DEVIATIONS
             if node.over not in (inner, (serial,)) or (isinstance(node, Scan) and len(node.over) != 1):
                 yield f"a {type(node).__name__.lower()} is over {node.over}, but the inner axes are {inner}"
             if node.op not in _COMBINERS | {extra} or node.dtype not in node.op.dtypes:

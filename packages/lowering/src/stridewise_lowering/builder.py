@@ -148,7 +148,7 @@ class Builder:
         if all(n == 1 for n in extents):
             if op is Op.ADD and value.dtype.is_float:
                 return value + 0.0  # sums start from 0, which clears the sign of a zero
-            return value - value if op is Op.SPREAD else value
+            return value - value if op is Op.SQUARED_DEVIATIONS else value
         if 0 in extents:
             return const(op.identity(value.dtype), value.dtype)
         self._inner = tuple(axis for axis in inner if axis.extent != 1)

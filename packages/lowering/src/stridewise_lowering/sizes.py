@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import sympy
 from torch.fx import Node as GraphNode
@@ -26,8 +26,18 @@ from stridewise_ir import (
 
 from . import _torch
 
-if TYPE_CHECKING:
-    from .draft import Draft
+
+class Host(Protocol):
+    """Takes the steps that compute and check sizes."""
+
+    def name(self, stem: str) -> str: ...
+
+    def bind(self, variable: Symbol | Scalar, value: Formula) -> None: ...
+
+    def scalar(self, stem: str, dtype: DType, value: Formula) -> Scalar: ...
+
+    def check(self, condition: Formula, message: str) -> None: ...
+
 
 _TYPICAL_SIZE = 1024
 
@@ -37,8 +47,8 @@ class Unbound(LookupError):
 
 
 class Sizes:
-    def __init__(self, draft: Draft, facts: _torch.ShapeFacts) -> None:
-        self._draft = draft
+    def __init__(self, host: Host, facts: _torch.ShapeFacts) -> None:
+        self._host = host
         self._facts = facts
         self._known: dict[Any, Any] = {}
         self._unchecked: dict[Any, None] = {}
@@ -79,7 +89,7 @@ class Sizes:
         hint = self._facts.example(expr)
         if hint is None:
             hint = max(low or 0, _TYPICAL_SIZE if high is None else min(high, _TYPICAL_SIZE))
-        symbol = Symbol(self._draft.name(str(expr) if expr.is_Symbol else "size"), low, high, hint)
+        symbol = Symbol(self._host.name(str(expr) if expr.is_Symbol else "size"), low, high, hint)
         self._known[expr] = symbol
         return symbol
 
@@ -98,16 +108,16 @@ class Sizes:
 
     def bind_unbacked(self, symbol: Any, value: Formula) -> None:
         if symbol in self._known:
-            self._draft.check(HostOp.EQ(value, self._known[symbol]), f"{symbol} has changed")
+            self._host.check(HostOp.EQ(value, self._known[symbol]), f"{symbol} has changed")
             return
         assumed = [fact for fact in self._facts.assumptions() if symbol in fact.free_symbols]
         if symbol.is_integer:
-            self._draft.bind(self.declare(symbol), value)
+            self._host.bind(self.declare(symbol), value)
             low, high = self._facts.limits(symbol)
             assumed += [] if low is None else [sympy.Ge(symbol, low, evaluate=False)]
             assumed += [] if high is None else [sympy.Le(symbol, high, evaluate=False)]
         else:
-            self._known[symbol] = self._draft.scalar(str(symbol), DType.FLOAT64, value)
+            self._known[symbol] = self._host.scalar(str(symbol), DType.FLOAT64, value)
         if (replacement := self._facts.replacement(symbol)) is not symbol:
             assumed.append(sympy.Eq(symbol, replacement, evaluate=False))
             if replacement.is_Symbol:
@@ -130,7 +140,7 @@ class Sizes:
             del self._unchecked[fact]
             if fact not in self._checked:
                 self._checked.add(fact)
-                self._draft.check(formula, f"Runtime assertion failed for expression {fact}")
+                self._host.check(formula, f"Runtime assertion failed for expression {fact}")
 
     def _formula(self, expr: Any) -> Formula:
         found = _torch.translate(expr, self._symbol)
@@ -146,7 +156,7 @@ class Sizes:
 
     def _compute_on_host(self, expr: Any) -> None:
         formula = self._formula(expr)
-        self._draft.bind(self.declare(expr), HostOp.INT(formula))
+        self._host.bind(self.declare(expr), HostOp.INT(formula))
 
     def _combine(self, expr: Any, args: list[Index]) -> None:
         if expr.is_Integer:

@@ -24,7 +24,7 @@ from .artefact import Artefact
 from .host import LOCALS, FunctionWriter
 from .kernels import KernelCache
 from .overlap import OverlapCheck
-from .spelling import Names
+from .printing import Names
 from .support import SUPPORT, device_number
 from .workload import Workload, capturable_workload
 

@@ -27,7 +27,7 @@ from stridewise_ir import (
 
 from .artefact import Chain, KernelCode
 from .memory import POOLED_BYTES, Layouts
-from .spelling import Names, Speller, as_keyword, as_tuple, places
+from .printing import Names, ValuePrinter, as_keyword, as_tuple, places
 from .support import device_number, torch_dtype
 
 LOCALS = ("run", "setup", "args", "allocate", "draw", "faults", "returned", "_", "carried", "turns", "row")
@@ -41,7 +41,7 @@ class FunctionWriter:
     ) -> None:
         self._program, self._names, self._codes, self._gpu = program, names, codes, gpu
         self._lines: list[str] = []
-        self._spell = Speller(names, self._lines.append)
+        self._printer = ValuePrinter(names, self._lines.append)
         self._live: set[Variable] = {x for x in program.inputs if x is not None}
         self._planned = {b: at for arena in program.arenas.values() for b, at in arena.offsets.items()}
         self._arenas: dict[str, tuple[str, str]] = {}
@@ -133,7 +133,7 @@ class FunctionWriter:
         """The names of a device's arena and of its address. It is taken at its first use."""
         if device not in self._arenas:
             arena, base = self._arenas[device] = self._names.fresh("arena"), self._names.fresh("base")
-            size = self._spell.index(self._program.arenas[device].size)
+            size = self._printer.index(self._program.arenas[device].size)
             if device == "cpu":
                 self._lines.append(f"{arena} = take_arena({size})")
                 self._kept_line = len(self._lines)
@@ -157,7 +157,7 @@ class FunctionWriter:
                 if isinstance(buffer.nbytes, int) and buffer.nbytes < POOLED_BYTES:
                     made = f"empty_cpu({layout})"
                 else:
-                    made = f"empty_pooled({layout}, {self._spell.index(buffer.nbytes)})"
+                    made = f"empty_pooled({layout}, {self._printer.index(buffer.nbytes)})"
             elif buffer.device == self._gpu and buffer in self._returned:
                 made = f"allocate({layout})"
             else:
@@ -166,7 +166,7 @@ class FunctionWriter:
             self._live.add(buffer)
 
     def _layout(self, view: View) -> str:
-        return f"{self._spell.sizes(view.shape)}, {self._spell.sizes(view.strides)}"
+        return f"{self._printer.sizes(view.shape)}, {self._printer.sizes(view.strides)}"
 
     def _tensor(self, view: View) -> str:
         buffer = view.buffer
@@ -176,10 +176,10 @@ class FunctionWriter:
                 if view not in self._kept:
                     self._kept[view] = self._names.fresh(buffer.name)
                 return self._kept[view]
-            return f"reinterpret({arena}[torch.{view.dtype}], {self._layout(view)}, {self._spell.index(offset)})"
+            return f"reinterpret({arena}[torch.{view.dtype}], {self._layout(view)}, {self._printer.index(offset)})"
         if view is buffer.whole:
             return self._names.of(buffer)
-        place = f"{self._names.of(buffer)}, {self._layout(view)}, {self._spell.index(view.offset)}"
+        place = f"{self._names.of(buffer)}, {self._layout(view)}, {self._printer.index(view.offset)}"
         return f"reinterpret({place})" if view.dtype is buffer.dtype else f"retype({place}, torch.{view.dtype})"
 
     def _value(self, value: Any) -> str:
@@ -189,20 +189,20 @@ class FunctionWriter:
             return "{" + ", ".join(f"{self._value(k)}: {self._value(v)}" for k, v in value.items()) + "}"
         if isinstance(value, list):
             return f"[{', '.join(map(self._value, value))}]"
-        return as_tuple(map(self._value, value)) if isinstance(value, tuple) else self._spell.plain(value)
+        return as_tuple(map(self._value, value)) if isinstance(value, tuple) else self._printer.plain(value)
 
     # Kernels
 
     def _argument(self, value: Any) -> tuple[str | None, int]:
         """A kernel's argument, as what varies from call to call plus a constant."""
         if not isinstance(value, View):
-            return (None, value) if isinstance(value, int) else (self._spell.plain(value), 0)
+            return (None, value) if isinstance(value, int) else (self._printer.plain(value), 0)
         offset = value.offset * value.dtype.itemsize + self._planned.get(value.buffer, 0)
         if value.buffer in self._planned:
             base = self._arena(value.buffer.device)[1]
         else:
             base = f"{self._names.of(value.buffer)}.data_ptr()"
-        return (base, offset) if isinstance(offset, int) else (f"{base} + {self._spell.index(offset)}", 0)
+        return (base, offset) if isinstance(offset, int) else (f"{base} + {self._printer.index(offset)}", 0)
 
     def _context(self, device: str) -> str:
         if device not in self._contexts:

@@ -49,7 +49,7 @@ def fault_error(faults: int, places: Sequence[str]) -> Exception:
 def assertion_error(message: str, condition: str, values: Mapping[str, Any]) -> Exception:
     stated = "" if condition in message else f": expected {condition}"
     found = ", ".join(f"{name} = {value}" for name, value in values.items())
-    return RuntimeError(f"{message}{stated}" + f", but {found}" * bool(found))
+    return RuntimeError(f"{message}{stated}" + (f", but {found}" if found else ""))
 
 
 SUPPORT: Mapping[str, Any] = {

@@ -1,6 +1,6 @@
 """Decides what is stored, what is fused, in which order loops run, and where buffers live."""
 
 from .pipeline import schedule
-from .stored_scores import stored_scores
+from .unfused_attention import stored_scores
 
 __all__ = ["schedule", "stored_scores"]

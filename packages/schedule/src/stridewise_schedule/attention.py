@@ -72,11 +72,11 @@ def fuse_attention(program: Program, targets: Mapping[str, Target]) -> Program:
 def _fused(program: Program, chain: Chain, usage: Usage, target: Attending) -> Program | None:
     """The program without the chain's buffers, if there is a way."""
     heads = _heads(chain)
-    for turned, grouped in (False, True), (False, False), (True, True), (True, False):
+    for transposed, grouped in (False, True), (False, False), (True, True), (True, False):
         with suppress(Mismatch):
-            scores = Scores(chain, usage, turned, heads, 1)
+            scores = Scores(chain, usage, transposed, heads, 1)
             if grouped:
-                scores = Scores(chain, usage, turned, heads, _members(scores))
+                scores = Scores(chain, usage, transposed, heads, _members(scores))
             steps, replaced = _steps(scores, target)
             fused = prune(replace(program, steps=_in_order(program.steps, steps, replaced, usage)))
             gone = {step for step in scores.absorbed if isinstance(step, Product) or step in chain.links}

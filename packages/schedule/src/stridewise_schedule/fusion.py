@@ -13,7 +13,7 @@ from .footprint import NEVER, Footprint, Life
 from .loops import arrange, refine
 from .merging import Refusal, is_small, merge, merge_independent, runs_down_columns, shared_input
 from .nests import Nest, buffer_of
-from .products import Headed, LibraryCall
+from .products import Anchored, LibraryCall
 from .splitting import blocks_wanted, can_split
 from .usage import is_barrier, storages
 
@@ -22,23 +22,23 @@ _LEAST_SHARED = 1024  # bytes
 
 
 @dataclass(eq=False)
-class Task:
+class Vertex:
     """A nest or a host step, in the graph of what must run before what."""
 
     work: Nest | Step
     position: int
     time: int
     """About where it will run: work that it took in may have to wait for later steps."""
-    before: set[Task] = field(default_factory=set)
-    after: set[Task] = field(default_factory=set)
+    before: set[Vertex] = field(default_factory=set)
+    after: set[Vertex] = field(default_factory=set)
     members: int = 0
     """A bit for each step that it stands for. `ancestors` has one for each that must run earlier."""
     ancestors: int = 0
-    merged_into: Task | None = None
+    merged_into: Vertex | None = None
     refusals: dict[Buffer, str] = field(default_factory=dict)
 
     @property
-    def current(self) -> Task:
+    def current(self) -> Vertex:
         task = self
         while task.merged_into:
             task = task.merged_into
@@ -51,7 +51,7 @@ def fuse(
     inputs: Collection[Variable | None],
     kept: Collection[Variable | None],
     memory_limit: float,
-) -> list[Task]:
+) -> list[Vertex]:
     """`kept` are the buffers that must be stored even if no later step reads them."""
     graph = _Graph(targets, set(inputs), Footprint(steps, set(inputs), kept, memory_limit))
     for step in steps:
@@ -73,18 +73,20 @@ class _Graph:
         self.footprint = footprint
         self.targets = targets
         self.inputs = inputs
-        self.tasks: list[Task] = []
-        self.writer: dict[Variable, Task] = {}
-        self.readers: defaultdict[Variable, list[Task]] = defaultdict(list)
-        self.last_call: Task | None = None
-        self.last_assertion: Task | None = None
-        self.section: list[Task] = []
+        self.tasks: list[Vertex] = []
+        self.writer: dict[Variable, Vertex] = {}
+        self.readers: defaultdict[Variable, list[Vertex]] = defaultdict(list)
+        self.last_call: Vertex | None = None
+        self.last_assertion: Vertex | None = None
+        self.section: list[Vertex] = []
         """The last barrier, if there was one, and all that came after it."""
-        self.last_barrier: Task | None = None
+        self.last_barrier: Vertex | None = None
 
-    def add(self, step: Step) -> Task:
+    def add(self, step: Step) -> Vertex:
         position = len(self.tasks)
-        task = Task(refine(Nest.of(step)) if isinstance(step, Compute | Headed | Attend) else step, position, position)
+        task = Vertex(
+            refine(Nest.of(step)) if isinstance(step, Compute | Anchored | Attend) else step, position, position
+        )
         reads = [storage for variable in step.uses for storage in storages(variable)]
         changed = step.writes if isinstance(step, Call) else step.defines
         writes = [*step.defines, *(storage for variable in changed for storage in storages(variable))]
@@ -110,8 +112,8 @@ class _Graph:
         self.tasks.append(task)
         return task
 
-    def fuse_with_neighbours(self, task: Task, crosswise: bool) -> None:
-        refused: set[Task] = set()
+    def fuse_with_neighbours(self, task: Vertex, crosswise: bool) -> None:
+        refused: set[Vertex] = set()
         while isinstance(task.work, Nest):
             savings = self._savings(task, task.work)
             other = max((t for t in savings if t not in refused), key=lambda t: (savings[t], t.position), default=None)
@@ -130,7 +132,7 @@ class _Graph:
 
     def share_inputs(self) -> None:
         """Join contractions of one input. It comes last, since it may cut the columns that an epilogue would follow."""
-        latest: dict[object, Task] = {}
+        latest: dict[object, Vertex] = {}
         for task in self.tasks:
             if task.merged_into is None and isinstance(task.work, Nest) and (key := shared_input(task.work)):
                 if other := latest.get(key):
@@ -158,9 +160,9 @@ class _Graph:
                     self._unite(task, other, merged)
                     nest = merged
 
-    def _savings(self, task: Task, nest: Nest) -> dict[Task, int]:
+    def _savings(self, task: Vertex, nest: Nest) -> dict[Vertex, int]:
         """The nests that share memory with this one, and the bytes that joining each would save."""
-        savings: Counter[Task] = Counter()
+        savings: Counter[Vertex] = Counter()
         fetched = {buffer_of(load): size(load.axes) * load.dtype.itemsize for load in nest.fused_loads}
         # Updating an input early keeps nothing alive, and an optimizer needs one kernel for parameters of all sizes.
         updates = bool(nest.axes) and not self.inputs.isdisjoint(nest.writes)
@@ -175,12 +177,12 @@ class _Graph:
         savings.pop(task, None)
         return savings
 
-    def _readers_near(self, buffer: Buffer, task: Task, farthest: int) -> Iterator[Task]:
+    def _readers_near(self, buffer: Buffer, task: Vertex, farthest: int) -> Iterator[Vertex]:
         for reader in self.readers.get(buffer, [])[-_FARTHEST_SIBLING:]:
             if abs(reader.position - task.members.bit_length()) <= farthest:
                 yield reader.current
 
-    def _merge(self, first: Task, second: Task, crosswise: bool) -> Nest | Refusal:
+    def _merge(self, first: Vertex, second: Vertex, crosswise: bool) -> Nest | Refusal:
         a, b = first.work, second.work
         assert isinstance(a, Nest) and isinstance(b, Nest)
         if any(other is not first and other.ancestors & first.members for other in second.before):
@@ -200,7 +202,7 @@ class _Graph:
             return Refusal("too much memory would be in use at once")
         return merged
 
-    def _lives_if_merged(self, first: Task, second: Task, merged: Nest) -> dict[Buffer, Life]:
+    def _lives_if_merged(self, first: Vertex, second: Vertex, merged: Nest) -> dict[Buffer, Life]:
         """Operands wait for the kernel, its results come with it, and those that only it reads are never stored."""
         time = _time_if_merged(first, second)
         lives = self.footprint.lasting_until(merged.reads, time + 1)
@@ -212,7 +214,7 @@ class _Graph:
         return lives
 
     @staticmethod
-    def _unite(first: Task, second: Task, nest: Nest) -> Task:
+    def _unite(first: Vertex, second: Vertex, nest: Nest) -> Vertex:
         first.time = _time_if_merged(first, second)
         second.merged_into = first
         first.work = nest
@@ -236,7 +238,7 @@ class _Graph:
         return first
 
 
-def _time_if_merged(first: Task, second: Task) -> int:
+def _time_if_merged(first: Vertex, second: Vertex) -> int:
     """A task runs as soon after its earliest member as all that it needs has run."""
     needed = (other.time + 1 for other in first.before | second.before if other not in (first, second))
     return min(max([min(first.time, second.time), *needed]), max(first.time, second.time))
@@ -247,7 +249,7 @@ def _are_rows_and_columns(a: Nest, b: Nest, traits: Traits) -> bool:
     if not (a.inner and b.inner and a.outer and b.outer) or a.is_anchored or b.is_anchored:
         return False
     rows, columns = (b, a) if runs_down_columns(a) else (a, b)
-    if rows.scans or columns.scans or columns.has_columns or columns.spreads:
+    if rows.scans or columns.scans or columns.has_columns or columns.has_deviations:
         return False
     is_bounded = traits.carries_in_memory or all(isinstance(axis.extent, int) for axis in rows.inner)
     return (
@@ -255,7 +257,7 @@ def _are_rows_and_columns(a: Nest, b: Nest, traits: Traits) -> bool:
     )
 
 
-def _drop_unread_stores(tasks: list[Task], kept: Collection[Variable | None]) -> None:
+def _drop_unread_stores(tasks: list[Vertex], kept: Collection[Variable | None]) -> None:
     needed = {v for task in tasks for v in (task.work.reads if isinstance(task.work, Nest) else task.work.uses)}
     for task in tasks:
         if isinstance(nest := task.work, Nest):

@@ -42,7 +42,7 @@ from .cost import bytes_read, size, work
 from .footprint import NEVER, Footprint
 from .moving import Relayout
 from .nests import buffer_of
-from .products import Headed, Tiled
+from .products import Anchored, Tiled
 from .usage import Usage, axes_of_result, is_barrier, storages
 
 _LARGEST_BODY = 160  # nodes: compile time grows faster than a kernel
@@ -170,7 +170,7 @@ def _expand(step: Compute, definitions: Mapping[Any, _Definition]) -> Compute:
 
 def _ends_with_epilogue(source: Variable, elements: int, usage: Usage) -> bool:
     match usage.writers[source], usage.readers[source]:
-        case [Headed() as writer], [_]:
+        case [Anchored() as writer], [_]:
             return hint(product(writer.product.result.shape)) == elements and source not in usage.returned
         case [Attend()], [_]:
             return (

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from stridewise_ir import (
+    Anchor,
+    AnchorValue,
     Axis,
     Buffer,
     DType,
-    Head,
-    HeadValue,
     Index,
     Kernel,
     Launch,
@@ -42,7 +42,7 @@ from stridewise_ir import (
 
 from .loops import arrange
 from .nests import Nest, buffer_of
-from .products import Headed
+from .products import Anchored
 from .splitting import split
 
 _PLUMBING = {"to_copy", "clone", "copy", "convert_element_type", "restride", "full", "scalar_tensor"}
@@ -68,7 +68,7 @@ def sorting_launch(step: Sort, target: Target) -> Launch:
 
 
 def _launch(nest: Nest) -> Launch:
-    head, views = _head(nest.head) if nest.head else (None, [])
+    anchor, views = _anchor(nest.anchor) if nest.anchor else (None, [])
     offsets = _offsets(nest)
     pointers = {source: Pointer(len(views) + n, source.dtype) for n, source in enumerate(offsets)}
 
@@ -81,26 +81,26 @@ def _launch(nest: Nest) -> Launch:
         replace(store, target=pointers[store.target], indices=(store.address - offsets[store.target],))
         for store in rewrite_stores(nest.stores, rule=relative_load)
     )
-    parameters = (*(tile.pointer for tile in _tiles(head)), *pointers.values())
-    named = Kernel(nest.outer, nest.inner, stores, parameters, serial=nest.serial, limit=nest.limit, head=head)
+    parameters = (*(tile.pointer for tile in _tiles(anchor)), *pointers.values())
+    named = Kernel(nest.outer, nest.inner, stores, parameters, serial=nest.serial, limit=nest.limit, head=anchor)
     kernel, numbers = without_names(named)
     starts = [_start(view, view.offset) for view in views] + [_start(*pair) for pair in offsets.items()]
     kernel, row = replace(kernel, name=_name(nest)), (*starts, *numbers)
     return Launch(kernel, nest.device, (row,), nest.reads, nest.writes, _bytes_moved(nest), origins=nest.origins)
 
 
-def _head(step: Headed) -> tuple[Head, list[View]]:
-    """The head of a product's kernel, and the view that each of its tiles points to."""
+def _anchor(step: Anchored) -> tuple[Anchor, list[View]]:
+    """The anchor of a product's kernel, and the view that each of its tiles points to."""
     operands = step.product.operands
     tiles = [Tile(Pointer(n, x.dtype), x.shape, x.steps) for n, x in enumerate(operands)]
     if step.block:
         tiles[1] = replace(tiles[1], strides=(0,) * len(tiles[1].shape), block=step.block)
     assert not isinstance(step.product.form, Matmul)
-    return Head(step.product.form, tuple(tiles)), list(step.operands)
+    return Anchor(step.product.form, tuple(tiles)), list(step.operands)
 
 
-def _tiles(head: Head | None) -> list[Tile]:
-    return list(head.operands) if head else []
+def _tiles(anchor: Anchor | None) -> list[Tile]:
+    return list(anchor.operands) if anchor else []
 
 
 def without_names(kernel: Kernel) -> tuple[Kernel, list[Symbol | Scalar]]:
@@ -120,14 +120,14 @@ def without_names(kernel: Kernel) -> tuple[Kernel, list[Symbol | Scalar]]:
         return replace(tile, shape=renamed(tile.shape), strides=renamed(tile.strides))
 
     def rebind(node: Any) -> Any:
-        return HeadValue(renamed(node.at), node.dtype) if isinstance(node, HeadValue) else rebound(node, names)
+        return AnchorValue(renamed(node.at), node.dtype) if isinstance(node, AnchorValue) else rebound(node, names)
 
-    if head := kernel.head:
-        head = Head(head.form, tuple(map(renamed_tile, head.operands)))
+    if anchor := kernel.head:
+        anchor = Anchor(anchor.form, tuple(map(renamed_tile, anchor.operands)))
     serial, limit = renamed([kernel.serial, kernel.limit])
     stores = rewrite_stores(kernel.stores, names, rebind)
     outer, inner = renamed(kernel.outer), renamed(kernel.inner)
-    return Kernel(outer, inner, stores, kernel.pointers, renamed(numbers), serial, limit, head), numbers
+    return Kernel(outer, inner, stores, kernel.pointers, renamed(numbers), serial, limit, anchor), numbers
 
 
 def _start(view: View, offset: Index) -> View:
@@ -164,7 +164,7 @@ def _bytes_moved(nest: Nest) -> Index:
         key = buffer_of(access), isinstance(access, Store)
         nbytes = volume(a for a in nest.axes + blocks if a in access.axes) * key[0].dtype.itemsize
         moved[key] = min(moved.get(key, 0) + nbytes, key[0].nbytes, key=hint)
-    for view in nest.head.operands if nest.head else ():
+    for view in nest.anchor.operands if nest.anchor else ():
         moved[view.buffer, False] = min(product(view.shape) * view.dtype.itemsize, view.buffer.nbytes, key=hint)
     return total(moved.values())
 

@@ -21,20 +21,20 @@ from stridewise_ir import (
     product,
 )
 
-from .moving import Relayout, copy_step, is_movable, is_unseen, move_step, moved_program
+from .moving import Relayout, copy_step, is_movable, is_only_saved, move_step, moved_program
 from .usage import Usage, is_barrier
 
 
 def choose_layouts(
     program: Program,
     placements: Mapping[str, Placement],
-    unseen: Collection[int],
+    saved: Collection[int],
     input_strides: Mapping[int, Sequence[int]],
 ) -> Program:
     program = _accept_input_strides(program, input_strides)
     wanted = {name for name, placement in placements.items() if placement.channels_last}
     if wanted or any(isinstance(step, Call) and step.follows_layout for step in program.steps):
-        program = _carry_channels_last(program, wanted, unseen)
+        program = _carry_channels_last(program, wanted, saved)
         program = _copy_to_channels_last(program, wanted, placements)
     return program
 
@@ -63,10 +63,10 @@ def _is_channels_last(view: View) -> bool:
     return all(n == 1 or a == b for n, a, b in zip(view.shape, view.steps, wanted))
 
 
-def _has_turned_image(call: Call, is_turned: Callable[[View], bool]) -> bool:
+def _has_channels_last_image(call: Call, test: Callable[[View], bool]) -> bool:
     """A convolution's gradient takes the gradient of its result, its input and its weight."""
     images = call.args[:3]
-    return all(isinstance(x, View) and len(x.shape) == 4 for x in images) and any(map(is_turned, images[:2]))
+    return all(isinstance(x, View) and len(x.shape) == 4 for x in images) and any(map(test, images[:2]))
 
 
 def _is_only_channels_last(view: View) -> bool:
@@ -77,7 +77,7 @@ def _is_weight_gradient(convolution: Product) -> bool:
     return isinstance(convolution.form, Convolution) and convolution.form.kind == "weight_gradient"
 
 
-def _carry_channels_last(program: Program, convolutions: Collection[str], unseen: Collection[int]) -> Program:
+def _carry_channels_last(program: Program, convolutions: Collection[str], saved: Collection[int]) -> Program:
     """Lay out the convolutions' private operands channels-last, and whatever is computed from those."""
     usage = Usage(program)
     moves: dict[Buffer, Buffer] = {}
@@ -92,11 +92,11 @@ def _carry_channels_last(program: Program, convolutions: Collection[str], unseen
             new = replace(buffer, strides=_channels_last(buffer.shape))
             products = (step for step in usage.writers[buffer] if isinstance(step, Product))
             is_wanted = all(step.result.buffer.name in convolutions for step in products)
-            is_free = buffer not in usage.returned or is_unseen(buffer, new, program, unseen)
+            is_free = buffer not in usage.returned or is_only_saved(buffer, new, program, saved)
             if is_wanted and is_free and is_movable(buffer, new, usage):
                 moves[buffer] = new
 
-    def is_turned(view: Any) -> bool:
+    def will_be_channels_last(view: Any) -> bool:
         came_so = view.buffer in usage.given and len(view.shape) in ranks and _is_only_channels_last(view)
         return came_so or (view.buffer in moves and view.shape == view.buffer.shape)
 
@@ -104,7 +104,7 @@ def _carry_channels_last(program: Program, convolutions: Collection[str], unseen
         if isinstance(step, Product) and step.result.buffer.name in convolutions:
             turn(step.operands[0])
             turn(step.operands[1] if _is_weight_gradient(step) else step.result)
-        elif isinstance(step, Call) and step.follows_layout and _has_turned_image(step, is_turned):
+        elif isinstance(step, Call) and step.follows_layout and _has_channels_last_image(step, will_be_channels_last):
             turn(step.args[0])
             if isinstance(step.results[0], Buffer):
                 turn(step.results[0].whole)
@@ -112,7 +112,7 @@ def _carry_channels_last(program: Program, convolutions: Collection[str], unseen
             sources = [node.source for node in step.nodes if isinstance(node, Load) and isinstance(node.source, View)]
             images = {x.buffer.shape if x.buffer in moves else regrouped.get(x.buffer, ()) for x in sources}
             alike = (x for x in sources if len(x.shape) == len(step.buffer.shape))
-            if any(map(is_turned, alike)) or step.buffer.shape in images:
+            if any(map(will_be_channels_last, alike)) or step.buffer.shape in images:
                 turn(step.buffer.whole)
             elif same := [shape for shape in images if shape and product(shape) == product(step.buffer.shape)]:
                 regrouped[step.buffer] = min(same, key=str)
@@ -133,7 +133,7 @@ def _copy_to_channels_last(
     steps: list[Step] = []
     copies: dict[tuple[View, DType], View] = {}
 
-    def turned(view: View, name: str, dtype: DType) -> Buffer:
+    def channels_last(view: View, name: str, dtype: DType) -> Buffer:
         return Buffer(name, dtype, view.shape, _channels_last(view.shape), view.buffer.device)
 
     def copied(operands: Sequence[View], step: Step, widened: bool = False) -> dict[View, View]:
@@ -141,7 +141,7 @@ def _copy_to_channels_last(
         for number, view in enumerate(operands):
             dtype = DType.FLOAT32 if widened else view.dtype
             if (view, dtype) not in copies and not (_is_channels_last(view) and dtype is view.dtype):
-                copies[view, dtype] = turned(view, f"{step.defines[0].name}_operand{number}", dtype).whole
+                copies[view, dtype] = channels_last(view, f"{step.defines[0].name}_operand{number}", dtype).whole
                 steps.append(copy_step(copies[view, dtype].buffer, view, step.origins))
             found[view] = copies.get((view, dtype), view)
         return found
@@ -151,7 +151,11 @@ def _copy_to_channels_last(
 
     def through_temporaries(call: Call, step: Step) -> tuple[Call, list[Step]]:
         results = [x for x in call.defines if isinstance(x, Buffer) and len(x.shape) == 4]
-        moves = {x: turned(x.whole, f"{x.name}_turned", x.dtype) for x in results if not _is_channels_last(x.whole)}
+        moves = {
+            x: channels_last(x.whole, f"{x.name}_channels_last", x.dtype)
+            for x in results
+            if not _is_channels_last(x.whole)
+        }
         return move_step(call, moves), [copy_step(old, new.whole, step.origins) for old, new in moves.items()]
 
     for step in program.steps:
@@ -162,7 +166,7 @@ def _copy_to_channels_last(
             if not placements[name].generated:  # a kernel's epilogue stores in any layout
                 library, after = through_temporaries(library, step)
             step = replace(step, operands=swapped(step.operands, views), library=library)
-        elif isinstance(step, Call) and step.follows_layout and _has_turned_image(step, _is_only_channels_last):
+        elif isinstance(step, Call) and step.follows_layout and _has_channels_last_image(step, _is_only_channels_last):
             step, after = through_temporaries(replace(step, args=swapped(step.args, copied(step.args[:3], step))), step)
         elif is_barrier(step):
             copies = {}

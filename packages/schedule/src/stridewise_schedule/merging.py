@@ -248,7 +248,7 @@ def _join(host: Nest, earlier: tuple[Store, ...], later: tuple[Store, ...]) -> N
 
 
 def _is_simple_epilogue(nest: Nest) -> bool:
-    affine = nest.outer if nest.head else nest.outer[::2]
+    affine = nest.outer if nest.anchor else nest.outer[::2]
     return all(stride_along(access.address, axis) is not None for access in nest.fused_accesses for axis in affine)
 
 

@@ -157,7 +157,7 @@ def is_movable(old: Buffer, new: Buffer, usage: Usage) -> bool:
     return old not in usage.shared and is_dense(old.whole) and all(can_move(step, old, new) for step in steps)
 
 
-def is_unseen(old: Buffer, new: Buffer, program: Program, unseen: Collection[int]) -> bool:
-    """Whether the outputs in `old` are all at `unseen` positions, and can be views of `new` instead."""
+def is_only_saved(old: Buffer, new: Buffer, program: Program, saved: Collection[int]) -> bool:
+    """Whether the outputs in `old` are all at `saved` positions, and can be views of `new` instead."""
     outputs = ((n, x) for n, output in enumerate(program.outputs) for x in leaves(output) if isinstance(x, View))
-    return all(n in unseen and moved_view(view, new) is not None for n, view in outputs if view.buffer is old)
+    return all(n in saved and moved_view(view, new) is not None for n, view in outputs if view.buffer is old)

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from stridewise_ir import (
+    AnchorValue,
     Attend,
     Attention,
     Axis,
@@ -16,7 +17,6 @@ from stridewise_ir import (
     Contraction,
     DType,
     Expr,
-    HeadValue,
     Index,
     Load,
     Node,
@@ -33,7 +33,7 @@ from stridewise_ir import (
     walk,
 )
 
-from .products import Headed, Tiled
+from .products import Anchored, Tiled
 
 
 def flat(buffer: Buffer, dtype: DType | None = None) -> View:
@@ -60,7 +60,7 @@ class Nest:
     stores: tuple[Store, ...]
     device: str
     origins: tuple[Origin, ...]
-    head: Headed | None = None
+    anchor: Anchored | None = None
     serial: Axis | None = None
     limit: Index | None = None
     placement: Placement | None = None
@@ -68,7 +68,7 @@ class Nest:
     attends: bool = False
 
     @staticmethod
-    def of(step: Compute | Headed | Attend) -> Nest:
+    def of(step: Compute | Anchored | Attend) -> Nest:
         def flatten(node: Any) -> Any:
             if isinstance(node, Load):
                 return load(flat(buffer_of(node), node.dtype), [node.address], node.mask)
@@ -82,8 +82,8 @@ class Nest:
         if isinstance(step, Compute):
             placement = step.placement if isinstance(step, Tiled) else None
             return Nest(step.axes, step.inner, (store,), buffer.device, step.origins, placement=placement)
-        [value] = [node for node in walk([store.value]) if isinstance(node, HeadValue)]
-        return Nest(value.at, (), (store,), buffer.device, step.origins, head=step)
+        [value] = [node for node in walk([store.value]) if isinstance(node, AnchorValue)]
+        return Nest(value.at, (), (store,), buffer.device, step.origins, anchor=step)
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -112,7 +112,7 @@ class Nest:
     @property
     def is_anchored(self) -> bool:
         """Whether a product fixes the loops."""
-        return self.head is not None or self.placement is not None or self.attends
+        return self.anchor is not None or self.placement is not None or self.attends
 
     @cached_property
     def fused_loads(self) -> list[Load]:
@@ -129,8 +129,8 @@ class Nest:
     @property
     def operands(self) -> list[Buffer]:
         """What its products read."""
-        if self.head:
-            return [view.buffer for view in self.head.operands]
+        if self.anchor:
+            return [view.buffer for view in self.anchor.operands]
         return [buffer_of(node) for node in walk(self.contractions) if isinstance(node, Load)]
 
     @cached_property
@@ -151,8 +151,8 @@ class Nest:
         return any(isinstance(fold, Scan) for fold in self.folds)
 
     @property
-    def spreads(self) -> bool:
-        return any(fold.op is Op.SPREAD for fold in self.folds)
+    def has_deviations(self) -> bool:
+        return any(fold.op is Op.SQUARED_DEVIATIONS for fold in self.folds)
 
     @property
     def scatters(self) -> bool:

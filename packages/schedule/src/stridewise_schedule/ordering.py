@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from stridewise_ir import Call, Kernel, Launch, Sort, Step, Target, Variable, blaming, hint, total
 
-from .fusion import Task
+from .fusion import Vertex
 from .launches import launches, of_any_length, sorting_launch
 from .nests import Nest
 from .products import LibraryCall
@@ -16,14 +16,16 @@ _SMALLEST_BATCH = 4
 _SMALL_BUFFER = 1 << 14  # bytes: writing one early costs no memory to speak of
 
 
-def order(tasks: Sequence[Task], targets: Mapping[str, Target], kept: Collection[Variable | None]) -> tuple[Step, ...]:
+def order(
+    tasks: Sequence[Vertex], targets: Mapping[str, Target], kept: Collection[Variable | None]
+) -> tuple[Step, ...]:
     steps = {task: _steps(task, targets) for task in tasks}
     runs = {task: run for task in tasks if (run := _as_run(steps[task], kept))}
     waiting = {task: len(task.before) for task in tasks}
-    ready: list[tuple[int, Task]] = []
-    alike: defaultdict[tuple[Kernel, str], dict[Task, Launch]] = defaultdict(dict)
+    ready: list[tuple[int, Vertex]] = []
+    alike: defaultdict[tuple[Kernel, str], dict[Vertex, Launch]] = defaultdict(dict)
 
-    def release(task: Task) -> None:
+    def release(task: Vertex) -> None:
         heapq.heappush(ready, (task.position, task))
         if run := runs.get(task):
             alike[run.kernel, run.device][task] = run
@@ -50,7 +52,7 @@ def order(tasks: Sequence[Task], targets: Mapping[str, Target], kept: Collection
     return tuple(line)
 
 
-def _steps(task: Task, targets: Mapping[str, Target]) -> list[Step]:
+def _steps(task: Vertex, targets: Mapping[str, Target]) -> list[Step]:
     work = task.work
     if isinstance(work, LibraryCall):
         return [Call(**{name: getattr(work, name) for name in Call.__dataclass_fields__})]

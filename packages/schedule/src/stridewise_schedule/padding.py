@@ -29,16 +29,16 @@ from stridewise_ir import (
     where,
 )
 
-from .moving import copy_step, is_movable, is_unseen, moved_program
+from .moving import copy_step, is_movable, is_only_saved, moved_program
 from .usage import Usage, is_barrier
 
 _SHORTEST_PADDED_ROW = 256  # padding then costs little memory
 
 
 def pad_products(
-    program: Program, targets: Mapping[str, Target], placements: Mapping[str, Placement], unseen: Collection[int]
+    program: Program, targets: Mapping[str, Target], placements: Mapping[str, Placement], saved: Collection[int]
 ) -> Program:
-    moves = _roomy_buffers(program, targets, unseen)
+    moves = _roomy_buffers(program, targets, saved)
     program = moved_program(program, moves)
     widener = _Widener({new: old.shape for old, new in moves.items()})
     for step in program.steps:
@@ -49,7 +49,7 @@ def pad_products(
     return replace(program, steps=tuple(widener.steps))
 
 
-def _roomy_buffers(program: Program, targets: Mapping[str, Target], unseen: Collection[int]) -> dict[Buffer, Buffer]:
+def _roomy_buffers(program: Program, targets: Mapping[str, Target], saved: Collection[int]) -> dict[Buffer, Buffer]:
     """For each private buffer with odd rows that a matmul touches, one with longer rows to take its place."""
     usage = Usage(program)
     moves: dict[Buffer, Buffer] = {}
@@ -63,7 +63,7 @@ def _roomy_buffers(program: Program, targets: Mapping[str, Target], unseen: Coll
                 continue
             calls = [w.library if isinstance(w, Product) else w for w in usage.writers[buffer]]
             allocated = all(buffer in call.writes for call in calls if isinstance(call, Call))
-            if allocated and is_unseen(buffer, new, program, unseen) and is_movable(buffer, new, usage):
+            if allocated and is_only_saved(buffer, new, program, saved) and is_movable(buffer, new, usage):
                 moves[buffer] = new
     return moves
 

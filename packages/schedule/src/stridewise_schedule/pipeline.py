@@ -33,7 +33,7 @@ def schedule(
     frozen: Collection[int] = (),
     join_setup: bool = True,
     donated: Collection[int] = (),
-    unseen: Collection[int] = (),
+    saved: Collection[int] = (),
     input_strides: Mapping[int, Sequence[int]] | None = None,
 ) -> Program:
     """Turn a program of `Compute` and `Product` steps into one of kernel launches.
@@ -41,16 +41,16 @@ def schedule(
     `targets` has a target for each type of device, such as "cpu". The rest are positions: `frozen` inputs seldom
     change, so what depends on them alone goes into the program's `setup`. `donated` inputs may be overwritten,
     with the gap after each of their rows, the last included.
-    `unseen` outputs may get padded strides, and `input_strides` says which inputs arrive with such.
+    `saved` outputs may get padded strides, and `input_strides` says which inputs arrive with such.
     With `join_setup`, the results of the setup share one buffer.
     """
     steady = _buffers_at(program, frozen)
     program = schedule_bodies(program, steady, lambda x, at: schedule(x, targets, pad_strides=pad_strides, frozen=at))
     program = update_in_place(fuse_attention(prune(decompose_calls(program, targets)), targets))
     placements = place_products(program, targets, frozen_steps(program, steady)[1])
-    program = choose_layouts(expand_sums(program, placements), placements, unseen, input_strides or {})
+    program = choose_layouts(expand_sums(program, placements), placements, saved, input_strides or {})
     if pad_strides:
-        program = pad_products(program, targets, placements, unseen)
+        program = pad_products(program, targets, placements, saved)
     program = unroll_short_reductions(resolve_products(program, placements))
     limit = memory_limit(program)
     program = prune(inline(program, targets, frozen_steps(program, steady)[1], limit))

@@ -1,4 +1,4 @@
-"""Each product becomes the library's call, a contraction, the head of a kernel, or a plain sum."""
+"""Each product becomes the library's call, a contraction, the anchor of a kernel, or a plain sum."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from stridewise_ir import (
+    AnchorValue,
     Attend,
     Attending,
     Blocked,
@@ -16,7 +17,6 @@ from stridewise_ir import (
     Convolution,
     Expr,
     Handle,
-    HeadValue,
     Load,
     Matmul,
     Placement,
@@ -78,7 +78,7 @@ class Tiled(Compute):
 
 
 @dataclass(frozen=True, eq=False)
-class Headed(Step):
+class Anchored(Step):
     """A convolution that a kernel computes.
 
     `store` writes its result, and `weight` is the second operand in blocks of size `block`.
@@ -203,9 +203,9 @@ def _tiled(product: Product, placement: Placement, weight: Buffer | None) -> Ste
 
 def _headed(product: Product, placement: Placement, weight: Buffer | None) -> Step:
     axes = axes_for(product.result.shape)
-    value = product.finished(HeadValue(axes, product.accumulator), positions(axes))
+    value = product.finished(AnchorValue(axes, product.accumulator), positions(axes))
     store = Store(product.result, positions(axes), value)
-    return Headed(product, store, weight, placement.layout.size if placement.layout else 0, origins=product.origins)
+    return Anchored(product, store, weight, placement.layout.size if placement.layout else 0, origins=product.origins)
 
 
 def _as_sum(product: Product) -> Compute:

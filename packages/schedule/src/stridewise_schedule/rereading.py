@@ -52,7 +52,7 @@ def _wanted(step: Compute, position: int, traits: Traits) -> Iterator[tuple[Buff
         if dims and is_reread and is_all_read and old is not step.buffer and is_dense(old.whole):
             order = sorted(stride_order(old.strides), key=lambda d: d in dims)
             new = Buffer(
-                f"{old.name}_turned{position}", old.dtype, old.shape, dense_strides(old.shape, order), old.device
+                f"{old.name}_transposed{position}", old.dtype, old.shape, dense_strides(old.shape, order), old.device
             )
             if can_move(step, old, new):
                 yield old, new

@@ -48,12 +48,12 @@ _HUGE_BYTES = 1 << 30
 
 
 class Scores:
-    """`turned` says that the queries are the first matmul's columns. Its batches are cut into heads and members."""
+    """`transposed` says that the queries are the first matmul's columns. Its batches are cut into heads and members."""
 
-    def __init__(self, chain: Chain, usage: Usage, turned: bool, heads: Index, members: int) -> None:
+    def __init__(self, chain: Chain, usage: Usage, transposed: bool, heads: Index, members: int) -> None:
         self.chain, self.usage = chain, usage
         batches, *sides = chain.first.result.shape
-        queries, keys = sides[::-1] if turned else sides
+        queries, keys = sides[::-1] if transposed else sides
         self.axes = axes_for((batches // heads, heads // members, members, queries, keys), _FIRST_AXIS)
         self.query, self.key = self.axes[3:]
         self.columns: list[Axis] = []
@@ -63,7 +63,7 @@ class Scores:
         """The loads of reduced rows that have been replaced, and by what."""
         self._dots: dict[Load, Expr] = {}
         batch, group, member, *sides = positions(self.axes)
-        at = batch * heads + group * members + member, *(sides[::-1] if turned else sides)
+        at = batch * heads + group * members + member, *(sides[::-1] if transposed else sides)
         element: Any = load(chain.first.result, at)
         self.elements: dict[Buffer, Load] = {chain.first.result.buffer: element}
         """Where each buffer of the chain holds the score."""

@@ -40,7 +40,7 @@ from .cost import size
 from .loops import arrange, fresh_number, typical_stride
 from .merging import runs_down_columns
 from .nests import Nest, flat, put
-from .statistics import moments, sampled_moments, spread_of
+from .statistics import moments, sampled_moments, squared_deviations
 
 _FEWEST_ROWS_IN_BLOCK = 32  # so that partial results are few beside the data
 _ROW_OF_ONE_BLOCK, _MOST_SHORT_BLOCKS = 1024, 8
@@ -88,32 +88,32 @@ def blocks_wanted(nest: Nest, traits: Traits) -> int:
 
 
 def split(nest: Nest, traits: Traits) -> Iterator[Nest]:
-    """The kernels for an arranged nest. No `SPREAD` and no reduction over the outer axes is left in them."""
+    """The kernels for an arranged nest. None sums squared deviations, or reduces over the outer axes."""
     if nest.has_columns:
         first, second = _carry_columns(nest, traits)
-        yield from (_expand_spreads(first), arrange(second))
+        yield from (_expand_deviations(first), arrange(second))
     elif can_split(nest) and (run := _short_run(nest, traits)) is not None:
         by_column = nest.on_axes([*nest.outer, run], [axis for axis in nest.inner if axis is not run], {})
         parts = _Blocks.of(by_column, blocks_wanted(by_column, traits), traits)
         first, second = _split_reductions(_Blocks(nest, parts.cut, (*parts.blocks, run)), traits)
         yield from (arrange(first) if first.limit is None else first, second)
     elif can_split(nest) and (blocks := blocks_wanted(nest, traits)) > 1:
-        if nest.spreads and not runs_down_columns(nest):
+        if nest.has_deviations and not runs_down_columns(nest):
             blocks = max(blocks, -(-size(nest.inner) // traits.longest_cached_row))  # its second sweep is then free
         parts = _Blocks.of(nest, blocks, traits)
         yield from _split_scans(parts) if nest.scans else _split_reductions(parts, traits)
     else:
-        yield _expand_spreads(nest)
+        yield _expand_deviations(nest)
 
 
-def _expand_spreads(nest: Nest) -> Nest:
+def _expand_deviations(nest: Nest) -> Nest:
     def expand(node: Any) -> Any:
-        if isinstance(node, Reduce) and node.op is Op.SPREAD:
+        if isinstance(node, Reduce) and node.op is Op.SQUARED_DEVIATIONS:
             count = index_value(volume(node.over)).to(node.dtype)
-            return spread_of(*moments(node.body, node.over, count)[1:], count)
+            return squared_deviations(*moments(node.body, node.over, count)[1:], count)
         return node
 
-    return replace(nest, stores=rewrite_stores(nest.stores, rule=expand)) if nest.spreads else nest
+    return replace(nest, stores=rewrite_stores(nest.stores, rule=expand)) if nest.has_deviations else nest
 
 
 def _cut(extent: Index, pieces: int, number: int, traits: Traits) -> tuple[Axis, Axis, Index | None]:
@@ -187,7 +187,7 @@ def _split_reductions(parts: _Blocks, traits: Traits) -> Iterator[Nest]:
         return load(flat(buffer), [address])
 
     def finish(fold: Reduce | Scan) -> Expr:
-        if fold.op is not Op.SPREAD:
+        if fold.op is not Op.SQUARED_DEVIATIONS:
             return Reduce(fold.op, blocks, kept(fold))
         # Blocks are combined in float64, around the mean of the first.
         count = parts.count.to(DType.FLOAT64)
@@ -198,9 +198,11 @@ def _split_reductions(parts: _Blocks, traits: Traits) -> Iterator[Nest]:
         means, address = keep(centre + distances / count)
         origin = load(flat(means), [substitute(address, dict.fromkeys(blocks, 0))], nonnegative(volume(blocks) - 1))
         distance = load(flat(means), [address]) - origin
-        squares = kept(spread_of(distances, squares, count)) + count * distance * distance
+        squares = kept(squared_deviations(distances, squares, count)) + count * distance * distance
         sums = (Reduce(Op.ADD, blocks, x) for x in (count * distance, squares))
-        return spread_of(next(sums), next(sums), index_value(volume(whole.inner)).to(DType.FLOAT64)).to(fold.dtype)
+        return squared_deviations(next(sums), next(sums), index_value(volume(whole.inner)).to(DType.FLOAT64)).to(
+            fold.dtype
+        )
 
     last = [store for store in cut.stores if store not in parts.along]
     finished = {fold: finish(fold) for fold in cut.folds}

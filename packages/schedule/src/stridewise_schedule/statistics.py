@@ -9,7 +9,7 @@ from stridewise_ir import Axis, Expr, Index, Op, Reduce, apply, substitute, volu
 _LONGEST_SAMPLED, _VALUES_TO_A_DRAW = 4096, 512
 
 
-def spread_of(distances: Expr, squares: Expr, count: Expr) -> Expr:
+def squared_deviations(distances: Expr, squares: Expr, count: Expr) -> Expr:
     """From the sums of the distances to any centre and of their squares. The first corrects a rounded mean."""
     corrected = apply(Op.MAXIMUM, squares - distances * (distances / count), 0)
     return where(squares.eq(math.inf), squares, corrected)

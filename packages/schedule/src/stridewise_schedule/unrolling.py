@@ -24,7 +24,7 @@ from stridewise_ir import (
 )
 
 from .products import Tiled
-from .statistics import spread_of
+from .statistics import squared_deviations
 from .usage import Usage
 
 _LONGEST = 9  # a 3 by 3 window
@@ -81,8 +81,8 @@ def _unroll(node: Any) -> Any:
         start = [const(op.identity(node.dtype), node.dtype)] * (from_zero or not values)
         return functools.reduce(functools.partial(apply, op), start + values)
 
-    if node.op is not Op.SPREAD:
+    if node.op is not Op.SQUARED_DEVIATIONS:
         return fold(node.op, values)
     count = const(len(values), node.dtype)
     distances = [value - fold(Op.ADD, values) / count for value in values]
-    return spread_of(fold(Op.ADD, distances), fold(Op.ADD, [d * d for d in distances]), count)
+    return squared_deviations(fold(Op.ADD, distances), fold(Op.ADD, [d * d for d in distances]), count)

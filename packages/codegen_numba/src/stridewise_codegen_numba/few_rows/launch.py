@@ -11,7 +11,7 @@ import operator
 from dataclasses import replace
 
 from stridewise_codegen_numba.few_rows.placement import has_fewer_columns
-from stridewise_codegen_numba.few_rows.plan import Operands, Plan
+from stridewise_codegen_numba.few_rows.plan import Operands, RowsPlan
 from stridewise_codegen_numba.few_rows.roundings import with_cheaper_roundings
 from stridewise_codegen_numba.few_rows.tiles import Tiles, write_tiles
 from stridewise_codegen_numba.generator import generate, module
@@ -58,14 +58,14 @@ class FewRows:
         self.limit = None if most is None or value_range(row.extent)[1] <= most else most
         rows = row.extent if self.limit is None else smaller(row.extent, self.limit)
         self.workspace: Index = 0
-        self._plans: dict[Contraction, Plan] = {}
+        self._plans: dict[Contraction, RowsPlan] = {}
         self._factors: dict[Contraction, Index] = {}
         self._sums: dict[Contraction, Index] = {}
         copies: dict[object, Index] = {}
         for node in kernel.contractions:
             factor, weight = (node.right, node.left) if is_transposed else (node.left, node.right)
             weight = with_cheaper_roundings(weight)
-            plan = Plan.of(Operands(batch, row, column, depth, factor, weight, node.dtype, rows), machine, cores)
+            plan = RowsPlan.of(Operands(batch, row, column, depth, factor, weight, node.dtype, rows), machine, cores)
             all_rows = batch.extent * plan.padded_rows
             alike = factor, plan.dtype, plan.along_depth, plan.period if plan.along_depth else 1, all_rows
             if alike not in copies:
@@ -142,7 +142,7 @@ class FewRows:
         pointer = Pointer(last.number, dtype)
         return replace(self._kernel, inner=(), pointers=(*others, pointer), workspace=None), pointer
 
-    def _copy(self, plan: Plan, offset: Index) -> Kernel:
+    def _copy(self, plan: RowsPlan, offset: Index) -> Kernel:
         """Zeros fill the last tile of rows, and the last step of the depth."""
         batch, row, _, depth = plan.axes
         period, lanes = (plan.period, plan.lanes) if plan.along_depth else (1, 1)
@@ -162,7 +162,7 @@ class FewRows:
     def _epilogue(self) -> Kernel:
         kernel, sums = self._with_workspace_as(self._kernel.contractions[0].dtype)
 
-        def summed(node: Contraction, plan: Plan) -> Expr:
+        def summed(node: Contraction, plan: RowsPlan) -> Expr:
             b, m, n, _ = positions(plan.axes)
             start = self._sums[node] // node.dtype.itemsize + (n if plan.along_depth else plan.place_in_vectors(n))
             rows = ((split * plan.operands.batch.extent + b) * plan.padded_rows + m for split in range(plan.splits))

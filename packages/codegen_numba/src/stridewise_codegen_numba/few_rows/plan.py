@@ -37,7 +37,7 @@ class Operands:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RowsPlan:
     operands: Operands
     machine: Machine
     cores: int
@@ -49,7 +49,7 @@ class Plan:
     """What the operands are multiplied as."""
 
     @staticmethod
-    def of(operands: Operands, machine: Machine, cores: int) -> Plan:
+    def of(operands: Operands, machine: Machine, cores: int) -> RowsPlan:
         """The way in which the weights take the fewest instructions."""
         are_bytes = all(x.dtype.is_integer and x.dtype.bits == 8 for x in (operands.factor, operands.weight))
         ways = (
@@ -57,12 +57,12 @@ class Plan:
             (False, operands.column, operands.accumulator),
         )
         plans = [
-            Plan(operands, machine, cores, along_depth, period, dtype)
+            RowsPlan(operands, machine, cores, along_depth, period, dtype)
             for along_depth, axis, dtype in ways
             for period in (1, *divisors(operands.weight, axis))
             if period <= _LONGEST_PERIOD
         ]
-        return min(plans, key=Plan._cost)
+        return min(plans, key=RowsPlan._cost)
 
     def _cost(self) -> float:
         """The instructions for each weight. What a block of rows shares, such as its scales, is loaded once."""

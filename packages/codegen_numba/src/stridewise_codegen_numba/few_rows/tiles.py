@@ -14,12 +14,12 @@ from dataclasses import dataclass
 
 from stridewise_codegen_numba.few_rows.emitter import WeightEmitter
 from stridewise_codegen_numba.few_rows.lanes import LANE, lane_pattern
-from stridewise_codegen_numba.few_rows.plan import Plan
+from stridewise_codegen_numba.few_rows.plan import RowsPlan
 from stridewise_codegen_numba.few_rows.tables import Lookup, unpacked
 from stridewise_codegen_numba.generator import module
 from stridewise_codegen_numba.generator.emitter import Lanes, Term, call
 from stridewise_codegen_numba.generator.loops import loop
-from stridewise_codegen_numba.generator.spelling import element, literal
+from stridewise_codegen_numba.generator.printing import element, literal
 from stridewise_ir import (
     Axis,
     Expr,
@@ -68,7 +68,7 @@ class Tiles:
     count: Index
 
 
-def write_tiles(plan: Plan) -> Tiles:
+def write_tiles(plan: RowsPlan) -> Tiles:
     """Equal layers, and the pieces of a wide one, get the same source."""
     starts: dict[Pointer, int] = {}
     for node in walk([plan.operands.weight]):
@@ -97,7 +97,7 @@ def _stride(access: Load, axis: Index) -> Index:
 class _Writer:
     """A part is a span of the depth, a batch and a pass over the rows. A thread takes a range of a part's columns."""
 
-    def __init__(self, plan: Plan, weight: Expr, pointers: list[Pointer], numbers: list[Symbol | Scalar]) -> None:
+    def __init__(self, plan: RowsPlan, weight: Expr, pointers: list[Pointer], numbers: list[Symbol | Scalar]) -> None:
         self.plan, self.weight = plan, weight
         self.batch, self.row, self.column, self.depth = plan.axes
         self.height, self.width = plan.tile

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from stridewise_codegen_numba.generator.emitter import Emitter, Term, call
-from stridewise_codegen_numba.generator.loops import Tiling, loop
-from stridewise_codegen_numba.generator.plan import THREAD_WORK, Plan, looped_axes, plan_kernel
+from stridewise_codegen_numba.generator.loops import TileGrid, loop
+from stridewise_codegen_numba.generator.plan import THREAD_WORK, LoopPlan, looped_axes, plan_kernel
+from stridewise_codegen_numba.generator.printing import element
 from stridewise_codegen_numba.generator.ragged import with_limit
-from stridewise_codegen_numba.generator.spelling import element
-from stridewise_codegen_numba.generator.tasks import WIDEST_BAND, Task
+from stridewise_codegen_numba.generator.tasks import WIDEST_BAND, TaskEmitter
 from stridewise_codegen_numba.generator.unrolling import jammed, unrolled
 from stridewise_codegen_numba.machine import Machine
 from stridewise_ir import (
@@ -57,15 +57,17 @@ def generate(kernel: Kernel, machine: Machine) -> str:
     is_small = isinstance(size, int) and size * plan.work <= THREAD_WORK and plan.across is None
     if not kernel.batched and ((is_small and not plan.banded) or tiling.counter.extent == 1) and not plan.streamed:
         code = _emitter(kernel, plan)
-        Task(code, kernel, plan).emit({axis: (0, axis.extent) for axis in kernel.outer})
+        TaskEmitter(code, kernel, plan).emit({axis: (0, axis.extent) for axis in kernel.outer})
         return module((LAUNCH, code.scopes[0].lines))
 
     code = _emitter(kernel, plan)
+    if kernel.batched:
+        code.parameters["faults"] = Term("pointer(faults, int64)")
     with loop(code, tiling.counter, (BEGIN, END), name="task"):
-        Task(code, kernel, plan).emit(tiling.spans)
+        TaskEmitter(code, kernel, plan).emit(tiling.spans)
     tasks = code.scopes[0].lines + ["finish_streams()"] * bool(plan.streamed)
 
-    code = _emitter(kernel, plan)
+    code = _emitter(kernel, plan, "run" if kernel.batched else "args")
     count = code.index(tiling.counter.extent).text
     if kernel.batched:
         return _batched(kernel, plan, tasks, [*code.scopes[0].lines, f"count = {count}"])
@@ -77,36 +79,36 @@ def generate(kernel: Kernel, machine: Machine) -> str:
 
 def module(*functions: tuple[str, list[str]], imports: Sequence[str] = ()) -> str:
     """Source with a function for each header and its lines."""
-    texts = [head + "\n" + textwrap.indent("\n".join(lines or ["pass"]), "    ") for head, lines in functions]
+    texts = [header + "\n" + textwrap.indent("\n".join(lines or ["pass"]), "    ") for header, lines in functions]
     return "\n\n\n".join(["\n".join([_IMPORT, *imports]), *texts]) + "\n"
 
 
-def _chunk(plan: Plan, axis: Axis) -> Index:
+def _chunk(plan: LoopPlan, axis: Axis) -> Index:
     return _BAND * plan.width if plan.banded and axis is plan.axis else plan.chunks[axis]
 
 
-def _tiling(kernel: Kernel, plan: Plan) -> Tiling:
+def _tiling(kernel: Kernel, plan: LoopPlan) -> TileGrid:
     if plan.banded:
         plan = replace(plan, chunks=dict.fromkeys(kernel.outer, 1))
     chunks = {axis: _chunk(plan, axis) for axis in kernel.outer}
-    return Tiling.of(_TASK_AXIS, {axis: axis.extent for axis in kernel.outer}, chunks)
+    return TileGrid.of(_TASK_AXIS, {axis: axis.extent for axis in kernel.outer}, chunks)
 
 
-def kernel_emitter(kernel: Kernel) -> Emitter:
+def kernel_emitter(kernel: Kernel, args: str = "args") -> Emitter:
     """For a function that has the kernel's `args`, and may have the `BEGIN` and the `END` of its tasks."""
     code = Emitter()
     for slot, pointer in enumerate(kernel.pointers):
-        code.parameters[pointer] = call("pointer", f"args[{slot}]", element(pointer.dtype))
+        code.parameters[pointer] = call("pointer", f"{args}[{slot}]", element(pointer.dtype))
     for slot, number in enumerate(kernel.numbers, len(kernel.pointers)):
-        typed = isinstance(number, Scalar) and call("load", call("pointer", f"args + {slot}", element(number.dtype)))
-        code.parameters[number] = typed or Term(f"args[{slot}]")
+        typed = isinstance(number, Scalar) and call("load", call("pointer", f"{args} + {slot}", element(number.dtype)))
+        code.parameters[number] = typed or Term(f"{args}[{slot}]")
     code.parameters.update({BEGIN: Term("begin"), END: Term("end"), _THREADS: Term("args[-2]")})
     code.parameters["faults"] = Term("args - 1")
     return code
 
 
-def _emitter(kernel: Kernel, plan: Plan) -> Emitter:
-    code = kernel_emitter(kernel)
+def _emitter(kernel: Kernel, plan: LoopPlan, args: str = "args") -> Emitter:
+    code = kernel_emitter(kernel, args)
     if plan.banded and plan.axis is not None:
         # As wide as can be while each thread still gets a block of columns.
         others = volume(axis for axis in kernel.outer if axis is not plan.axis)
@@ -117,12 +119,12 @@ def _emitter(kernel: Kernel, plan: Plan) -> Emitter:
     return code
 
 
-def _batched(kernel: Kernel, plan: Plan, tasks: list[str], counting: list[str]) -> str:
+def _batched(kernel: Kernel, plan: LoopPlan, tasks: list[str], counting: list[str]) -> str:
     """Number the tasks of all the runs in one sequence, and give each thread a stretch of it."""
 
     def over_runs(*lines: str) -> list[str]:
         step = len(kernel.parameter_types)
-        body = [f"run = args + {step} * number", *(line.replace("args", "run") for line in counting), *lines]
+        body = [f"run = args + {step} * number", *counting, *lines]
         return [
             "first = 0",
             "for number in range(args[-3]):",
@@ -131,7 +133,6 @@ def _batched(kernel: Kernel, plan: Plan, tasks: list[str], counting: list[str]) 
 
     grain = max(int(THREAD_WORK / plan.work / math.prod(plan.chunks.values())), 1)
     share = "call(run_tasks, maximum(begin - first, 0), minimum(end - first, count), run, args - 1)"
-    tasks = [line.replace("args - 1", "pointer(faults, int64)") for line in tasks]
     return module(
         ("def run_tasks(begin, end, args, faults):", tasks),
         (TASKS, over_runs(share)),

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from stridewise_codegen_numba.generator.spelling import COMBINERS, INFIX, element, function_name, literal
+from stridewise_codegen_numba.generator.printing import COMBINERS, INFIX, element, function_name, literal
 from stridewise_codegen_numba.generator.unrolling import interleaved
 from stridewise_ir import (
     Apply,
@@ -32,6 +32,7 @@ from stridewise_ir import (
     Scan,
     Store,
     Sum,
+    format_polynomial,
     int64_terms,
     product,
     stride_along,
@@ -209,7 +210,7 @@ class Emitter:
                 mask = None if node.mask is None else operands(node.mask)[0]
                 return self._load(node, mask)
             case IndexValue():
-                position = self._index_lanes(node.index) if self.varies(node) else self._spell(node.index)
+                position = self._index_lanes(node.index) if self.varies(node) else self._polynomial(node.index)
                 return call("cast", position, "int64")
             case NonNegative():
                 return self._test(node.index)
@@ -264,14 +265,14 @@ class Emitter:
     def index(self, index: Index) -> Term:
         """A plain integer. For an index that is affine along the lanes, that of the first lane."""
         self._emit_atoms(index)
-        return self._spell(index)
+        return self._polynomial(index)
 
     def _emit_atoms(self, index: Index) -> None:
         atoms = [atom for atoms, _ in terms(index) for atom in atoms if self._find(atom) is None]
         if atoms:
             self.values(atoms)
 
-    def _spell(self, index: Index, kind: str | None = None) -> Term:
+    def _polynomial(self, index: Index, kind: str | None = None) -> Term:
         """A polynomial whose atoms are known. With `kind`, the atoms that vary are vectors of that type."""
         parts = []
         wraps = kind is None and _may_wrap(index)
@@ -279,15 +280,13 @@ class Emitter:
             factors = [self._atom(atom, kind) for atom in atoms]
             if wraps and factors:
                 factors[0] = call("cast", factors[0], "int64")
-            texts = [str(abs(factor))] * (abs(factor) != 1 or not atoms) + [f.operand for f in factors]
             depth = max((f.depth for f in factors), default=len(self.scopes))
-            parts.append((depth, factor < 0, " * ".join(texts), bool(atoms)))
-        parts.sort(key=lambda part: part[:2])  # what changes least comes first, for LLVM to hoist
-        text = " ".join(f"{'-' if negative else '+'} {text}" for _, negative, text, _ in parts) or "+ 0"
-        depth = max((depth for depth, _, _, has_atoms in parts if has_atoms), default=0)
-        text = text[2:] if text[0] == "+" else f"-{text[2:]}"
-        spelled = Term(text, depth, compound=" " in text or text[0] == "-")
-        return call("item", spelled) if wraps else spelled
+            parts.append((depth, [f.operand for f in factors], factor))
+        parts.sort(key=lambda part: (part[0], part[2] < 0))  # what changes least comes first, for LLVM to hoist
+        text = format_polynomial((texts, factor) for _, texts, factor in parts)
+        depth = max((depth for depth, texts, _ in parts if texts), default=0)
+        printed = Term(text, depth, compound=" " in text or text[0] == "-")
+        return call("item", printed) if wraps else printed
 
     def _atom(self, atom: Any, kind: str | None) -> Term:
         term = self._known(atom)
@@ -299,11 +298,11 @@ class Emitter:
         return term if _index_type(atom) == kind else call("cast", term, kind)
 
     def _index_lanes(self, index: Index) -> Term:
-        return self._spell(index, _index_type(index))
+        return self._polynomial(index, _index_type(index))
 
     def _index_atom(self, node: FloorDiv | Mod | Min | Max) -> Term:
         kind = _index_type(node) if self.varies(node) else None
-        left, right = self._spell(node.left, kind), self._spell(node.right, kind)
+        left, right = self._polynomial(node.left, kind), self._polynomial(node.right, kind)
         if isinstance(node, Min | Max):
             return call("minimum" if isinstance(node, Min) else "maximum", left, right)
         if not isinstance(node.right, int):
@@ -312,12 +311,12 @@ class Emitter:
 
     def _test(self, index: Index) -> Term:
         if not self.varies(index):
-            return infix(self._spell(index), ">=", Term("0"))
+            return infix(self._polynomial(index), ">=", Term("0"))
         stride = stride_along(index, self._vector.axis)
         if not isinstance(stride, int):
             return infix(self._index_lanes(index), ">=", Term("0"))
         # Dividing once, for the first lane, spares a comparison of 64-bit vectors.
-        first = self._spell(index if stride < 0 else -1 - index)
+        first = self._polynomial(index if stride < 0 else -1 - index)
         steps = first if abs(stride) == 1 else infix(first, "//", Term(str(abs(stride))))
         leading = call("first_lanes", infix(steps, "+", Term("1")), self._vector.width)
         return leading if stride < 0 else Term(f"~{leading.text}", leading.depth, compound=True)
@@ -333,8 +332,8 @@ class Emitter:
         steady = total(product([n, *a]) for a, n in terms(address) if a and depths[a] < deepest)
         if steady != 0:
             key = pointer, steady
-            base = self._find(key) or self._named(key, infix(base, "+", self._spell(steady)), "row")
-        return base if address == steady else infix(base, "+", self._spell(address - steady))
+            base = self._find(key) or self._named(key, infix(base, "+", self._polynomial(steady)), "row")
+        return base if address == steady else infix(base, "+", self._polynomial(address - steady))
 
     def _mask(self, mask: Term | None) -> Term | None:
         """The mask of a vector access: its own, and the end of the axis."""

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from stridewise_codegen_numba.generator.emitter import Emitter, Lanes, Term, call, infix
-from stridewise_codegen_numba.generator.plan import Plan
+from stridewise_codegen_numba.generator.plan import LoopPlan
 from stridewise_codegen_numba.generator.regions import Region, find_regions
 from stridewise_ir import (
     Axis,
@@ -32,21 +32,21 @@ Body = Callable[[Sequence[Store]], object]
 
 
 @dataclass(frozen=True)
-class Tiling:
+class TileGrid:
     """Axes cut into tiles, which one `counter` numbers in row-major order."""
 
     counter: Axis
     spans: Spans
 
     @staticmethod
-    def of(number: int, extents: Mapping[Axis, Index], chunks: Mapping[Axis, Index]) -> Tiling:
+    def of(number: int, extents: Mapping[Axis, Index], chunks: Mapping[Axis, Index]) -> TileGrid:
         counts = [ceil_div(extent, chunks[axis]) for axis, extent in extents.items()]
         counter = Axis(number, product(counts))
         spans = {}
         for (axis, extent), digit in zip(extents.items(), unflatten(counter, counts), strict=True):
             start = digit * chunks[axis]
             spans[axis] = start, start + 1 if chunks[axis] == 1 else smaller(start + chunks[axis], extent)
-        return Tiling(counter, spans)
+        return TileGrid(counter, spans)
 
 
 @contextmanager
@@ -78,7 +78,7 @@ def loops(code: Emitter, spans: Spans, skip: Axis | None = None) -> Iterator[Non
 
 def vector_loop(
     code: Emitter,
-    plan: Plan,
+    plan: LoopPlan,
     span: Span,
     stores: Sequence[Store],
     body: Body,
@@ -160,7 +160,7 @@ def _steps_to_line(code: Emitter, store: Store, axis: Axis, position: Index) -> 
     return symbol
 
 
-def _step(length: int, plan: Plan) -> int:
+def _step(length: int, plan: LoopPlan) -> int:
     """The widest step that leaves little of a stretch of this length to the edge."""
     width = plan.width
     while width > plan.native and length % width > max(plan.native - 1, length // 8):

@@ -43,7 +43,7 @@ _LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoopPlan:
     axis: Axis | None
     """The axis along the lanes. With none the code is scalar."""
     native: int
@@ -69,7 +69,7 @@ def looped_axes(kernel: Kernel) -> tuple[Axis, ...]:
     return kernel.inner if kernel.serial is None else (kernel.serial, *kernel.inner)
 
 
-def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
+def plan_kernel(kernel: Kernel, machine: Machine) -> LoopPlan:
     accesses: list[Load | Store] = [*kernel.stores, *(node for node in kernel.nodes if isinstance(node, Load))]
     sizes = [node.dtype.itemsize for node in kernel.nodes if isinstance(node, Load) and node.axes]
     sizes += [node.dtype.itemsize for node in kernel.nodes if isinstance(node, Apply) and node.dtype.is_float]
@@ -83,7 +83,7 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     axis = min(costs, key=lambda a: costs[a] * (2 if _leaves_one_task(kernel, a, native) else 1))
     work = max(costs[axis], 1) / max(hint(volume(kernel.outer + looped_axes(kernel))), 1)
     if axis is None:
-        return Plan(None, 1, 1, work, _task_chunks(kernel, work, {}))
+        return LoopPlan(None, 1, 1, work, _task_chunks(kernel, work, {}))
 
     width = native * (1 if costs[axis] < 500 or work * native > 240 else 2 if work * native > 60 else 4)
     sums = sum(max(node.dtype.itemsize, 4) for node in kernel.nodes if isinstance(node, Reduce))
@@ -96,11 +96,11 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> Plan:
     if across is not None:
         chunks = _tile_chunks(kernel, work, axis, across, native, transposed[0], machine.is_zen)
         widest = _TILE // 2 if chunks.get(axis) == _TILE // 2 else _TILE
-        return Plan(axis, native, min(width, widest), work, chunks, across, transposed)
+        return LoopPlan(axis, native, min(width, widest), work, chunks, across, transposed)
     streamed = _too_large_to_cache(kernel, axis)
     chunks = _task_chunks(kernel, work / (32 if streamed else 1), {axis: width})
     banded = _wants_bands(kernel, accesses, axis, width)
-    return Plan(axis, native, width, work, chunks, banded=banded, streamed=streamed)
+    return LoopPlan(axis, native, width, work, chunks, banded=banded, streamed=streamed)
 
 
 def _picks_rows(node: Node, axis: Axis, kernel: Kernel) -> bool:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from stridewise_codegen_numba.generator.emitter import Emitter, Term, call, combined
-from stridewise_codegen_numba.generator.loops import Spans, Tiling, loop, loops, vector_loop
-from stridewise_codegen_numba.generator.plan import Plan, cut, looped_axes
+from stridewise_codegen_numba.generator.loops import Spans, TileGrid, loop, loops, vector_loop
+from stridewise_codegen_numba.generator.plan import LoopPlan, cut, looped_axes
 from stridewise_codegen_numba.generator.prefetching import Stream, next_row, next_runs, next_tile
+from stridewise_codegen_numba.generator.printing import COMBINERS, element, literal
 from stridewise_codegen_numba.generator.reuse import sweep_roots, worth_keeping
-from stridewise_codegen_numba.generator.spelling import COMBINERS, element, literal
 from stridewise_ir import (
     DType,
     Expr,
@@ -47,10 +47,10 @@ _BLOCK_AXIS = 1001
 _NOWHERE = Pointer(-1, DType.BOOL)
 
 
-class Task:
+class TaskEmitter:
     """Emits a task. The vector loop is inside each sweep if its axis is an inner one, and else around them."""
 
-    def __init__(self, code: Emitter, kernel: Kernel, plan: Plan) -> None:
+    def __init__(self, code: Emitter, kernel: Kernel, plan: LoopPlan) -> None:
         self.code, self.kernel, self.plan = code, kernel, plan
         self._pointer_numbers = itertools.count(len(kernel.pointers))
         self._kept_bytes = 0
@@ -208,7 +208,7 @@ class Task:
             return self._accumulate(sweep, {axis: (0, extent) for axis, extent in extents.items()}, settled)
 
         units = {plan.axis: lanes} if plan.axis in inner else {}
-        blocks = Tiling.of(_BLOCK_AXIS, extents, cut(inner, _LONGEST_PLAIN_SUM * lanes, units))
+        blocks = TileGrid.of(_BLOCK_AXIS, extents, cut(inner, _LONGEST_PLAIN_SUM * lanes, units))
         wide = [DType.FLOAT64 if self._is_long(r, lanes) else r.dtype for r in sweep.reductions]
         totals = [self._start(r, dtype, code.depth) for r, dtype in zip(sweep.reductions, wide, strict=True)]
         with loop(code, blocks.counter, (0, blocks.counter.extent), name="block"):
@@ -274,7 +274,7 @@ class Task:
         accesses: list[Load | Store] = [*sweep.stores, *(node for node in nodes if isinstance(node, Load))]
         streams = sum(plan.axis in a.axes and not a.axes.isdisjoint(inner) for a in accesses)
         height = max(_BAND_STREAMS // max(streams, 1), 2)
-        bands = Tiling.of(_BLOCK_AXIS, {axis: self._extents[axis] for axis in inner}, cut(inner, height, {}))
+        bands = TileGrid.of(_BLOCK_AXIS, {axis: self._extents[axis] for axis in inner}, cut(inner, height, {}))
 
         def step(_: Sequence[Store]) -> None:
             assert code.lanes is not None

@@ -20,10 +20,10 @@ from stridewise_codegen_numba.products.geometry import Geometry
 from stridewise_codegen_numba.products.sides import in_two_dimensions, on_own_axes, one_stride, two_sides
 from stridewise_codegen_numba.products.sources import NATIVE, native_source
 from stridewise_ir import (
+    AnchorValue,
     Axis,
     Convolution,
     DType,
-    HeadValue,
     Index,
     Kernel,
     Node,
@@ -143,9 +143,11 @@ class _Direct:
             width = max(lanes, 1 << left.bit_length() - 1)
             lane = Axis(_FIRST_AXIS + 4, width)
             at = on_own_axes(self.kernel, (image, first + done + lane, y, x))
-            value = HeadValue((row, lane), DType.FLOAT32)
+            value = AnchorValue((row, lane), DType.FLOAT32)
             changes: dict[Node, object] = dict(zip(self.kernel.outer, at, strict=True))
-            stores = rewrite_stores(self.kernel.stores, changes | {HeadValue(self.kernel.outer, DType.FLOAT32): value})
+            stores = rewrite_stores(
+                self.kernel.stores, changes | {AnchorValue(self.kernel.outer, DType.FLOAT32): value}
+            )
             with loop(code, lane, (0, width), width):
                 code.lanes = Lanes(lane, width, Term(str(left)) if left < width else None)
                 with loop(code, row, (0, smaller(columns.places, self.line.places - place)), name="place"):

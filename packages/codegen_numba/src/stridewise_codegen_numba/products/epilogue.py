@@ -1,4 +1,4 @@
-"""The stores of a kernel with a head, as an ordinary kernel over one window of the product's result."""
+"""The stores of a kernel with an anchor, as an ordinary kernel over one window of the product's result."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stridewise_ir import (
+    AnchorValue,
     Axis,
     DType,
     Expr,
-    HeadValue,
     Index,
     Kernel,
     Load,
@@ -52,7 +52,7 @@ def window_axes(batches: Index, heads: Index, rows: Index, columns: Index) -> tu
 def make_epilogue(kernel: Kernel, axes: Sequence[Axis], positions: Sequence[Index]) -> Epilogue:
     """`positions` gives each of the kernel's outer axes in terms of `axes`, which come from `window_axes`."""
     changes: dict[Node, object] = dict(zip(kernel.outer, positions, strict=True))
-    result: Expr = HeadValue(kernel.outer, DType.FLOAT32) if kernel.head else kernel.contractions[0]
+    result: Expr = AnchorValue(kernel.outer, DType.FLOAT32) if kernel.head else kernel.contractions[0]
     windows = Windows(kernel.pointers, result.dtype)
     changes[result] = load(windows.values, [ROW * STRIDE + COLUMN])
     return windows.epilogue(

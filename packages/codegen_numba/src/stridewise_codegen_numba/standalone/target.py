@@ -81,7 +81,7 @@ class StandaloneTarget(NumbaTarget):
 
     def link(self, chains: Sequence[tuple[Sequence[bytes], Wiring]]) -> Image:
         linker = Linker(self.machine.is_arm)
-        pool = linker.add(workers.compile_all([workers.Job(_POOL, self.machine)])[0], {})
+        pool = linker.add(workers.compile_all([workers.Compilation(_POOL, self.machine)])[0], {})
         memory = {"malloc": pool.place_of("allocate"), "free": pool.place_of("deallocate")}
         shared: dict[bytes, Unit] = {}
         kernels: dict[bytes, tuple[int, int]] = {}

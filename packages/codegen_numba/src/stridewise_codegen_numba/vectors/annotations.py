@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
-from stridewise_codegen_numba.vectors.values import Pointer, float32, int64, uint8
+from stridewise_codegen_numba.vectors.values import Address, float32, int64, uint8
 
 Int: TypeAlias = Any
 """In a primitive's signature: an `int` to the routine that calls it, and a `Value` inside it."""
@@ -16,15 +16,15 @@ UNSET: Any = 0
 """The default of a field that is filled in later. A field that is not given is always zero."""
 
 
-class Floats(Pointer):
+class Floats(Address):
     """Points to float32."""
 
 
-class Bytes(Pointer):
+class Bytes(Address):
     """Points to data of any dtype, so that its strides count bytes."""
 
 
-class Words(Pointer):
+class Words(Address):
     """Points to int64."""
 
 

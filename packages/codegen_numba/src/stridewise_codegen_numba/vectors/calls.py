@@ -7,19 +7,19 @@ from numba.core import cgutils
 
 from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.memory import address_of, load, scratch, store
-from stridewise_codegen_numba.vectors.values import Pointer, Value, int64, unify
+from stridewise_codegen_numba.vectors.values import Address, Value, int64, unify
 
 
 @primitive
-def call(function: Value, *args: Value | Pointer) -> None:
+def call(function: Value, *args: Value | Address) -> None:
     """Call the C function at an address, or another function of this source, with integers and pointers."""
-    words = [(address_of(arg) if isinstance(arg, Pointer) else arg.convert(int64)).llvm for arg in args]
+    words = [(address_of(arg) if isinstance(arg, Address) else arg.convert(int64)).llvm for arg in args]
     kind = ir.FunctionType(ir.VoidType(), [int64.llvm()] * len(words))
     function.builder.call(function.builder.inttoptr(function.llvm, kind.as_pointer()), words)
 
 
 @primitive
-def parallel(pool: Value, body: Value, count: Value, grain: Value, args: Pointer) -> None:
+def parallel(pool: Value, body: Value, count: Value, grain: Value, args: Address) -> None:
     """Run `body(begin, end, args)` over `range(count)`, giving each thread at least `grain` of it.
 
     `pool` is the address of a `parallel_for(begin, end, grain, body, args)`, or 0 for this thread alone.
@@ -42,6 +42,6 @@ def libm(name: str, *operands: Value) -> Value:
     with cgutils.for_range(code.builder, int64.llvm()(lanes)) as loop:
         position = Value(code, loop.index, int64)
         scalars = [load(slot + position).llvm for slot in slots]
-        result = code.call(name + "f" * (element.bits == 32), element.llvm(), *scalars)
+        result = code.call(f"{name}f" if element.bits == 32 else name, element.llvm(), *scalars)
         store(slots[0] + position, Value(code, result, element))
     return load(slots[0], lanes)

@@ -24,7 +24,7 @@ from stridewise_codegen_numba.vectors.types import (
     llvm_type,
     to_word,
 )
-from stridewise_codegen_numba.vectors.values import Code, Pointer, Value, boolean, float64, int64
+from stridewise_codegen_numba.vectors.values import Address, Code, Value, boolean, float64, int64
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -41,7 +41,7 @@ class RecordValue:
     def __getattr__(self, name: str) -> Any:
         return _unwrap(self.code, self.kind.fields[name], self.kind.read(self.code.builder, self.llvm, name))
 
-    def __setattr__(self, name: str, value: Value | Pointer) -> None:
+    def __setattr__(self, name: str, value: Value | Address) -> None:
         builder = self.code.builder
         self.kind.write(builder, self.llvm, name, to_word(builder, self.kind.fields[name], value.llvm))
 
@@ -51,7 +51,7 @@ def _unwrap(code: Code, kind: Any, llvm: Any) -> Any:
     if isinstance(kind, VectorType):
         return Value(code, llvm, kind.element, kind.lanes)
     if isinstance(kind, PointerType):
-        return Pointer(code, llvm, kind.element)
+        return Address(code, llvm, kind.element)
     if isinstance(kind, types.Function):
         return kind.typing_key
     if isinstance(kind, RecordType):
@@ -66,12 +66,12 @@ def _unwrap(code: Code, kind: Any, llvm: Any) -> Any:
     return Value(code, llvm, _PLAIN_ELEMENTS[types.unliteral(kind)], plain=True, known=known)
 
 
-def _type_of(result: Value | Pointer | RecordValue | None) -> Any:
+def _type_of(result: Value | Address | RecordValue | None) -> Any:
     if result is None:
         return types.none
     if isinstance(result, RecordValue):
         return result.kind
-    if isinstance(result, Pointer):
+    if isinstance(result, Address):
         return PointerType(result.element)
     return _PLAIN[result.element] if result.plain else VectorType(result.element, result.lanes)
 
@@ -131,7 +131,7 @@ def _declare(key: Any, declared: Primitive, applies: Callable[[Any], bool]) -> N
 
 
 def primitive(function: Function) -> Function:
-    """Make a function on `Value`s and `Pointer`s callable from Numba source, where it is always inlined.
+    """Make a function on `Value`s and `Address`s callable from Numba source, where it is always inlined.
 
     A parameter annotated `int` must be given a literal. A first parameter annotated `Code` is supplied.
     """
@@ -157,7 +157,7 @@ for _name in ("neg", "invert", "lt", "le", "gt", "ge", "eq", "ne", "getitem"):
     declare_operator(getattr(operator, _name), getattr(operator, _name))
 
 
-def _truth(x: Value | Pointer | RecordValue) -> Value:
+def _truth(x: Value | Address | RecordValue) -> Value:
     if isinstance(x, Value):
         return x != 0
     return Value(x.code, x.code.builder.icmp_unsigned("!=", x.llvm, x.llvm.type(None)), boolean, plain=True)

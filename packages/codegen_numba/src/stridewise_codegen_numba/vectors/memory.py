@@ -18,9 +18,9 @@ from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.lanes import any_lane, first_lanes, interleave, iota, join, part, transposed
 from stridewise_codegen_numba.vectors.values import (
     ADDRESS,
+    Address,
     Code,
     Element,
-    Pointer,
     Value,
     boolean,
     int32,
@@ -32,30 +32,30 @@ _LINE_BYTES = 64
 
 
 @primitive
-def pointer(address: Value | Pointer, element: Element) -> Pointer:
+def pointer(address: Value | Address, element: Element) -> Address:
     """An integer address, or another pointer, as a pointer to `element`."""
-    if isinstance(address, Pointer):
-        return Pointer(address.code, address.llvm, element)
-    return Pointer(address.code, address.builder.inttoptr(address.llvm, ADDRESS), element)
+    if isinstance(address, Address):
+        return Address(address.code, address.llvm, element)
+    return Address(address.code, address.builder.inttoptr(address.llvm, ADDRESS), element)
 
 
 @primitive
-def address_of(at: Pointer) -> Value:
+def address_of(at: Address) -> Value:
     return Value(at.code, at.code.builder.ptrtoint(at.llvm, int64.llvm()), int64, plain=True)
 
 
 @primitive
-def scratch(code: Code, element: Element, count: int) -> Pointer:
+def scratch(code: Code, element: Element, count: int) -> Address:
     """Uninitialised room on the stack, until the function returns."""
-    return Pointer(code, code.stack(count * element.size), element)
+    return Address(code, code.stack(count * element.size), element)
 
 
-def _loaded(source: Pointer, llvm: Any, lanes: int) -> Value:
+def _loaded(source: Address, llvm: Any, lanes: int) -> Value:
     value = Value(source.code, llvm, source.stored, lanes)
     return value != 0 if source.element == boolean else value
 
 
-def _to_store(target: Pointer, x: Value) -> Value:
+def _to_store(target: Address, x: Value) -> Value:
     if x.element != target.element and not x.plain:
         raise TypeError(f"cannot store {x.element.name} through a pointer to {target.element.name}")
     return x.convert(target.stored)
@@ -77,7 +77,7 @@ def _zeros(code: Code, size: int) -> Any:
 
 
 @primitive
-def load(source: Pointer, lanes: int = 1, mask: Value | None = None) -> Value:
+def load(source: Address, lanes: int = 1, mask: Value | None = None) -> Value:
     """Consecutive elements."""
     code, stored, address = source.code, source.stored, source.llvm
     if mask is not None and mask.element != boolean and mask.known is not None and mask.known > 0:
@@ -100,7 +100,7 @@ def load(source: Pointer, lanes: int = 1, mask: Value | None = None) -> Value:
     return part(join(*pieces), 0, lanes)
 
 
-def _masked_load(source: Pointer, mask: Value) -> Value:
+def _masked_load(source: Address, mask: Value) -> Value:
     code, zero = source.code, source.code.constant(0, source.stored, mask.lanes)
     args = source.llvm, _I32(source.stored.size), mask.llvm, zero.llvm
     return _loaded(source, code.call(f"llvm.masked.load.{zero.suffix}.p0", zero.llvm.type, *args), mask.lanes)
@@ -114,7 +114,7 @@ def _opaque(mask: Value) -> Value:
 
 
 @primitive
-def store(target: Pointer, x: Value, mask: Value | None = None) -> None:
+def store(target: Address, x: Value, mask: Value | None = None) -> None:
     """Write consecutive elements."""
     code, x = target.code, _to_store(target, x)
     if mask is not None and mask.element != boolean and mask.known is not None and mask.known > 0:
@@ -128,7 +128,7 @@ def store(target: Pointer, x: Value, mask: Value | None = None) -> None:
         code.builder.fence("release", "singlethread")
 
 
-def _store(target: Pointer, x: Value, mask: Value | None) -> None:
+def _store(target: Address, x: Value, mask: Value | None) -> None:
     code = target.code
     typed = code.builder.bitcast(target.llvm, x.llvm.type.as_pointer())
     if mask is None:
@@ -146,19 +146,19 @@ def _store(target: Pointer, x: Value, mask: Value | None) -> None:
                 _masked_store(target, x, mask)
 
 
-def _masked_store(target: Pointer, x: Value, mask: Value) -> None:
+def _masked_store(target: Address, x: Value, mask: Value) -> None:
     args = x.llvm, target.llvm, _I32(x.element.size), _lane_mask(target.code, mask, x.lanes)
     target.code.call(f"llvm.masked.store.{x.suffix}.p0", ir.VoidType(), *args)
 
 
 @primitive
-def elements_to_line(at: Pointer) -> Value:
+def elements_to_line(at: Address) -> Value:
     """How many elements lie between here and the start of a cache line."""
     return (-address_of(at) & _LINE_BYTES - 1) // at.stored.size
 
 
 @primitive
-def stream(target: Pointer, x: Value) -> None:
+def stream(target: Address, x: Value) -> None:
     """`store`, but past the caches if it starts a line. Call `finish_streams` before anyone reads it."""
     builder, stored = x.builder, _to_store(target, x)
     with builder.if_else((elements_to_line(target) == 0).llvm, likely=True) as (aligned, otherwise):
@@ -176,14 +176,14 @@ def finish_streams(code: Code) -> None:
         code.call("llvm.x86.sse.sfence", ir.VoidType())
 
 
-def _addresses(base: Pointer, offsets: Value) -> Any:
+def _addresses(base: Address, offsets: Value) -> Any:
     addresses = base.code.builder.gep(base.llvm, [offsets.llvm], source_etype=base.stored.llvm())
     addresses.type = ir.VectorType(ADDRESS, offsets.lanes)
     return addresses
 
 
 @primitive
-def gather(source: Pointer, offsets: Value, mask: Value | None = None) -> Value:
+def gather(source: Address, offsets: Value, mask: Value | None = None) -> Value:
     """The elements at a vector of offsets."""
     code, lanes = source.code, offsets.lanes
     if lanes == 1:
@@ -195,7 +195,7 @@ def gather(source: Pointer, offsets: Value, mask: Value | None = None) -> Value:
 
 
 @primitive
-def scatter(target: Pointer, offsets: Value, x: Value, mask: Value | None = None) -> None:
+def scatter(target: Address, offsets: Value, x: Value, mask: Value | None = None) -> None:
     """Write to a vector of offsets. Of lanes with one offset, the last wins."""
     code, lanes = target.code, offsets.lanes
     if lanes == 1:
@@ -211,7 +211,7 @@ def _steps(stride: Value, lanes: int) -> Value:
 
 
 @primitive
-def load_strided(source: Pointer, stride: Value, lanes: int, mask: Value | None = None) -> Value:
+def load_strided(source: Address, stride: Value, lanes: int, mask: Value | None = None) -> Value:
     """Elements that lie `stride` apart. Small literal strides are loaded densely and shuffled."""
     code, size = source.code, source.stored.size
     if mask is None or (mask.element == boolean and mask.lanes == 1):
@@ -237,12 +237,12 @@ def load_strided(source: Pointer, stride: Value, lanes: int, mask: Value | None 
 
 
 @primitive
-def store_strided(target: Pointer, stride: Value, x: Value, mask: Value | None = None) -> None:
+def store_strided(target: Address, stride: Value, x: Value, mask: Value | None = None) -> None:
     scatter(target, _steps(stride, x.lanes), x, mask)
 
 
 @primitive
-def transpose(target: Pointer, target_stride: Value, source: Pointer, stride: Value, size: int) -> None:
+def transpose(target: Address, target_stride: Value, source: Address, stride: Value, size: int) -> None:
     """Copy a square whose rows lie `stride` apart, so that its columns lie `target_stride` apart."""
     columns = transposed([load(source + stride * row, size) for row in range(size)])
     for position, column in enumerate(columns):
@@ -250,7 +250,7 @@ def transpose(target: Pointer, target_stride: Value, source: Pointer, stride: Va
 
 
 @primitive
-def prefetch(source: Pointer, level: int = 1, count: int = 1) -> None:
+def prefetch(source: Address, level: int = 1, count: int = 1) -> None:
     """Ask for `count` elements to be brought into the cache of that level. Any address is allowed."""
     for offset in range(0, count, _LINE_BYTES // source.stored.size):
         line = (source + offset).llvm
@@ -258,31 +258,31 @@ def prefetch(source: Pointer, level: int = 1, count: int = 1) -> None:
 
 
 @primitive
-def prefetch_to_write(target: Pointer, count: int = 1) -> None:
+def prefetch_to_write(target: Address, count: int = 1) -> None:
     """Also take the lines away from other cores, which a store would otherwise wait for."""
     for offset in range(0, count, _LINE_BYTES // target.stored.size):
         target.code.call("llvm.prefetch.p0", ir.VoidType(), (target + offset).llvm, _I32(1), _I32(2), _I32(1))
 
 
-def _atomic(operation: str, target: Pointer, number: Value) -> Value:
+def _atomic(operation: str, target: Address, number: Value) -> Value:
     operand = number.convert(target.element).llvm
     before = target.code.builder.atomic_rmw(operation, target.llvm, operand, "acq_rel")
     return Value(target.code, before, target.element, plain=True).convert(int64)
 
 
 @primitive
-def atomic_add(target: Pointer, number: Value) -> Value:
+def atomic_add(target: Address, number: Value) -> Value:
     """Add to an integer that threads share, and return what it was."""
     return _atomic("add", target, number)
 
 
 @primitive
-def atomic_or(target: Pointer, bits: Value) -> Value:
+def atomic_or(target: Address, bits: Value) -> Value:
     return _atomic("or", target, bits)
 
 
 @primitive
-def require(x: Value, holds: Value, faults: Pointer, bit: Value, count: Value | None = None) -> Value:
+def require(x: Value, holds: Value, faults: Address, bit: Value, count: Value | None = None) -> Value:
     """`x` where `holds`, and elsewhere zero, with `bit` set in `faults`. Lanes from `count` on cannot fail.
 
     One test for a whole vector of floats is not about their values, so those stay as they are.
@@ -301,7 +301,7 @@ def _steps_to(stop: Value, step: int) -> Iterator[Value]:
 
 
 @primitive
-def fill(target: Pointer, x: Value, count: Value) -> None:
+def fill(target: Address, x: Value, count: Value) -> None:
     """Repeat a vector over at least `count` elements."""
     with _steps_to(count, x.lanes) as position:
         store(target + position, x)
@@ -309,7 +309,7 @@ def fill(target: Pointer, x: Value, count: Value) -> None:
 
 @primitive
 def copy_transposed(
-    target: Pointer, target_stride: Value, source: Pointer, stride: Value, rows: Value, columns: Value
+    target: Address, target_stride: Value, source: Address, stride: Value, rows: Value, columns: Value
 ) -> None:
     """`transpose` for a block of any shape. The last squares overlap their neighbours to fit."""
     size = min(8, target.code.machine.vector_bytes // max(target.stored.size, 4))

@@ -259,7 +259,7 @@ def unify(*operands: Operand) -> list[Value]:
 
 
 @dataclass(eq=False)
-class Pointer:
+class Address:
     """The address of an element. Adding an integer moves it by that many elements."""
 
     code: Code

@@ -39,7 +39,7 @@ from stridewise_ir import (
 )
 
 from ..driver import Gpu
-from ..nest import Form, Nest, axes_of, roomy, typical
+from ..nest import GridNest, Pattern, axes_of, roomy, typical
 from ..tiling import Tiling, power_above
 from ..variants import Variant, index_limits
 
@@ -267,11 +267,11 @@ class Pass:
     def programs(self, tiling: Tiling) -> Index:
         return product([*self.grid.values(), self.tile_count(tiling.rows), self.splits])
 
-    def nest(self, stores: Sequence[Store], columns: Axis | None = None) -> Nest:
+    def nest(self, stores: Sequence[Store], columns: Axis | None = None) -> GridNest:
         columns = self.across if columns is None else columns
         kernel = replace(self.kernel, inner=())
-        return Nest(
-            kernel, Form.ROWS, tuple(self.grid), self.rows, columns, self.rows.extent, columns.extent, tuple(stores)
+        return GridNest(
+            kernel, Pattern.ROWS, tuple(self.grid), self.rows, columns, self.rows.extent, columns.extent, tuple(stores)
         )
 
     def variants(self) -> list[Variant]:

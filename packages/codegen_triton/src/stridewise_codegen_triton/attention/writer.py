@@ -200,7 +200,7 @@ class _Writer:
             values.define(dot, str(sums), piece)
 
         def visible(value: Expr, otherwise: float = 0.0) -> str:
-            text = values.spread(values.text(value, piece), value.axes, piece)
+            text = values.broadcast(values.text(value, piece), value.axes, piece)
             return (
                 values.name("v", f"tl.where({piece.mask}, {text}, {filled(otherwise, value.dtype)})")
                 if piece.mask
@@ -230,7 +230,9 @@ class _Writer:
             elif store in self._sums:
                 values.line(f"{self._sums[store][0]} += tl.reduce({visible(side.value)}, 1, sw.add, keep_dims=True)")
             else:
-                self._add(values, store, values.spread(values.text(side.value, piece), side.value.axes, piece), piece)
+                self._add(
+                    values, store, values.broadcast(values.text(side.value, piece), side.value.axes, piece), piece
+                )
 
     def _add(self, values: Values, store: Store, terms: str, piece: Piece | None) -> None:
         """Atomically, which needs no wait for what was there."""
@@ -276,7 +278,7 @@ def _whichever_head(access: Expr, axis: Axis) -> tuple[Expr, Axis]:
 
 def _dot(left: str, right: str, sums: str | None, dtype: DType) -> str:
     """Three products of 11 bits make one of float32."""
-    precision = ', input_precision="tf32x3"' * (dtype is DType.FLOAT32)
+    precision = ', input_precision="tf32x3"' if dtype is DType.FLOAT32 else ""
     return f"tl.dot({left}, {right}{f', {sums}' if sums else ''}{precision})"
 
 

@@ -24,20 +24,20 @@ from stridewise_ir import (
     walk,
 )
 
-from ..nest import Form, Nest
+from ..nest import GridNest, Pattern
 from ..operators import filled, type_name
 from ..source import Source, begin, finish
 from ..sweeps import RowWriter
 from ..tiling import WARP, Tiling
 from ..values import Piece, Setting, Values
 from ..variants import Variant
-from .contraction_plan import GROUPS, PITCH, QUAD, STEP, Part, Plan
+from .contraction_plan import GROUPS, PITCH, QUAD, STEP, ContractionPlan, Part
 from .registers import Registers, first_field
 
 _MOST_UNROLLED_TURNS = 4
 
 
-def write_contractions(kernel: Kernel, plan: Plan, setting: Setting) -> Source:
+def write_contractions(kernel: Kernel, plan: ContractionPlan, setting: Setting) -> Source:
     tiling = Tiling(1, (WARP * plan.warps,), plan.warps)
     variant = Variant(tiling, narrow=False, aligned=operand_pointers(kernel))
     values = _values_for(kernel, plan, plan.parts[0], variant, setting)
@@ -67,14 +67,14 @@ def operand_pointers(kernel: Kernel) -> tuple[Pointer, ...]:
     return tuple(pointer for pointer in kernel.pointers if pointer in streams)
 
 
-def _values_for(kernel: Kernel, plan: Plan, part: Part, variant: Variant, setting: Setting) -> Values:
+def _values_for(kernel: Kernel, plan: ContractionPlan, part: Part, variant: Variant, setting: Setting) -> Values:
     stops = plan.rows.extent, part.columns.extent
-    nest = Nest(kernel, Form.POINTWISE, (plan.batch,), plan.rows, part.columns, *stops, part.stores)
+    nest = GridNest(kernel, Pattern.POINTWISE, (plan.batch,), plan.rows, part.columns, *stops, part.stores)
     return Values(nest, variant, setting)
 
 
 class _PartWriter:
-    def __init__(self, values: Values, plan: Plan, part: Part, setting: Setting) -> None:
+    def __init__(self, values: Values, plan: ContractionPlan, part: Part, setting: Setting) -> None:
         self._values, self._plan, self._part, self._setting = values, plan, part, setting
         self._threads = WARP * plan.warps
         self._numbers = iter(range(100, 1000))  # for axes, beyond the kernel's own
@@ -116,7 +116,7 @@ class _PartWriter:
         if count // each_turn > 1:
             # The grid has no second axis. It hides the count from LLVM, which would unroll until registers spill.
             is_rolled = count // each_turn > _MOST_UNROLLED_TURNS
-            with values.block(f"for turn in range({turn.extent}{' + tl.program_id(1)' * is_rolled})"):
+            with values.block(f"for turn in range({turn.extent}{' + tl.program_id(1)' if is_rolled else ''})"):
                 if is_rolled:
                     values.line("sw.keep_loop_rolled()")
                 values.define(turn, "tl.cast(turn, tl.int64)")

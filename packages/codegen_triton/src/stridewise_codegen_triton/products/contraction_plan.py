@@ -76,7 +76,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ContractionPlan:
     batch: Axis
     rows: Axis
     """Those of the small operand, which may be either."""
@@ -125,7 +125,7 @@ def is_streamable(depth: Index, dtype: DType) -> bool:
     return dtype.is_half and isinstance(depth, int) and depth > 0 and depth % STEP == 0
 
 
-def plan_contractions(kernel: Kernel, multiprocessors: int) -> Plan | None:
+def plan_contractions(kernel: Kernel, multiprocessors: int) -> ContractionPlan | None:
     """None if the matrix instructions cannot take this kernel."""
     if not kernel.contractions or len(kernel.outer) != 3 or len(kernel.inner) != 1:
         return None
@@ -136,7 +136,7 @@ def plan_contractions(kernel: Kernel, multiprocessors: int) -> Plan | None:
     weight_is_left = typical(rows.extent) > max(typical(columns.extent), MOST_ROWS)
     if weight_is_left:
         rows, columns = columns, rows
-    plan = Plan(batch, rows, depth, _parts(kernel.stores, columns), weight_is_left, STEP, 2, 1, 1)
+    plan = ContractionPlan(batch, rows, depth, _parts(kernel.stores, columns), weight_is_left, STEP, 2, 1, 1)
     if plan.sums > _MOST_SHARED_SUMS:
         return None
     return _share_out_depth(_fit_vectors(plan, multiprocessors), multiprocessors)
@@ -170,7 +170,7 @@ def _continued(part: Part, stores: tuple[Store, ...], columns: Axis) -> Part | N
     return Part(wider, rewrite_stores(part.stores, {part.columns: wider}))
 
 
-def _fit_vectors(plan: Plan, multiprocessors: int) -> Plan:
+def _fit_vectors(plan: ContractionPlan, multiprocessors: int) -> ContractionPlan:
     """Give a thread as much of the depth, or as many columns, as one vector of the weight holds."""
     part, depth = plan.parts[0], hint(plan.depth.extent)
     weight = plan.operands(part.contractions[0])[0]
@@ -207,7 +207,7 @@ def _positions_within(access: Load, axis: Axis, elements: int) -> int:
     return count
 
 
-def _share_out_depth(plan: Plan, multiprocessors: int) -> Plan:
+def _share_out_depth(plan: ContractionPlan, multiprocessors: int) -> ContractionPlan:
     """The most warps and runs that are of use, and where possible such that they divide the depth."""
     quads = ceil_div(hint(plan.depth.extent), plan.run * QUAD)
     assert isinstance(quads, int)

@@ -24,7 +24,7 @@ from stridewise_ir import (
     walk,
 )
 
-from ..nest import VECTOR_BYTES, Nest
+from ..nest import VECTOR_BYTES, GridNest
 from ..operators import type_name
 from ..values import Piece, Setting, Values
 from ..variants import Variant
@@ -83,7 +83,7 @@ class Registers(Values):
 
     def __init__(self, outer: Values, threads: int, elements: Sequence[Expr], setting: Setting) -> None:
         stores = tuple(Store(Pointer(0, x.dtype), (0,), x) for x in elements)
-        nest: Nest = replace(outer.nest, rows=Axis(-1, 1), columns=Axis(-2, 1), stores=stores)
+        nest: GridNest = replace(outer.nest, rows=Axis(-1, 1), columns=Axis(-2, 1), stores=stores)
         variant: Variant = outer.variant
         super().__init__(nest, variant, setting)
         self.continue_after(outer)
@@ -92,7 +92,7 @@ class Registers(Values):
         self._words: dict[Vector, str] = {}
         self._pairs: dict[tuple[object, ...], str] = {}
 
-    def spread(self, text: str, axes: frozenset[Axis], piece: Piece | None, rows: bool = True) -> str:
+    def broadcast(self, text: str, axes: frozenset[Axis], piece: Piece | None, rows: bool = True) -> str:
         return f"tl.broadcast_to({text}, [{self._threads}])"
 
     def load(self, vector: Vector, streamed: bool = False) -> str:

@@ -158,7 +158,7 @@ class _Contents:
         programs = *bodies_in(main), main
         known.update(item for each in programs for item in each.constants.items())
         used = (x for each in programs for x in variables([[step.uses for step in each.steps], each.outputs]))
-        return {x: known[x] for x in used if x in known}
+        return {x: known[x] for x in used if isinstance(x, Buffer) and x in known}
 
     def _store(self, tensor: Tensor, may_omit: bool = False) -> dict[str, Any]:
         """Equal bytes are stored once. Gaps hold zeros, and not whatever was in this process's memory."""

@@ -100,20 +100,20 @@ def _statistics_dtype(b: Builder) -> DType:
     return DType.FLOAT64 if is_wide else b.dtype.computed_as
 
 
-def _spread(finish: Callable[[Expr], Expr], alone: Any, with_mean: Any) -> None:
+def _variance(finish: Callable[[Expr], Expr], alone: Any, with_mean: Any) -> None:
     @lowers(alone, with_mean)
     def rule(b: Builder, x: View, dims: Dims, correction: Number | None, keepdim: bool) -> Any:
         rows, dtype = _Rows(b, x, dims), _statistics_dtype(b)
         freedom = number(rows.count, dtype) - number(1 if correction is None else correction, dtype)
         freedom = apply(Op.MAXIMUM, freedom, 0)
-        result = b.define(lambda at: finish(rows.reduce(Op.SPREAD, at, dtype) / freedom))
+        result = b.define(lambda at: finish(rows.reduce(Op.SQUARED_DEVIATIONS, at, dtype) / freedom))
         if b.node.target is alone:
             return result
         return result, b.define(lambda at: rows.mean(at, dtype), 1)
 
 
-_spread(lambda variance: variance, aten.var.correction, aten.var_mean.correction)
-_spread(lambda variance: apply(Op.SQRT, variance), aten.std.correction, aten.std_mean.correction)
+_variance(lambda variance: variance, aten.var.correction, aten.var_mean.correction)
+_variance(lambda variance: apply(Op.SQRT, variance), aten.std.correction, aten.std_mean.correction)
 
 
 def position_dtype(count: Index) -> DType:

@@ -33,7 +33,7 @@ QUERY_SPAN = 96
 KEY_SPAN = 192
 STRIDE = KEY_SPAN + LINE_FLOATS
 PLANE_FLOATS = (QUERY_SPAN + LINE_FLOATS) * STRIDE
-TURNED_STRIDE = QUERY_SPAN + LINE_FLOATS
+TRANSPOSED_STRIDE = QUERY_SPAN + LINE_FLOATS
 
 
 @dataclass(kw_only=True)
@@ -64,7 +64,7 @@ class Sweep(Record):
 
 
 @dataclass(kw_only=True)
-class Plan(Record):
+class Partition(Record):
     problem: AttentionBackward
     pieces: int
     """Of the queries and of the keys, if they are swept apart. Otherwise 0."""
@@ -129,9 +129,9 @@ def mix_queries(sweep: Sweep, mix: Mix, which: int, head: int, top: int, rows: i
     describe(block, sweep.panels, QUERY_SPAN * PANEL, rows, count)
     problem.pack_floats(block, as_bytes(sweep.planes + mix.plane * PLANE_FLOATS), FLOAT_SIZE * STRIDE, FLOAT_SIZE)
     source = at(operand, sweep.sequence, head, top)
-    operand.copy(sweep.staged, TURNED_STRIDE, source, operand.column_stride, operand.row_stride, mix.size, rows)
+    operand.copy(sweep.staged, TRANSPOSED_STRIDE, source, operand.column_stride, operand.row_stride, mix.size, rows)
     block.left = as_bytes(sweep.staged)
-    block.left_stride = FLOAT_SIZE * TURNED_STRIDE
+    block.left_stride = FLOAT_SIZE * TRANSPOSED_STRIDE
     block.rows = mix.size
     problem.multiply(block)
 
@@ -225,7 +225,7 @@ def run_sweep(sweep: Sweep, worker: Worker) -> None:
             run_on(mix.epilogue, worker, sweep.sums + member * (rows + TALL) * room, room, sweep.top, rows, 0, mix.size)
 
 
-def sweep_units(plan: Plan, worker: Worker, first_unit: int, last_unit: int) -> None:
+def sweep_units(plan: Partition, worker: Worker, first_unit: int, last_unit: int) -> None:
     problem = plan.problem
     each = max(1, 2 * plan.pieces)
     for unit in range(first_unit, last_unit):
@@ -257,7 +257,7 @@ def attention_backward(problem: AttentionBackward) -> None:
     units = min(problem.parts, problem.sequences) * problem.groups
     scores = problem.sequences * problem.groups * problem.members * (problem.queries + 8) * (problem.keys + 8)
     workers = max(1, min(launch.threads, scores * problem.widest // LEAST_WORK))
-    plan = Plan(problem=problem, pieces=0)
+    plan = Partition(problem=problem, pieces=0)
     # Sweeping twice is seven products for five.
     if problem.may_sweep_twice and units > 0 and 5 * ceil_div(units, workers) * workers > 8 * units:
         plan.pieces = min(ceil_div(2 * workers, units), min(problem.queries, problem.keys) // QUERY_SPAN)

@@ -9,13 +9,13 @@ from stridewise_codegen_numba.vectors.arithmetic import fma, minimum
 from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.lanes import part
 from stridewise_codegen_numba.vectors.memory import load, pointer, prefetch, store
-from stridewise_codegen_numba.vectors.values import Element, Pointer, Value, int64
+from stridewise_codegen_numba.vectors.values import Address, Element, Value, int64
 
 _TILE_KEYS = 4
 _MOST_VECTORS = 8
 
 
-def _load_part(row: Pointer, start: int, size: int) -> Value:
+def _load_part(row: Address, start: int, size: int) -> Value:
     is_whole = start + lanes_of(row.code) <= size
     return load_floats(row + start, None if is_whole else row.code.constant(size - start, int64))
 

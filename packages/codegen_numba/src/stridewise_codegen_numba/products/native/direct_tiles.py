@@ -18,20 +18,20 @@ from stridewise_codegen_numba.vectors.arithmetic import fma
 from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.memory import load, store
 from stridewise_codegen_numba.vectors.types import StaticType
-from stridewise_codegen_numba.vectors.values import Pointer, Value, int64
+from stridewise_codegen_numba.vectors.values import Address, Value, int64
 
 typeof_impl.register(TileShape)(lambda shape, _: StaticType(shape))
 
 Sums = list[list[Variable[Value]]]
 
 
-def _add_dense(shape: TileShape, sums: Sums, uses: Uses, pixels: Pointer, weights: Pointer) -> None:
+def _add_dense(shape: TileShape, sums: Sums, uses: Uses, pixels: Address, weights: Address) -> None:
     code, line = pixels.code, shape.line
     geometry = Geometry.of(code.machine)
     lanes, panel = geometry.lanes, geometry.panel
     columns = [c // panel * shape.panel_stride + c % panel for c in range(0, shape.filters, lanes)]
 
-    def step(tap: int, pixels: Pointer, weights: Pointer, channel: int) -> None:
+    def step(tap: int, pixels: Address, weights: Address, channel: int) -> None:
         factors = [load_floats(weights + ((tap * shape.channels + channel) * panel + c)) for c in columns]
         for place in (place for place, used in uses if used == tap):
             x = load(pixels + (line.pixel(place, tap) * shape.pixel_stride + channel * shape.channel_stride))
@@ -49,7 +49,7 @@ def _add_dense(shape: TileShape, sums: Sums, uses: Uses, pixels: Pointer, weight
             step(tap, pixels, weights, channel)
 
 
-def _add_depthwise(shape: TileShape, sums: Sums, uses: Uses, pixels: Pointer, weights: Pointer) -> None:
+def _add_depthwise(shape: TileShape, sums: Sums, uses: Uses, pixels: Address, weights: Address) -> None:
     """Each pixel is loaded once for all the places that see it."""
     code, line = pixels.code, shape.line
     factors = [load_floats(weights + tap * Geometry.of(code.machine).panel) for tap in range(line.taps)]

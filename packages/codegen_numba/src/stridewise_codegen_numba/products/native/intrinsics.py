@@ -14,7 +14,7 @@ from stridewise_codegen_numba.vectors.extension import RecordValue, primitive
 from stridewise_codegen_numba.vectors.lanes import first_lanes
 from stridewise_codegen_numba.vectors.memory import address_of, atomic_add, atomic_or, load, scratch, store
 from stridewise_codegen_numba.vectors.types import WORD, RecordType
-from stridewise_codegen_numba.vectors.values import ADDRESS, Code, Pointer, Value, float32, int64, uint8
+from stridewise_codegen_numba.vectors.values import ADDRESS, Address, Code, Value, float32, int64, uint8
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)
 
@@ -69,13 +69,18 @@ def words_of(record: Record) -> Words:
 
 
 @primitive
+def as_float(number: Int) -> Value:
+    return cast(number, float32)
+
+
+@primitive
 def splat_float(number: Int) -> Value:
     """A float32 in every lane."""
     return cast(number, float32).widen(lanes_of(number.code))
 
 
 @primitive
-def load_floats(source: Pointer, count: Int = None) -> Value:
+def load_floats(source: Address, count: Int = None) -> Value:
     """A vector as float32. With `count`, only that many elements are read, and the other lanes are zero."""
     return cast(load(source, lanes_of(source.code), count), float32)
 
@@ -94,7 +99,7 @@ def read_word(at: Words) -> Int:
 def write_words(start: Words, *numbers: Int) -> None:
     """Store numbers and addresses one after the other."""
     for position, number in enumerate(numbers):
-        store(start + position, address_of(number) if isinstance(number, Pointer) else number)
+        store(start + position, address_of(number) if isinstance(number, Address) else number)
 
 
 @primitive

@@ -22,7 +22,7 @@ from stridewise_codegen_numba.products.native.records import Block, Generated, M
 from stridewise_codegen_numba.products.native.scratch import reserve
 from stridewise_codegen_numba.products.native.settings import FEW_COLUMNS, LANES, PANEL, PANEL_FLOATS, WIDEST_PANEL
 from stridewise_codegen_numba.products.native.tiles import plan_prefetch, prefetch_operand
-from stridewise_codegen_numba.products.native.windows import TURNED_COLUMNS, finish, run_on
+from stridewise_codegen_numba.products.native.windows import TRANSPOSED_COLUMNS, finish, run_on
 from stridewise_codegen_numba.vectors.annotations import UNSET, Floats, Record
 from stridewise_codegen_numba.vectors.memory import store
 
@@ -116,7 +116,9 @@ def reserve_blocks(problem: Matmul, worker: Worker, blocking: Blocking, block: B
     is_staged = not blocking.left_in_place or problem.right.computes_transposed or bool(problem.convolution)
     panels = 0 if problem.prepacked else blocking.padded_depth * blocking.column_span
     strip = (STRIP if problem.convolution else blocking.strip_rows) + LANES
-    strip = max(strip * blocking.padded_depth if is_staged else 0, TURNED_COLUMNS * (blocking.strip_rows + LINE_FLOATS))
+    strip = max(
+        strip * blocking.padded_depth if is_staged else 0, TRANSPOSED_COLUMNS * (blocking.strip_rows + LINE_FLOATS)
+    )
     rows = blocking.row_span if problem.depth > blocking.depth_span else blocking.strip_rows
     if not reserve(worker, panels + strip + (rows + TALL) * block.sums_stride):
         return False

@@ -27,9 +27,9 @@ from stridewise_codegen_numba.vectors.memory import (
     store,
 )
 from stridewise_codegen_numba.vectors.types import WORD
-from stridewise_codegen_numba.vectors.values import Code, Element, Pointer, Value, float32, int32, int64
+from stridewise_codegen_numba.vectors.values import Address, Code, Element, Value, float32, int32, int64
 
-Carried = TypeVar("Carried", bound=Value | Pointer)
+Carried = TypeVar("Carried", bound=Value | Address)
 
 
 class Variable(Generic[Carried]):
@@ -78,7 +78,7 @@ def _multiply_add(total: Value, left: Value, right: Value, element: Element) -> 
     return total + left * right
 
 
-def _offsets_undone(rows: list[Pointer], depth: Value, element: Element) -> list[Value]:
+def _offsets_undone(rows: list[Address], depth: Value, element: Element) -> list[Value]:
     """For each row of bytes, what its sums must start from if the top bits of the other operand are flipped."""
     code, lanes = depth.code, lanes_of(depth.code)
     flipped_zeros = code.constant(0x80808080, int32, lanes)
@@ -107,7 +107,7 @@ def hidden(offset: Value) -> Value:
     return offset.like(offset.builder.asm(ir.FunctionType(kind, [kind]), "", "=r,0", [offset.llvm], False))
 
 
-def _left_rows(block: Block, row: Value, height: int, element: Element) -> list[Pointer]:
+def _left_rows(block: Block, row: Value, height: int, element: Element) -> list[Address]:
     """A tile that is taller than what is left repeats the last row."""
     left, stride, last = block.left, block.left_stride, block.rows - 1
     return [pointer(left + minimum(row + r, last) * stride, element) for r in range(height)]
@@ -168,7 +168,7 @@ def _tiles(
     height: int,
     vectors: int,
     element: Element,
-    starts: Pointer | None,
+    starts: Address | None,
 ) -> None:
     """The loop is short of instruction slots, so only the short tiles take a panel that is not packed."""
     code = row.code

@@ -11,6 +11,7 @@ from math import inf
 from stridewise_codegen_numba.products.geometry import NEGLIGIBLE
 from stridewise_codegen_numba.products.native.intrinsics import (
     LINE_FLOATS,
+    as_float,
     lanes_below,
     load_floats,
     splat_float,
@@ -19,12 +20,12 @@ from stridewise_codegen_numba.products.native.records import Attention, Scoring,
 from stridewise_codegen_numba.products.native.settings import LANES, PANEL
 from stridewise_codegen_numba.products.native.windows import run_on
 from stridewise_codegen_numba.vectors.annotations import Floats, Int
-from stridewise_codegen_numba.vectors.arithmetic import add, cast, fma, maximum, minimum, where
+from stridewise_codegen_numba.vectors.arithmetic import add, fma, maximum, minimum, where
 from stridewise_codegen_numba.vectors.elementary import exp, exp_of_normal
 from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.lanes import any_lane, fold, splat
 from stridewise_codegen_numba.vectors.memory import load, store
-from stridewise_codegen_numba.vectors.values import Value, float32
+from stridewise_codegen_numba.vectors.values import Value
 
 
 @primitive
@@ -60,7 +61,7 @@ def weigh(
     problem: Attention, scoring: Scoring, state: Floats, scores: Floats, mask: Floats, keys: int, diagonal: int
 ) -> None:
     """Turn a row of scores into weights, and rescale the sums so far. The query's own position is at `diagonal`."""
-    scale = cast(scoring.scale, float32)
+    scale = as_float(scoring.scale)
     first = diagonal + scoring.low
     visible = min(keys, diagonal + scoring.high + 1)
     is_masked = bool(problem.mask)
@@ -94,7 +95,7 @@ def weigh(
         totals *= decay
         for column in range(0, problem.value_size, LANES):
             store(state + column, load_floats(state + column) * decay)
-    wide_totals = splat(cast(0.0, float32), PANEL)
+    wide_totals = splat(as_float(0), PANEL)
     for key in range(0, keys & -PANEL, PANEL):
         wide = _weight(load(scores + key, PANEL) - shift)
         store(scores + key, wide)

@@ -23,7 +23,7 @@ from stridewise_codegen_numba.vectors.calls import parallel
 from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.lanes import any_lane, fold, iota, item, lane
 from stridewise_codegen_numba.vectors.memory import load, pointer, store
-from stridewise_codegen_numba.vectors.values import Element, Pointer, Value, boolean, int64, uint8, uint64
+from stridewise_codegen_numba.vectors.values import Address, Element, Value, boolean, int64, uint8, uint64
 
 ALWAYS_RANKED, LONGEST_RANKED = 24, 256
 PASS_COST, KEY_COST = 650, 5
@@ -48,7 +48,7 @@ class Rows(Record):
 
 
 @primitive
-def _as_bytes(at: Pointer) -> Bytes:
+def _as_bytes(at: Address) -> Bytes:
     return Bytes(at.code, at.llvm, uint8)
 
 
@@ -63,13 +63,13 @@ def _item(x: Value) -> Int:
 
 
 @primitive
-def _lanes(keys: Pointer) -> Int:
+def _lanes(keys: Address) -> Int:
     code = keys.code
     return Value(code, int64.llvm()(code.machine.vector_bytes // keys.element.size), int64, plain=True)
 
 
 @primitive
-def _vector(keys: Pointer, count: Int = None) -> Value:
+def _vector(keys: Address, count: Int = None) -> Value:
     return load(keys, keys.code.machine.vector_bytes // keys.element.size, count)
 
 

@@ -14,7 +14,7 @@ from stridewise_codegen_numba.vectors.arithmetic import absolute, fma, where
 from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.lanes import any_lane
 from stridewise_codegen_numba.vectors.memory import pointer, store
-from stridewise_codegen_numba.vectors.values import Pointer, Value, float32
+from stridewise_codegen_numba.vectors.values import Address, Value, float32
 
 _LARGEST_TRUSTED = 2.0**23
 """Beyond this, the transformed sums may round whole numbers, or overflow, where the direct sum does not."""
@@ -38,7 +38,7 @@ def _sizes(m: Sequence[Value]) -> list[Value]:
     return [middle + m[0], middle + m[3]]
 
 
-def _load_square(size: int, source: Callable[[int], Pointer]) -> list[Value]:
+def _load_square(size: int, source: Callable[[int], Address]) -> list[Value]:
     return [load_floats(source(n)) for n in range(size * size)]
 
 

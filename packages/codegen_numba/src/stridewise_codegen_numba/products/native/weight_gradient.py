@@ -27,7 +27,7 @@ from stridewise_codegen_numba.products.native.records import Block, Matmul, Patc
 from stridewise_codegen_numba.products.native.scratch import reserve
 from stridewise_codegen_numba.products.native.settings import LANES, PANEL
 from stridewise_codegen_numba.products.native.tiles import prefetch_operand
-from stridewise_codegen_numba.products.native.windows import TURNED_COLUMNS, finish
+from stridewise_codegen_numba.products.native.windows import TRANSPOSED_COLUMNS, finish
 from stridewise_codegen_numba.vectors.annotations import Bytes, Floats, Record, Words
 from stridewise_codegen_numba.vectors.memory import store
 
@@ -148,7 +148,7 @@ def finish_unit(plan: WeightGradient, worker: Worker, sums: Floats, spare: Float
 
 def finishing_floats(plan: WeightGradient) -> int:
     length: int = round_up(plan.unit_floats // plan.column_span, LINE_FLOATS)
-    return TURNED_COLUMNS * length
+    return TRANSPOSED_COLUMNS * length
 
 
 def sum_part(plan: WeightGradient, worker: Worker, number: int) -> None:

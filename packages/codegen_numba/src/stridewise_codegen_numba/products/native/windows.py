@@ -6,7 +6,7 @@ from stridewise_codegen_numba.products.native.intrinsics import FLOAT_SIZE, LINE
 from stridewise_codegen_numba.products.native.records import Generated, Matmul, Worker
 from stridewise_codegen_numba.vectors.annotations import Floats
 
-TURNED_COLUMNS = 32
+TRANSPOSED_COLUMNS = 32
 
 
 def run_on(
@@ -42,8 +42,8 @@ def finish(
         count = min(rows, each - first) if each else rows
         if problem.transposed:
             length = round_up(count, LINE_FLOATS)
-            for done in range(0, columns, TURNED_COLUMNS):
-                some = min(TURNED_COLUMNS, columns - done)
+            for done in range(0, columns, TRANSPOSED_COLUMNS):
+                some = min(TRANSPOSED_COLUMNS, columns - done)
                 problem.routines.copy_floats(
                     spare, length, as_bytes(sums + done), FLOAT_SIZE, FLOAT_SIZE * stride, some, count
                 )

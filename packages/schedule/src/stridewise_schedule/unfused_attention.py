@@ -15,7 +15,7 @@ def stored_scores(program: Program, targets: Mapping[str, Target]) -> dict[str, 
     """For each node from the first matmul of such attention to its weights, why `schedule` stores the scores."""
     program = fuse_attention(prune(decompose_calls(program, targets)), targets)
     usage = Usage(program)
-    reasons = {}
+    reasons: dict[str, str] = {}
     for first in program.steps:
         chain = Chain.after(first, usage) if isinstance(first, Product) and is_matmul(first) else None
         if chain and any(origin.operator in SOFTMAXES for step in chain.links for origin in step.origins):

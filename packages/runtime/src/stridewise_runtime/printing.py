@@ -71,8 +71,8 @@ class Names:
         return self.bind(wish, Import(path, called), key=Import(path, called))
 
 
-class Speller:
-    """Spells values within one function. A compound size is computed once, on a line that `emit` adds."""
+class ValuePrinter:
+    """Prints values within one function. A compound size is computed once, on a line that `emit` adds."""
 
     def __init__(self, names: Names, emit: Callable[[str], None]) -> None:
         self._names = names
@@ -117,7 +117,7 @@ class Speller:
 
 def as_tuple(items: Iterable[str]) -> str:
     listed = list(items)
-    return f"({', '.join(listed)}{',' * (len(listed) == 1)})"
+    return f"({', '.join(listed)}{',' if len(listed) == 1 else ''})"
 
 
 def as_keyword(key: str, value: str) -> str:

@@ -35,5 +35,5 @@ def literal(number: float, dtype: DType, typed: bool = False, lanes: int = 1) ->
     """A number that takes its partner's type, unless it is `typed`."""
     text = repr(float(number) if dtype.is_float else int(number))
     if typed or dtype.is_half or dtype is DType.BOOL:
-        return f"full({text}, {element(dtype)}{f', {lanes}' * (lanes > 1)})"
+        return f"full({text}, {element(dtype)}{f', {lanes}' if lanes > 1 else ''})"
     return text
