@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from stridewise_decomp import fold_frozen, is_refused
 from stridewise_deploy import Writer, writing
-from stridewise_ir import Buffer, Compute, Exporting, Linking, Program, Target, bodies_in, map_leaves, variables
+from stridewise_ir import Compute, Exporting, Linking, Program, Target, bodies_in, map_leaves, variables
 from stridewise_lowering import lower_graph
 from stridewise_runtime import build, load, overlapping_tensors
 from stridewise_schedule import schedule
@@ -148,7 +148,7 @@ class _Contents:
             "program": self._file.add_json(f"{processor}/program.json", whole),
         }
 
-    def _constants(self, program: Program) -> dict[Buffer, Tensor]:
+    def _constants(self, program: Program) -> dict[Any, Tensor]:
         """What the steps read of the weights, after the setup has run here, whatever processor they are for."""
         setup, main = program.split_setup()
         weights, targets = list(map(self._frozen.get, range(len(program.inputs)))), {self._device: self._host}
@@ -158,7 +158,7 @@ class _Contents:
         programs = *bodies_in(main), main
         known.update(item for each in programs for item in each.constants.items())
         used = (x for each in programs for x in variables([[step.uses for step in each.steps], each.outputs]))
-        return {x: known[x] for x in used if isinstance(x, Buffer) and x in known}
+        return {x: known[x] for x in used if x in known}
 
     def _store(self, tensor: Tensor, may_omit: bool = False) -> dict[str, Any]:
         """Equal bytes are stored once. Gaps hold zeros, and not whatever was in this process's memory."""
