@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from stridewise_codegen_triton import variants
+from stridewise_codegen_triton import tuning
 
 from .exported import Exported
 from .guards import guarded_allocations, verified_programs
@@ -30,11 +30,11 @@ class Setting:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        fewest = 0 if self.vectors else variants._FEWEST_FOR_VECTORS
+        fewest = 0 if self.vectors else tuning.FEWEST_FOR_VECTORS
         before = torch.get_num_threads()
         torch.set_num_threads(self.threads)
         with (
-            mock.patch.object(variants, "_FEWEST_FOR_VECTORS", fewest),
+            mock.patch.object(tuning, "FEWEST_FOR_VECTORS", fewest),
             torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
         ):
             try:

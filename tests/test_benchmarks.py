@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks import language, operator_cases, operators, report, studies, timing
+from benchmarks import language, operator_cases, operators, report, studies, timing, tuning
 from stridewise_decomp import decomposition_table
 from stridewise_lowering import lowered_operators
 
@@ -61,6 +61,18 @@ def test_the_language_model_decodes_as_it_reads_a_prompt(kind):
     with torch.no_grad():
         logits = [cached(tokens[:, [n]], torch.tensor([n])) for n in range(5)]
         torch.testing.assert_close(logits[-1], plain(tokens, torch.arange(5)), rtol=1e-4, atol=1e-4)
+
+
+def test_a_tuned_number_is_timed_only_where_it_changes_the_code():
+    ratios = tuning.measure("column_sum", "cpu", ["BAND_STREAMS", "LONGEST_UNBANDED", "FEW_FILTERS"])
+    assert set(ratios) == {("BAND_STREAMS", 0.5), ("BAND_STREAMS", 2)}
+
+
+@pytest.mark.parametrize("device", tuning.TARGETS)
+def test_every_tuned_number_is_read_where_it_is_used(device):
+    folder = Path(tuning.table_of(device).__file__).parent
+    source = "".join(path.read_text(encoding="utf-8") for path in folder.rglob("*.py") if path.name != "tuning.py")
+    assert set(re.findall(r"\btuning\.([A-Z_]+)", source)) == set(tuning.numbers(device))
 
 
 def test_a_wrong_result_gets_no_time(monkeypatch):

@@ -6,7 +6,7 @@ from unittest.mock import patch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from stridewise_codegen_triton import launches, variants
+from stridewise_codegen_triton import launches, tuning, variants
 from stridewise_codegen_triton.tiling import neighbours
 from stridewise_ir import Axis, DType, Op, Reduce, Scan, Symbol, apply, ceil_div
 from triton_checks import check, kernel_of, noise, on_each_device, read, write
@@ -69,5 +69,5 @@ def test_sizes(device, form, rows, length, dtype, gap, shift, dynamic, choice):
     kernel = build(form, *(numbers or (rows, length)), dtype, gap, shift, numbers)
     arrays = [noise(2 * (rows + gap) * (length + gap) + shift, dtype), noise(rows * length, dtype, 1), noise(rows)]
     arrays += [noise(ceil_div(rows, 4) * length)] * (form == "carried")
-    with patch.object(variants, "_FEWEST_FOR_VECTORS", 0), patch.object(launches, "variants_of", retiled):
+    with patch.object(tuning, "FEWEST_FOR_VECTORS", 0), patch.object(launches, "variants_of", retiled):
         check(kernel, device, [*arrays, *(rows, length) * dynamic], offsets=(0, 1))

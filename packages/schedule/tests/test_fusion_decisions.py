@@ -283,7 +283,7 @@ def test_pairwise_distances_read_a_transposed_copy(size):
 def test_even_blocks():
     t = Tape()
     total = t.reduce(Op.ADD, t.input(1100), 0)
-    blocks, _ = launches(t.check(total, machine=Machine(Traits(rows_to_fill=4, least_block=64, even_blocks=True))))
+    blocks, _ = launches(t.check(total, machine=Machine(Traits(rows_to_fill=4, least_block=64, block_steps=64))))
     assert [axis.extent for axis in blocks.kernel.outer + blocks.kernel.inner] == [4, 280]
 
 

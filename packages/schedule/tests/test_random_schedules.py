@@ -10,16 +10,9 @@ N, M = Symbol("n", 2, None, 12), Symbol("m", 2, None, 40)
 SHAPES = [(12, 40), (70, 10), (4, 6, 20), (2, 3, 4, 5), (11, 11), (130,), (N, 40), (N, M), (N, 2, M), (1, 36)]
 TRAITS = [
     Traits(),
-    Traits(rows_to_fill=64, columns_to_fill=256, least_block=4, carried_blocks=3, even_blocks=True, shortest_run=8),
-    Traits(rows_to_fill=8, columns_to_fill=512, least_block=4, shortest_stretch=8, samples_centres=True),
-    Traits(
-        rows_to_fill=64,
-        columns_to_fill=256,
-        least_block=4,
-        carried_blocks=2,
-        launch_bytes=0,
-        largest_planned=256,
-    ),
+    Traits(rows_to_fill=64, columns_to_fill=256, least_block=4, carried_blocks=3, block_steps=64, shortest_run=8),
+    Traits(rows_to_fill=8, columns_to_fill=512, least_block=4, shortest_stretch=8, longest_cached_column=0),
+    Traits(rows_to_fill=64, columns_to_fill=256, least_block=4, carried_blocks=2, launch_bytes=0, largest_planned=256),
     Traits(
         rows_to_fill=4,
         columns_to_fill=4,

@@ -8,7 +8,7 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
-from stridewise_codegen_numba import few_rows, launching, products, sorting, workers
+from stridewise_codegen_numba import few_rows, launching, products, sorting, tuning, workers
 from stridewise_codegen_numba.generator import generate
 from stridewise_codegen_numba.machine import Machine
 from stridewise_codegen_numba.workers import Compilation
@@ -56,13 +56,13 @@ class NumbaTarget:
         # In powers of two, so that like machines share their caches.
         self._cores = cores = cores or max(8, 1 << (workers.cores() - 1).bit_length())
         self.traits = Traits(
-            rows_to_fill=2 * cores,
-            columns_to_fill=512 * cores,
+            rows_to_fill=tuning.ROWS_PER_CORE * cores,
+            columns_to_fill=tuning.COLUMNS_PER_CORE * cores,
             carried_blocks=max(16, cores),
-            even_blocks=True,
+            block_steps=64,
+            carried_in_registers=0,
             shortest_run=self.machine.vector_bytes // 2,
-            cached_arena=1 << 24,
-            carries_in_memory=True,
+            cached_arena=tuning.CACHED_ARENA_BYTES,
         )
 
     @functools.cached_property

@@ -31,15 +31,11 @@ from stridewise_ir import (
     walk,
 )
 
+from . import tuning
+
 VECTOR_BYTES = 16
-LONG_PAIRING = 256
-"""From this length on, a row that reads no memory of its own is shared out among threads."""
 _SECTOR_BYTES = 32
 _ATOMIC_TYPES = (DType.INT32, DType.INT64, DType.UINT32, DType.FLOAT32, DType.FLOAT64)
-_LONG_ROW = 1024
-_INTERLEAVED = 4
-"""An axis of up to this many, such as colours, is too short to transpose in tiles."""
-_UNKNOWN_EXTENT = 256
 
 
 class Pattern(Enum):
@@ -152,7 +148,7 @@ def typical(extent: Index) -> int:
 
 def roomy(extent: Index) -> int:
     """The same for an axis that programs share out: a small hint must not make tiny tiles for all sizes."""
-    return typical(extent) if isinstance(extent, int) else max(typical(extent), _UNKNOWN_EXTENT)
+    return typical(extent) if isinstance(extent, int) else max(typical(extent), tuning.UNKNOWN_EXTENT)
 
 
 def nest_of(kernel: Kernel) -> GridNest:
@@ -172,7 +168,8 @@ def nest_of(kernel: Kernel) -> GridNest:
         return _arrange_pointwise(kernel, outer + inner, traffic)
     across, down = (max((traffic[axis] for axis in axes), default=0) for axes in (outer[len(blocks) :], inner))
     streams = any(not a.axes.isdisjoint(outer) and not a.axes.isdisjoint(inner) for a in _accesses(kernel.stores))
-    form = Pattern.COLUMNS if across > down and (streams or typical(volume(inner)) < LONG_PAIRING) else Pattern.ROWS
+    is_pairing = not streams and typical(volume(inner)) >= tuning.LONG_PAIRING
+    form = Pattern.COLUMNS if across > down and not is_pairing else Pattern.ROWS
     return _arrange(kernel, form, blocks, outer[len(blocks) :], inner)
 
 
@@ -205,7 +202,7 @@ def _arrange_pointwise(kernel: Kernel, axes: tuple[Axis, ...], traffic: Counter[
         rows, columns = sorted(busiest, key=axes.index)
         others = tuple(axis for axis in axes if axis not in busiest)
         shorter, longer = sorted(typical(axis.extent) for axis in busiest)
-        if shorter > _INTERLEAVED and shorter * longer >= _LONG_ROW // 4:
+        if shorter > tuning.INTERLEAVED and shorter * longer >= tuning.LONG_ROW // 4:
             return _arrange(kernel, Pattern.TRANSPOSED, others, (rows,), (columns,))
     last = tuple(busiest[:1]) or axes[-1:]
     order = (*(axis for axis in axes if axis not in last), *last)
@@ -223,7 +220,7 @@ def _arrange_pointwise(kernel: Kernel, axes: tuple[Axis, ...], traffic: Counter[
 def _along(kernel: Kernel, axes: tuple[Axis, ...], may_flatten: bool) -> GridNest:
     """A pointwise nest whose columns are the last axis, or all the axes."""
     length = axes[-1].extent if axes else 1
-    flattens = may_flatten and isinstance(volume(axes[1:]), int) and typical(length) < _LONG_ROW
+    flattens = may_flatten and isinstance(volume(axes[1:]), int) and typical(length) < tuning.LONG_ROW
     if flattens or not _fills_tiles(length, _vector(_accesses(kernel.stores))):
         return _arrange(kernel, Pattern.POINTWISE, (), (), axes)
     return _arrange(kernel, Pattern.POINTWISE, (), axes[:-1], axes[-1:])
@@ -233,7 +230,8 @@ def _fills_tiles(extent: Index, vector: int) -> bool:
     """Whether rows of this length are better as an axis of the tile than flattened with the others."""
     if not isinstance(extent, int):
         return typical(extent) >= 16  # flattening would divide each position by a run-time number
-    return extent >= _LONG_ROW or extent % 64 == 0 or extent in (8, 16, 32) or (extent > 200 and extent % vector == 0)
+    is_whole = extent % 64 == 0 or extent in (8, 16, 32)
+    return is_whole or extent >= tuning.LONG_ROW or (extent > 200 and extent % vector == 0)
 
 
 def _arrange(

@@ -6,6 +6,7 @@ from typing import Any
 
 from stridewise_ir import DType, Kernel, Pointer, Reduce, Scalar, const, hint, volume
 
+from . import tuning
 from .nest import GridNest, Pattern
 from .operators import filled
 from .sweeps import RowWriter
@@ -21,10 +22,6 @@ from triton.language.extra.cuda import libdevice
 from stridewise_codegen_triton import language as sw
 
 """
-_MOST_BATCHED_WORDS = 112
-"""Every thread reads the whole table, so a longer one costs more than the launches that it saves."""
-_MOST_POINTS_TO_ADMIT = 1 << 17
-"""Beside a larger kernel, the next one's programs would crowd onto the first multiprocessors to come free."""
 _SIGNATURE_TYPES = {"bool": "u8", "bfloat": "bf", "float": "fp", "uint": "u", "int": "i"}
 
 
@@ -71,7 +68,7 @@ def write_source(nest: GridNest, variant: Variant, setting: Setting) -> Source:
 
 
 def _batched_runs(kernel: Kernel) -> int:
-    return max(_MOST_BATCHED_WORDS // (len(kernel.parameter_types) + 1), 1) if kernel.batched else 0
+    return max(tuning.MOST_BATCHED_WORDS // (len(kernel.parameter_types) + 1), 1) if kernel.batched else 0
 
 
 def finish(values: Values, setting: Setting) -> Source:
@@ -100,7 +97,7 @@ def begin(values: Values, setting: Setting) -> None:
     variant, vector = values.variant, values.nest.vector
     if setting.overlaps:
         values.line("sw.await_earlier_kernels()")
-        if hint(volume((*kernel.outer, *kernel.inner))) <= _MOST_POINTS_TO_ADMIT:
+        if hint(volume((*kernel.outer, *kernel.inner))) <= tuning.MOST_POINTS_TO_ADMIT:
             values.line("sw.admit_next_kernel()")
     values.line("program = tl.program_id(0)" + ("" if variant.narrow else ".to(tl.int64)"))
     if runs:

@@ -29,14 +29,14 @@ from stridewise_ir import (
     progress_listener,
 )
 
-from . import autotune, driver
+from . import autotune, driver, tuning
 from .attention.passes import attends, fuses_scores
 from .dispatch import Choice, batched_launcher, in_turn, launcher, write_dispatch
 from .launches import FIRST_WITH_MATRIX_INSTRUCTIONS, choice_of, launches_of, workspace_bytes
 from .nest import VECTOR_BYTES
 from .products.placement import streamed_placement
 from .source import Source
-from .tiling import LONGEST_HELD_ROW, neighbours
+from .tiling import neighbours
 from .values import Setting
 
 _log = logging.getLogger("stridewise.triton")
@@ -45,8 +45,6 @@ _FIRST_TO_OVERLAP_KERNELS = 90
 _LEAST_SHARED_BYTES = 1 << 10
 _NOISE = 0.99
 _COMPILER_VARIABLES = re.compile(r"(TRITON_|LLVM_|PTXAS_|DISABLE_(LLVM|PTXAS|MMA)_).*(?<!_DIR)(?<!_HOME)")
-# Rows that are not whole vectors make a matmul about six times slower. From these sizes on, that outweighs copies.
-_WIDE_ENOUGH, _MANY_MULTIPLIES = 64, 1 << 28
 
 
 @dataclass(frozen=True)
@@ -87,17 +85,18 @@ class TritonTarget:
     def traits(self) -> Traits:
         count = self._gpu.multiprocessors
         return Traits(
-            rows_to_fill=4 * count,
-            columns_to_fill=512 * count,
-            least_block=8192,
-            longest_cached_row=LONGEST_HELD_ROW,
-            carried_blocks=4 * count,
-            work_per_byte=8.0,
-            launch_bytes=1 << 22,
+            rows_to_fill=tuning.ROWS_PER_MULTIPROCESSOR * count,
+            columns_to_fill=tuning.COLUMNS_PER_MULTIPROCESSOR * count,
+            least_block=tuning.LEAST_BLOCK,
+            longest_cached_row=tuning.LONGEST_HELD_ROW,
+            carried_blocks=tuning.CARRIED_BLOCKS_PER_MULTIPROCESSOR * count,
+            work_per_byte=tuning.WORK_PER_BYTE,
+            launch_bytes=tuning.LAUNCH_BYTES,
             row_alignment=16,
-            shortest_stretch=128,
-            samples_centres=True,
-            joined_points=1 << 15,
+            shortest_stretch=tuning.SHORTEST_STRETCH,
+            longest_cached_column=0,
+            carried_in_registers=tuning.CARRIED_IN_REGISTERS,
+            joined_points=tuning.JOINED_POINTS,
         )
 
     @cached_property
@@ -123,7 +122,8 @@ class TritonTarget:
         if 1 in sizes:
             return Placement(as_sum=True)
         is_static = all(isinstance(n, int) for view in product.operands for n in (*view.shape, *view.strides))
-        is_large = min(map(hint, sizes)) >= _WIDE_ENOUGH and math.prod(map(hint, [batch, *sizes])) >= _MANY_MULTIPLIES
+        work = math.prod(map(hint, [batch, *sizes]))
+        is_large = min(map(hint, sizes)) >= tuning.NARROWEST_PADDED and work >= tuning.LEAST_PADDED_WORK
         return Placement(multiple=VECTOR_BYTES // dtype.itemsize if dtype.is_half and is_static and is_large else 1)
 
     def fuses_scores(self, dtype: DType, count: int) -> bool:

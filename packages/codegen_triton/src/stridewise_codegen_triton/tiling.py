@@ -19,19 +19,10 @@ from stridewise_ir import (
     volume,
 )
 
-from .nest import LONG_PAIRING, GridNest, Pattern, roomy, typical
+from . import tuning
+from .nest import GridNest, Pattern, roomy, typical
 
 WARP = 32
-LONGEST_HELD_ROW = 16384
-_MOST_HELD_VALUES = 49152
-_PROGRAMS_PER_MULTIPROCESSOR = 2
-_SPARE_SHARED_BYTES = 48 << 10
-_TURNS_AHEAD = 2
-_MOST_UNROLLED = 1000  # nodes
-_SHORT_ROW, _SHORTEST_PEELED = 384, 96
-_FEWEST_BYTES = 2048
-"""Programs that move less are bound by how fast the GPU can start them."""
-_FEWEST_TO_SHARE = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -80,7 +71,7 @@ def programs(nest: GridNest, tiling: Tiling) -> Index:
 
 def choose_tiling(nest: GridNest, multiprocessors: int, may_hold: bool, ragged: bool) -> Tiling:
     """`may_hold` allows a bet that rows are no longer than now. `ragged` rows have unaligned ends."""
-    enough = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
+    enough = tuning.PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
     if nest.form is Pattern.ORDERED:
         rows = min(power_above(roomy(nest.rows.extent)), WARP)
         return Tiling(rows, (1,), 1, loops=True)
@@ -94,10 +85,10 @@ def choose_tiling(nest: GridNest, multiprocessors: int, may_hold: bool, ragged: 
         length = power_above(typical(nest.columns.extent))
     if nest.form is Pattern.COLUMNS:
         return _columns(nest, enough, length)
-    if not nest.streams and nest.form is Pattern.ROWS and typical(nest.columns.extent) >= LONG_PAIRING:
+    if not nest.streams and nest.form is Pattern.ROWS and typical(nest.columns.extent) >= tuning.LONG_PAIRING:
         return _all_pairs(nest, enough)
     peels = ragged and nest.form is Pattern.ROWS and not nest.count(Scan)
-    if length is not None and length <= LONGEST_HELD_ROW and length * _held(nest) <= _MOST_HELD_VALUES:
+    if length is not None and length <= tuning.LONGEST_HELD_ROW and length * _held(nest) <= tuning.MOST_HELD_VALUES:
         return (
             _carried(nest, enough, length) if nest.form is Pattern.CARRIED else _held_rows(nest, enough, length, peels)
         )
@@ -118,8 +109,9 @@ def _held(nest: GridNest) -> int:
 
 def _block(nest: GridNest, enough: int, most: int) -> int:
     """Elements to a program: fewer than `most` where that is needed to occupy the chip."""
-    is_static = isinstance(nest.size, int)  # else later calls may be far larger
-    return _clamp(power_above(nest.elements // enough + 1) // 2, 128 if is_static else min(most, 1024), most)
+    is_static = isinstance(nest.size, int)
+    least = tuning.SMALLEST_BLOCK if is_static else min(most, tuning.SMALLEST_DYNAMIC_BLOCK)
+    return _clamp(power_above(nest.elements // enough + 1) // 2, least, most)
 
 
 def _gathers(nest: GridNest) -> bool:
@@ -131,27 +123,28 @@ def _gathers(nest: GridNest) -> bool:
 
 def _pointwise(nest: GridNest, enough: int, ragged: bool) -> Tiling:
     if nest.kernel.batched and nest.columns.extent != 1:
-        return Tiling(1, (1024,), 4)  # each program first searches the table of runs
+        return Tiling(1, (tuning.BATCHED_BLOCK,), 4)
     if nest.scattered:
         return _scattered(nest, enough)
     arrays = len(nest.streams if ragged else {access.pointer for access in nest.streams})
-    vectors = 2 if arrays <= 3 else 1
+    vectors = 2 if arrays <= tuning.FEW_ARRAYS else 1
     block = widest = _block(nest, enough, 4 * WARP * min(nest.vector, 8) * vectors)
     if roomy(nest.rows.extent) > 1 and any(nest.columns in a.axes for a in nest.accesses if a not in nest.streams):
         widest //= vectors  # values that depend on the column alone are computed once for the rows of a thread
         if arrays == 1 and len(nest.accesses) > 4:  # an outer product, which mostly loads those
             block = _block(nest, enough, 2 * block)
     tiling = _pointwise_tile(nest, block, widest, most_warps=4)
-    return replace(tiling, peels=ragged and tiling.width >= 128)
+    return replace(tiling, peels=ragged and tiling.width >= tuning.NARROWEST_PEELED)
 
 
 def _scattered(nest: GridNest, enough: int) -> Tiling:
     """The more neighbouring elements a thread takes, the more lines of the cache each scattered load needs."""
     loads = len(nest.scattered)
     itemsize = max((access.pointer.dtype.itemsize for access in nest.large_streams), default=1)
-    is_light = loads <= 2 and itemsize <= 4 and not any(store.combine for store in nest.stores)
+    is_light = loads <= tuning.FEW_GATHERS and itemsize <= 4 and not any(store.combine for store in nest.stores)
     is_flat_gather = roomy(nest.rows.extent) == 1 and _gathers(nest)
-    block = _block(nest, enough, (2048 if is_flat_gather else 1024) if is_light else 512)
+    light_block = tuning.FLAT_GATHER_BLOCK if is_flat_gather else tuning.GATHER_BLOCK
+    block = _block(nest, enough, light_block if is_light else tuning.HEAVY_GATHER_BLOCK)
     return _pointwise_tile(nest, block, block, most_warps=8 if loads > 4 else 4)
 
 
@@ -174,7 +167,7 @@ def _snug(extent: int, most: int) -> int:
 def _transposed(nest: GridNest, enough: int) -> Tiling:
     whole_sides = sum(typical(axis.extent) % nest.vector == 0 for axis in (nest.rows, nest.columns))
     per_thread = 16 if whole_sides == 2 else 8
-    block = max(_block(nest, enough, 1024 << whole_sides), 1024)
+    block = max(_block(nest, enough, tuning.TRANSPOSED_BLOCK << whole_sides), tuning.TRANSPOSED_BLOCK)
     rows, width = (power_above(roomy(axis.extent)) for axis in (nest.rows, nest.columns))
     rows = min(rows, max(block // width, 64 if block > 2048 else 32))
     width = min(width, block // rows)
@@ -186,13 +179,16 @@ def _transposed(nest: GridNest, enough: int) -> Tiling:
 
 def _columns(nest: GridNest, enough: int, length: int | None) -> Tiling:
     depth = power_above(typical(nest.columns.extent))
-    is_contiguous = depth <= 32 and all(stride_along(access.address, nest.columns) == 1 for access in nest.streams)
-    if not is_contiguous and roomy(nest.rows.extent) >= 256 * enough and (depth <= 32 or _gathers(nest)):
+    is_short = depth <= tuning.SHORT_COLUMN
+    is_contiguous = is_short and all(stride_along(access.address, nest.columns) == 1 for access in nest.streams)
+    rows_fill_chip = roomy(nest.rows.extent) >= tuning.THREAD_TO_A_ROW_WAVES * enough
+    if not is_contiguous and rows_fill_chip and (is_short or _gathers(nest)):
         return _thread_to_a_row(nest)
     rows, width = _column_tile(nest, enough, depth, is_contiguous)
     loops = length is None or length > width
-    if not loops and not nest.count(Scan) and nest.all_rows * width <= _FEWEST_TO_SHARE and rows * width <= 16 * WARP:
-        return Tiling(rows, (width,), 1)  # it is over before warps could meet
+    is_tiny = nest.all_rows * width <= tuning.FEWEST_TO_SHARE and rows * width <= 16 * WARP
+    if is_tiny and not loops and not nest.count(Scan):
+        return Tiling(rows, (width,), 1)
     if nest.count(Scan):
         warps = 2
     elif width < 16:
@@ -203,7 +199,7 @@ def _columns(nest: GridNest, enough: int, length: int | None) -> Tiling:
         rows, width, warps = min(rows, 32), min(depth, 64), 8
     else:
         is_read_only = not any(nest.columns in store.axes for store in nest.stores)
-        is_busy = nest.all_rows >= 8 * enough * rows
+        is_busy = nest.all_rows >= tuning.BUSY_COLUMN_WAVES * enough * rows
         warps = 4 if loops and (is_busy or (is_read_only and max(len(nest.streams), nest.count(Reduce)) > 1)) else 8
     tiling = Tiling(rows, (width,), _clamp(rows * width // 128, 1, warps), loops=loops)
     is_one_pass = len(sweeps(nest.kernel)[0]) == 1 and not (nest.count(Scan) or _gathers(nest))
@@ -214,16 +210,16 @@ def _columns(nest: GridNest, enough: int, length: int | None) -> Tiling:
 
 def _prefetching(nest: GridNest, tiling: Tiling) -> Tiling:
     """The loads of later turns wait in shared memory."""
-    turns = _SPARE_SHARED_BYTES // (tiling.rows * tiling.width * _bytes(nest))
-    return replace(tiling, stages=1 + min(turns, _TURNS_AHEAD))
+    turns = tuning.SPARE_SHARED_BYTES // (tiling.rows * tiling.width * _bytes(nest))
+    return replace(tiling, stages=1 + min(turns, tuning.TURNS_AHEAD))
 
 
 def _column_tile(nest: GridNest, enough: int, depth: int, is_contiguous: bool) -> tuple[int, int]:
     """The rows and the width of a tile, for rows of up to `depth` elements."""
-    rows = min(power_above(roomy(nest.rows.extent)), 64 if depth >= 64 else 1024)
+    rows = min(power_above(roomy(nest.rows.extent)), tuning.COLUMN_TILE_ROWS if depth >= 64 else 1024)
     while rows > 32 and nest.all_rows < 2 * enough * rows and rows * depth > 256:
         rows //= 2
-    tile = 256 * min(nest.vector, 8)
+    tile = tuning.COLUMN_TILE_VECTORS * min(nest.vector, 8)
     if is_contiguous:
         return min(rows, 2 * tile // depth), depth  # what is read is contiguous along the row, so the tile spans it
     if depth >= 128 and nest.all_rows < enough * rows // 4:
@@ -234,7 +230,8 @@ def _column_tile(nest: GridNest, enough: int, depth: int, is_contiguous: bool) -
 def _thread_to_a_row(nest: GridNest) -> Tiling:
     """The rows alone fill the chip, so threads need exchange nothing."""
     length = nest.columns.extent
-    if isinstance(length, int) and 0 < length <= 32 and length * len(nest.nodes) <= _MOST_UNROLLED:
+    longest = min(tuning.SHORT_COLUMN, tuning.MOST_UNROLLED_NODES // max(len(nest.nodes), 1))
+    if isinstance(length, int) and 0 < length <= longest:
         return Tiling(512, (1,) * length, 4)
     return Tiling(512 if _gathers(nest) else 256, (1,), 4, loops=True)
 
@@ -244,13 +241,14 @@ def _thread_to_a_row(nest: GridNest) -> Tiling:
 
 def _all_pairs(nest: GridNest, enough: int) -> Tiling:
     """Nothing is read for each pair of row and column, so a thread uses what it loads for many rows."""
-    rows = _clamp(power_above(roomy(nest.rows.extent) // (4 * enough)), 1, 16)
+    rows = _clamp(power_above(roomy(nest.rows.extent) // (tuning.BUSY_WAVES * enough)), 1, tuning.MOST_PAIRED_ROWS)
     return Tiling(rows, (256,), 4, loops=True)
 
 
 def _looped_rows(nest: GridNest, enough: int, peels: bool) -> Tiling:
-    width = _clamp(power_above(typical(nest.columns.extent)), 256, 4096 if _held(nest) < 4 else 2048)
-    is_busy = nest.all_rows >= 4 * enough
+    widest = tuning.WIDEST_LOOP if _held(nest) < 4 else tuning.WIDEST_LOOP // 2
+    width = _clamp(power_above(typical(nest.columns.extent)), tuning.NARROWEST_LOOP, widest)
+    is_busy = nest.all_rows >= tuning.BUSY_WAVES * enough
     per_thread = 16
     if nest.count(Scan):
         per_thread = 32  # a scan within a thread is cheap
@@ -269,21 +267,21 @@ def _held_rows(nest: GridNest, enough: int, length: int, peels: bool) -> Tiling:
     aligned = length - length % nest.vector if peels else length
     warps = _row_warps(length, per_thread)
     widths = _pieces(aligned, warps)
-    if count >= 4 * enough and not nest.count(Scan):
-        if peels and length < _SHORTEST_PEELED:
+    if count >= tuning.BUSY_WAVES * enough and not nest.count(Scan):
+        if peels and length < tuning.SHORTEST_PEELED:
             return _equal_pieces(nest, enough, length, 1, False)
         has_idle_lanes = warps == 1 and not peels and sum(widths) > length
-        if 0 < length <= _SHORT_ROW or has_idle_lanes or (warps > 1 and len(widths) > 1):
+        if 0 < length <= tuning.SHORT_ROW or has_idle_lanes or (warps > 1 and len(widths) > 1):
             return _equal_pieces(nest, enough, aligned, min(nest.vector, 8), peels)
-    if length <= 256:
+    if length <= tuning.LONGEST_SHARED_ROW:
         return _one_piece(nest, enough, length)
-    rows = 2 if length * _bytes(nest) <= _FEWEST_BYTES and count >= 16 * enough else 1
+    rows = 2 if length * _bytes(nest) <= tuning.FEWEST_BYTES and count >= tuning.CROWDED_WAVES * enough else 1
     return Tiling(rows, widths, warps, peels=peels)
 
 
 def _carried(nest: GridNest, enough: int, length: int) -> Tiling:
     """Few programs carry columns, so each must keep many bytes in flight."""
-    if length <= 256 or (length <= 1024 and length % nest.vector == 0):
+    if length <= (tuning.LONGEST_SHARED_ROW if length % nest.vector else tuning.LONGEST_SHARED_CARRIED_ROW):
         tiling = _one_piece(nest, enough, length)
     else:
         warps = _row_warps(length, _per_thread(nest, length))
@@ -295,8 +293,8 @@ def _carried(nest: GridNest, enough: int, length: int) -> Tiling:
 
 def _per_thread(nest: GridNest, length: int) -> int:
     """The elements of a held row that each thread takes."""
-    if _held(nest) == 1 and length >= 4096 and nest.count(Reduce) > 1:
-        return 64  # each reduction makes all warps wait
+    if _held(nest) == 1 and length >= tuning.LONG_HELD_ROW and nest.count(Reduce) > 1:
+        return 64
     return 32 if _held(nest) <= 2 else 16
 
 
@@ -307,14 +305,14 @@ def _row_warps(length: int, per_thread: int) -> int:
 def _one_piece(nest: GridNest, enough: int, length: int) -> Tiling:
     """Short rows, several to a program."""
     width = power_above(length)
-    block, warps = (1024, 2) if length <= 256 else (2048, 4)
+    block, warps = (1024, 2) if length <= tuning.LONGEST_SHARED_ROW else (2048, 4)
     rows = min(power_above(roomy(nest.rows.extent)), max(_block(nest, enough, block) // width, 1))
     return Tiling(rows, (width,), _clamp(rows * width // 256, 1, warps))
 
 
 def _equal_pieces(nest: GridNest, enough: int, length: int, vector: int, peels: bool) -> Tiling:
-    """Up to five, each thread with `vector` elements of each. Few threads then share a row, and they meet once."""
-    width = max(power_above(-(-length // 5)), min(4 * vector, power_above(length)))
+    """Each thread has `vector` elements of each piece. Few threads then share a row, and they meet once."""
+    width = max(power_above(-(-length // tuning.MOST_EQUAL_PIECES)), min(4 * vector, power_above(length)))
     count, across = max(-(-length // width), 1), max(width // vector, 1)
     warps = max(across // WARP, 2 if vector > 1 else 4)
     turns = power_above(-(-(16 if vector > 1 else 8) // (count * width // across)))
@@ -361,5 +359,5 @@ def _is_sensible(nest: GridNest, tiling: Tiling) -> bool:
     if not 1 <= tiling.warps <= 32 or tiling.rows > power_above(roomy(nest.rows.extent)):
         return False
     fits = not tiling.peels or min(tiling.columns) >= nest.vector
-    fits &= tiling.stages == 1 or (tiling.stages - 1) * tiling.rows * tiling.width * _bytes(nest) <= _SPARE_SHARED_BYTES
+    fits &= (tiling.stages - 1) * tiling.rows * tiling.width * _bytes(nest) <= tuning.SPARE_SHARED_BYTES
     return fits and 1 <= tiling.rows * tiling.width / (WARP * tiling.warps) <= 64

@@ -23,12 +23,12 @@ from stridewise_ir import (
     walk,
 )
 
+from . import tuning
 from .nest import GridNest, Pattern
 from .tiling import Tiling, choose_tiling
 
 NARROW_LIMIT = 2**31 - 2**20
 """Below this an index fits 32 bits, with room for the lanes past the end of a tile."""
-_FEWEST_FOR_VECTORS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def variants_of(nest: GridNest, multiprocessors: int) -> list[Variant]:
     """A call runs the first whose assumptions hold."""
     narrow, unproved = index_limits(nest)
     general = Variant(choose_tiling(nest, multiprocessors, False, False), narrow and not unproved)
-    if value_range(nest.size)[1] < _FEWEST_FOR_VECTORS or nest.form is Pattern.ORDERED:
+    if value_range(nest.size)[1] < tuning.FEWEST_FOR_VECTORS or nest.form is Pattern.ORDERED:
         return [general]
     aligned = _vector_pointers(nest)
 

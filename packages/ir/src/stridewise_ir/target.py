@@ -33,8 +33,8 @@ class Traits:
     """The most elements in a row that stays in registers or in the nearest cache between sweeps."""
     carried_blocks: int = 16
     """How many blocks of rows to use where partial results are carried across rows."""
-    even_blocks: bool = False
-    """Blocks are about equally long, rather than as long as a power of two."""
+    block_steps: int = 1
+    """A block's length is rounded up to one of so many steps towards the next power of two."""
     shortest_run: int = 0
     """Shorter runs of neighbouring elements leave lanes empty, which is worth another kernel to avoid. 0 if none do."""
     work_per_byte: float = 3.0
@@ -50,12 +50,12 @@ class Traits:
 
     Threads divide those alike, so each writes to lines that are in its own cache and in no other.
     """
-    carries_in_memory: bool = False
-    """Partial results that are carried across rows need no registers, so the rows may be of dynamic length."""
+    carried_in_registers: int = 1024
+    """The row whose carried partial results fill a block's registers. With 0 they are in memory, and of any length."""
     shortest_stretch: int = 0
     """A reduction that would read fewer neighbours at a time than this, or `shortest_run`, goes by columns first."""
-    samples_centres: bool = False
-    """A block of columns does not stay in a cache, so its variance takes one sweep, around a sampled centre."""
+    longest_cached_column: int = 1 << 62
+    """A longer block of columns leaves the cache, so its variance takes one sweep, around a sampled centre."""
     joined_points: int = 0
     """A scatter of up to this many points is over so soon that its neighbours join it, to spare their launches."""
 

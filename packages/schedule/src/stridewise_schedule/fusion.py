@@ -251,7 +251,7 @@ def _are_rows_and_columns(a: Nest, b: Nest, traits: Traits) -> bool:
     rows, columns = (b, a) if runs_down_columns(a) else (a, b)
     if rows.scans or columns.scans or columns.has_columns or columns.has_deviations:
         return False
-    is_bounded = traits.carries_in_memory or all(isinstance(axis.extent, int) for axis in rows.inner)
+    is_bounded = not traits.carried_in_registers or all(isinstance(axis.extent, int) for axis in rows.inner)
     return (
         is_bounded and size(rows.inner) <= traits.longest_cached_row and size(rows.outer) >= 4 * traits.carried_blocks
     )

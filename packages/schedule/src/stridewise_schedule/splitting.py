@@ -43,7 +43,7 @@ from .nests import Nest, flat, put
 from .statistics import moments, sampled_moments, squared_deviations
 
 _FEWEST_ROWS_IN_BLOCK = 32  # so that partial results are few beside the data
-_ROW_OF_ONE_BLOCK, _MOST_SHORT_BLOCKS = 1024, 8
+_MOST_SHORT_BLOCKS = 8
 _GATHER_WEIGHT = 8  # each element costs a line of the cache
 
 
@@ -119,9 +119,7 @@ def _expand_deviations(nest: Nest) -> Nest:
 def _cut(extent: Index, pieces: int, number: int, traits: Traits) -> tuple[Axis, Axis, Index | None]:
     """Axes for the block and for the position in it, and where that stops in each block if they are uneven."""
     least = -(-max(hint(extent), 1) // pieces)
-    length = 1 << (least - 1).bit_length()
-    if traits.even_blocks:
-        length = least + -least % max(length // 64, 1)
+    length = least + -least % max((1 << (least - 1).bit_length()) // traits.block_steps, 1)
     block, position = Axis(number, ceil_div(extent, length)), Axis(number + 1, length)
     left = extent - block * length
     return block, position, None if is_nonnegative(left - length) else left
@@ -192,7 +190,7 @@ def _split_reductions(parts: _Blocks, traits: Traits) -> Iterator[Nest]:
         # Blocks are combined in float64, around the mean of the first.
         count = parts.count.to(DType.FLOAT64)
         terms = fold.body, fold.over, parts.count.to(fold.dtype)
-        is_sampled = traits.samples_centres and runs_down_columns(cut)
+        is_sampled = size(cut.inner) > traits.longest_cached_column and runs_down_columns(cut)
         found = sampled_moments(*terms, parts.stop) if is_sampled else moments(*terms)
         centre, distances, squares = (x.to(DType.FLOAT64) for x in found)
         means, address = keep(centre + distances / count)
@@ -231,9 +229,9 @@ def _split_scans(parts: _Blocks) -> Iterator[Nest]:
 def _carry_columns(nest: Nest, traits: Traits) -> tuple[Nest, Nest]:
     """Rows in blocks, each of which sums its columns as it goes, and the nest that adds up the blocks."""
     blocks = traits.carried_blocks
-    if not traits.carries_in_memory:  # blocks of short rows need few registers, so more of them run at once
-        most = min(_MOST_SHORT_BLOCKS, size(nest.outer) // (_FEWEST_ROWS_IN_BLOCK * blocks))
-        blocks *= max(min(_ROW_OF_ONE_BLOCK // size(nest.inner), most), 1)
+    # Blocks of short rows need few registers, so more of them run at once.
+    most = min(_MOST_SHORT_BLOCKS, size(nest.outer) // (_FEWEST_ROWS_IN_BLOCK * blocks))
+    blocks *= max(min(traits.carried_in_registers // size(nest.inner), most), 1)
     block, serial, limit = _cut(volume(nest.outer), blocks, fresh_number(nest), traits)
     partials: list[Store] = []
     finished: dict[Node, Expr] = {}

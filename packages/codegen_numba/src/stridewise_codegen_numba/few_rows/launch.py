@@ -10,6 +10,7 @@ import math
 import operator
 from dataclasses import replace
 
+from stridewise_codegen_numba import tuning
 from stridewise_codegen_numba.few_rows.placement import has_fewer_columns
 from stridewise_codegen_numba.few_rows.plan import Operands, RowsPlan
 from stridewise_codegen_numba.few_rows.roundings import with_cheaper_roundings
@@ -42,7 +43,6 @@ from stridewise_ir import (
 
 MANY_ROWS = "many_rows"
 """The name under which the loader supplies the launch for more rows."""
-_LEAST_WORK = 1 << 16  # multiply-adds that are worth a thread
 _LINE_BYTES = 64
 _BEGIN, _END = Symbol("first_task", 0, None, 0), Symbol("last_task", 0, None, 1)
 
@@ -101,7 +101,7 @@ class FewRows:
         for name in kernels:
             code.line(f"call({name}, pool, threads, args)")
         work = plan.task_columns * ceil_div(plan.operands.depth.extent, plan.splits) * math.ceil(plan.tile[0] / 2)
-        grain = _LEAST_WORK // larger(work, 1) + 1
+        grain = tuning.FEW_ROWS_THREAD_WORK // larger(work, 1) + 1
         code.line(call("parallel", "pool", "tasks", code.index(count), code.index(grain), "args").text)
         code.line("call(epilogue, pool, threads, args)")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from stridewise_codegen_numba import tuning
 from stridewise_codegen_numba.machine import Machine
 from stridewise_ir import (
     DType,
@@ -20,14 +21,6 @@ from stridewise_ir import (
     walk,
 )
 
-MOST_ROWS = 32
-_MOST_UNTILED = 12
-"""With more rows than these, the register tiles for many are full."""
-_SHORTEST_DEPTH, _LEAST_WORK = 16, 1024
-"""Below these, a product is better off as a sum that fuses with its neighbours."""
-_SHORTEST_PLAIN_DEPTH, _FEWEST_PLAIN_WEIGHTS, _LONG_STREAM = 64, 1 << 14, 1 << 20
-"""Weights that need no unpacking repay code of their own only from these sizes on: the other routines are shared."""
-
 
 @dataclass(frozen=True)
 class _Shape:
@@ -40,21 +33,22 @@ class _Shape:
     def most_rows(self, machine: Machine) -> int:
         """Up to how many rows this way is the faster one."""
         depth, weights = hint(self.depth), hint(self.depth * self.columns)
-        if depth < _SHORTEST_DEPTH or hint(self.rows) * weights <= _LEAST_WORK:
+        if depth < tuning.SHORTEST_DEPTH or hint(self.rows) * weights <= tuning.LEAST_MATMUL_WORK:
             return 0
         if self.is_computed:
-            return MOST_ROWS
-        if not machine.has("avx2") or depth < _SHORTEST_PLAIN_DEPTH or weights < _FEWEST_PLAIN_WEIGHTS:
+            return tuning.FEW_ROWS
+        if not machine.has("avx2") or depth < tuning.SHORTEST_PLAIN_DEPTH or weights < tuning.FEWEST_PLAIN_WEIGHTS:
             return 0
         if machine.registers < 32:
-            return _MOST_UNTILED
+            return tuning.MOST_UNTILED
         has_better_instructions = self.dtype.is_integer or (self.dtype.is_half and machine.has("avx512bf16"))
-        return MOST_ROWS if weights >= _LONG_STREAM and not has_better_instructions else 16
+        streams = weights >= tuning.LONG_STREAM and not has_better_instructions
+        return tuning.FEW_ROWS if streams else tuning.MOST_UNTILED_WIDE
 
 
 def has_fewer_columns(rows: Index, columns: Index) -> bool:
     """Such a product runs as its transpose. A dynamic size may be small on any call."""
-    typical = [n if isinstance(n, int) else min(hint(n), MOST_ROWS) for n in (rows, columns)]
+    typical = [n if isinstance(n, int) else min(hint(n), tuning.FEW_ROWS) for n in (rows, columns)]
     return typical[1] < typical[0]
 
 
@@ -74,7 +68,7 @@ def place(product: Product, machine: Machine, otherwise: Placement) -> Placement
         machine
     )
     if otherwise.layout and not is_computed:  # a frozen weight then needs no packing
-        most = min(most, _MOST_UNTILED)
+        most = min(most, tuning.MOST_UNTILED)
     if value_range(rows)[1] <= most:
         return Placement(generated=True, evaluations=(1, 1), shares=side == 1)
     if hint(rows) <= most and is_computed:

@@ -6,19 +6,16 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from stridewise_codegen_numba import tuning
 from stridewise_codegen_numba.few_rows.lanes import LANE, instructions
-from stridewise_codegen_numba.few_rows.placement import MOST_ROWS
 from stridewise_codegen_numba.generator.divisors import divisors
 from stridewise_codegen_numba.machine import Machine
 from stridewise_ir import Apply, Axis, DType, Expr, Index, Load, Op, ceil_div, hint, substitute, walk
 
 _LONGEST_PERIOD = 16
 _LINE_BYTES = 64
-_MOST_UNROLLED = 64  # multiply-adds in a loop's body
 _TALLEST, _WIDEST = 8, 6
-_FACTOR_VECTORS = 512  # of the small operand stay in the first cache while the weights pass
-_STREAMS, _MOST_SPLITS = 16, 32
-_SHORTEST_DOT, _SHORTEST_SPAN, _SHORTEST_RUN = 4096, 128, 2048
+_STREAMS = 16
 
 
 @dataclass(frozen=True)
@@ -164,7 +161,7 @@ class RowsPlan:
     @property
     def rows_a_pass(self) -> int:
         """More rows than these go through the weights again, so that they stay in a cache."""
-        return math.ceil(MOST_ROWS / self.tile[0]) * self.tile[0]
+        return math.ceil(tuning.FEW_ROWS / self.tile[0]) * self.tile[0]
 
     @cached_property
     def block(self) -> int:
@@ -177,7 +174,7 @@ class RowsPlan:
         steps, size = 1, self.tile[1] * self.period * max(self.tile[0], work // 8)
         group = max(divisors(self.operands.weight, depth), default=1)
         while (
-            2 * steps * size <= _MOST_UNROLLED
+            2 * steps * size <= tuning.MOST_UNROLLED_MULTIPLIES
             and (steps * self.step * self.weight_bytes < _LINE_BYTES or steps * self.step < min(group, 64))
             and depth.extent % (2 * steps * self.step) == 0
         ):
@@ -195,17 +192,15 @@ class RowsPlan:
         """Into how many spans the depth is cut. It does not depend on the threads, so neither does the result."""
         batches, rows, columns, depth = (max(hint(axis.extent), 1) for axis in self.axes)
         if self.along_depth:
-            tasks, shortest = batches * math.ceil(columns / self.task_columns), _SHORTEST_DOT
+            tasks, shortest = batches * math.ceil(columns / self.task_columns), tuning.SHORTEST_DOT
         else:
-            tasks, shortest = batches * math.ceil(columns * self.weight_bytes / _SHORTEST_RUN), _SHORTEST_SPAN
+            tasks = batches * math.ceil(columns * self.weight_bytes / tuning.SHORTEST_RUN_BYTES)
+            shortest = tuning.SHORTEST_SPAN
         vectors = self.tile[0] * depth / self.lanes if self.along_depth else 0
-        if (
-            rows < 8 * self.weight_bytes or rows <= 2
-        ):  # memory is the bound, so long runs count and the second cache will do
-            vectors /= 8
-        return max(
-            1, min(max(min(self.cores // tasks, depth // shortest), math.ceil(vectors / _FACTOR_VECTORS)), _MOST_SPLITS)
-        )
+        if rows < 8 * self.weight_bytes or rows <= 2:
+            vectors /= 8  # memory is the bound, so long runs count and the second cache will do
+        for_cores, for_cache = min(self.cores // tasks, depth // shortest), math.ceil(vectors / tuning.FACTOR_VECTORS)
+        return min(max(for_cores, for_cache, 1), tuning.MOST_SPLITS)
 
     # Scratch memory
 

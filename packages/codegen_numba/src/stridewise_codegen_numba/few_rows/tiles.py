@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from stridewise_codegen_numba import tuning
 from stridewise_codegen_numba.few_rows.emitter import WeightEmitter
 from stridewise_codegen_numba.few_rows.lanes import LANE, lane_pattern
 from stridewise_codegen_numba.few_rows.plan import RowsPlan
@@ -52,7 +53,6 @@ _BEGIN, _END, _COLUMNS, _UNKNOWN = (
     Symbol(f"tiles_{name}", 0, None, 1024) for name in ("begin", "end", "columns", "any")
 )
 _LINE_BYTES = 64
-_AHEAD_BYTES = 1024
 _BAND_BYTES = 128 << 10
 _PAGE_BYTES = 4096
 _SUMS_BYTES = 64 << 10
@@ -197,7 +197,7 @@ class _Dots(_Writer):
         self.blocks = first_block, last_block
         span_bytes = max(hint(self.depth.extent) * plan.cross_period * plan.weight_bytes / plan.splits, 1)
         if self.row_tiles[0] == 1:
-            self.turns_ahead = math.ceil(_AHEAD_BYTES / span_bytes)
+            self.turns_ahead = math.ceil(tuning.WEIGHT_PREFETCH_BYTES / span_bytes)
             with self.loop(None, 0, count, "turn") as turn:
                 self._tile(first, count, turn, 0)
             return
@@ -238,7 +238,7 @@ class _Dots(_Writer):
         loads = self.streams(weights, block)
         if plan.splits == 1 and tile == 0:  # each column follows the one before, and the hardware keeps up with scales
             loads = [x for x in loads if plan.lane in x.axes]
-            self.prefetch(loads, [_AHEAD_BYTES // x.dtype.itemsize for x in loads], 1)
+            self.prefetch(loads, [tuning.WEIGHT_PREFETCH_BYTES // x.dtype.itemsize for x in loads], 1)
         else:
             self.prefetch(loads, [self._ahead(access, tile, block) for access in loads], 1 if tile == 0 else 2)
         for number in range(len(depths)):
@@ -308,7 +308,7 @@ class _Updates(_Writer):
                 )
                 loads = [x for x in self.streams(weights, turn) if plan.lane in x.axes]
                 if self.height <= 2 and hint(self.column.extent) * plan.weight_bytes >= _PAGE_BYTES:
-                    self.prefetch(loads, [_AHEAD_BYTES // 2 // x.dtype.itemsize for x in loads], 1)
+                    self.prefetch(loads, [tuning.WEIGHT_PREFETCH_BYTES // 2 // x.dtype.itemsize for x in loads], 1)
                 else:
                     self.prefetch(loads, [_stride(x, block) for x in loads], 2)
                 for number, depth in enumerate(depths):

@@ -11,12 +11,13 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 
+from stridewise_codegen_numba import tuning
 from stridewise_codegen_numba.generator.emitter import Emitter, Term, call
 from stridewise_codegen_numba.generator.loops import TileGrid, loop
-from stridewise_codegen_numba.generator.plan import THREAD_WORK, LoopPlan, looped_axes, plan_kernel
+from stridewise_codegen_numba.generator.plan import LoopPlan, looped_axes, plan_kernel
 from stridewise_codegen_numba.generator.printing import element
 from stridewise_codegen_numba.generator.ragged import with_limit
-from stridewise_codegen_numba.generator.tasks import WIDEST_BAND, TaskEmitter
+from stridewise_codegen_numba.generator.tasks import TaskEmitter
 from stridewise_codegen_numba.generator.unrolling import jammed, unrolled
 from stridewise_codegen_numba.machine import Machine
 from stridewise_ir import (
@@ -54,7 +55,7 @@ def generate(kernel: Kernel, machine: Machine) -> str:
     kernel, plan = min(forms, key=lambda form: form[1].work * hint(volume(form[0].outer + looped_axes(form[0]))))
     tiling = _tiling(kernel, plan)
     size = volume(kernel.outer + looped_axes(kernel))
-    is_small = isinstance(size, int) and size * plan.work <= THREAD_WORK and plan.across is None
+    is_small = isinstance(size, int) and size * plan.work <= tuning.THREAD_WORK and plan.across is None
     if not kernel.batched and ((is_small and not plan.banded) or tiling.counter.extent == 1) and not plan.streamed:
         code = _emitter(kernel, plan)
         TaskEmitter(code, kernel, plan).emit({axis: (0, axis.extent) for axis in kernel.outer})
@@ -72,7 +73,7 @@ def generate(kernel: Kernel, machine: Machine) -> str:
     if kernel.batched:
         return _batched(kernel, plan, tasks, [*code.scopes[0].lines, f"count = {count}"])
     task_size = product(smaller(_chunk(plan, axis), axis.extent) for axis in kernel.outer)
-    grain = math.ceil(THREAD_WORK / plan.work) // larger(task_size * volume(looped_axes(kernel)), 1)
+    grain = math.ceil(tuning.THREAD_WORK / plan.work) // larger(task_size * volume(looped_axes(kernel)), 1)
     code.line(call("parallel", "pool", "tasks", count, code.index(larger(grain, 1)), "args").text)
     return module((TASKS, tasks), (LAUNCH, code.scopes[0].lines))
 
@@ -114,7 +115,7 @@ def _emitter(kernel: Kernel, plan: LoopPlan, args: str = "args") -> Emitter:
         others = volume(axis for axis in kernel.outer if axis is not plan.axis)
         steps = ceil_div(plan.axis.extent, plan.width)
         shares = ceil_div(_THREADS, larger(others, 1))
-        blocks = shares * ceil_div(steps, shares * (WIDEST_BAND // plan.width))
+        blocks = shares * ceil_div(steps, shares * (tuning.WIDEST_BAND // plan.width))
         code.define(_BAND, code.variable(code.index(larger(ceil_div(steps, larger(blocks, 1)), 1)), "band"))
     return code
 
@@ -131,7 +132,7 @@ def _batched(kernel: Kernel, plan: LoopPlan, tasks: list[str], counting: list[st
             *(f"    {x}" for x in (*body, "first += count")),
         ]
 
-    grain = max(int(THREAD_WORK / plan.work / math.prod(plan.chunks.values())), 1)
+    grain = max(int(tuning.THREAD_WORK / plan.work / math.prod(plan.chunks.values())), 1)
     share = "call(run_tasks, maximum(begin - first, 0), minimum(end - first, count), run, args - 1)"
     return module(
         ("def run_tasks(begin, end, args, faults):", tasks),

@@ -6,7 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from stridewise_codegen_numba.generator.prefetching import SQUARE_TILE_BYTES, UNCACHED_BYTES, typical_bytes
+from stridewise_codegen_numba import tuning
+from stridewise_codegen_numba.generator.prefetching import typical_bytes
 from stridewise_codegen_numba.generator.unrolling import interleaved
 from stridewise_codegen_numba.machine import Machine
 from stridewise_ir import (
@@ -29,15 +30,6 @@ from stridewise_ir import (
 )
 
 # Work is counted in vector instructions, roughly.
-THREAD_WORK = 24_000
-"""Less than this is done sooner than another thread can be woken."""
-_TASK_WORK = 3_000
-_TILE = 32
-_SHORT_ROWS = range(8, 32)
-_LONGEST_WHOLE_SIDE = 96
-_SHORTEST_STREAM = 1024
-_LONGEST_TRANSPOSED_ROW = 1024
-_LONGEST_UNBANDED = 32
 _CACHE_WAY_BYTES = 4096
 _LINE_BYTES = 64
 
@@ -85,7 +77,8 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> LoopPlan:
     if axis is None:
         return LoopPlan(None, 1, 1, work, _task_chunks(kernel, work, {}))
 
-    width = native * (1 if costs[axis] < 500 or work * native > 240 else 2 if work * native > 60 else 4)
+    gains_nothing = costs[axis] < tuning.LEAST_UNROLLED_WORK or work * native > tuning.HEAVY_STEP
+    width = native * (1 if gains_nothing else 2 if work * native > tuning.LIGHT_STEP else 4)
     sums = sum(max(node.dtype.itemsize, 4) for node in kernel.nodes if isinstance(node, Reduce))
     while width > 2 * native and sums * width > machine.registers * machine.vector_bytes:
         width //= 2  # the accumulators would not fit in registers
@@ -95,10 +88,10 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> LoopPlan:
     across, transposed = tiles[axis]
     if across is not None:
         chunks = _tile_chunks(kernel, work, axis, across, native, transposed[0], machine.is_zen)
-        widest = _TILE // 2 if chunks.get(axis) == _TILE // 2 else _TILE
+        widest = tuning.TILE_SIDE // 2 if chunks.get(axis) == tuning.TILE_SIDE // 2 else tuning.TILE_SIDE
         return LoopPlan(axis, native, min(width, widest), work, chunks, across, transposed)
     streamed = _too_large_to_cache(kernel, axis)
-    chunks = _task_chunks(kernel, work / (32 if streamed else 1), {axis: width})
+    chunks = _task_chunks(kernel, work / (tuning.STREAMED_TASKS if streamed else 1), {axis: width})
     banded = _wants_bands(kernel, accesses, axis, width)
     return LoopPlan(axis, native, width, work, chunks, banded=banded, streamed=streamed)
 
@@ -156,10 +149,11 @@ def _row_fits_tile(kernel: Kernel, axis: Axis) -> bool:
     if len(kernel.inner) > 1 or not isinstance(length, int):
         return False
     if axis in kernel.inner:
-        return length <= _LONGEST_TRANSPOSED_ROW
+        return length <= tuning.LONGEST_TRANSPOSED_ROW
     # Each lane takes a row. Sparing short rows two folds across the lanes repays the transposing.
     folds = [node for node in kernel.nodes if isinstance(node, Reduce | Scan)]
-    return length in _SHORT_ROWS and len(folds) > 1 and all(isinstance(fold, Reduce) for fold in folds)
+    is_short = tuning.SHORTEST_LANE_ROW <= length < tuning.LANE_ROW_LIMIT
+    return is_short and len(folds) > 1 and all(isinstance(fold, Reduce) for fold in folds)
 
 
 def _cost(kernel: Kernel, axis: Axis | None, lanes: int, transposed: Sequence[Load | Store]) -> float:
@@ -179,10 +173,12 @@ def _cost(kernel: Kernel, axis: Axis | None, lanes: int, transposed: Sequence[Lo
     items: list[Node | Store] = [*kernel.nodes, *stores]
     shuffled = () if axis is None else {store for group in interleaved(stores, axis) for store in group}
     for item in items:
-        if isinstance(item, Load | Store):
-            each = 12.0 if item in transposed else 5.0 if item in shuffled else _access_cost(item, axis, lanes)
-        else:
+        if not isinstance(item, Load | Store):
             each = _operation_cost(item, axis, lanes)
+        elif item in transposed:
+            each = tuning.TRANSPOSED_COST
+        else:
+            each = tuning.INTERLEAVED_COST if item in shuffled else _access_cost(item, axis, lanes)
         if isinstance(item, Reduce):
             cost += count + rows * (3 * math.log2(lanes) + 4) * (axis in item.over)
         else:
@@ -197,10 +193,14 @@ def _access_cost(access: Load | Store, axis: Axis | None, lanes: int) -> float:
     if isinstance(access, Load) and stride in (-1, 2, 3, 4):
         return 2 + 2 * abs(hint(stride))
     if isinstance(access, Store) and access.scatters and _shares_a_set(stride, access.value.dtype.itemsize):
-        return lanes * 20  # the lanes evict each other
+        return lanes * tuning.CONFLICT_COST
     if isinstance(access, Load) and stride is not None and abs(hint(stride)) * access.dtype.itemsize < _LINE_BYTES:
-        return lanes * 2.5  # it walks through memory in order
-    return lanes * (2 if isinstance(access, Load) else 5 if access.combine else 2.5) * (1 if stride is None else 1.5)
+        return lanes * tuning.NEAR_COST
+    if isinstance(access, Load):
+        each = tuning.GATHERED_COST
+    else:
+        each = tuning.COMBINED_COST if access.combine else tuning.SCATTERED_COST
+    return lanes * each * (1 if stride is None else tuning.FAR_FACTOR)
 
 
 def _shares_a_set(stride: Index | None, itemsize: int) -> bool:
@@ -218,24 +218,24 @@ def _operation_cost(node: Node, axis: Axis | None, lanes: int) -> float:
 
 def _task_chunks(kernel: Kernel, work: float, least: Mapping[Axis, int]) -> dict[Axis, int]:
     row_work = work * max(hint(volume(looped_axes(kernel))), 1)
-    return cut(kernel.outer, _TASK_WORK / row_work, least)
+    return cut(kernel.outer, tuning.TASK_WORK / row_work, least)
 
 
 def _tile_chunks(
     kernel: Kernel, work: float, axis: Axis, across: Axis, native: int, transposed: Load | Store, is_zen: bool
 ) -> dict[Axis, int]:
     """A task that transposes covers one tile."""
-    is_large = typical_bytes(transposed) >= SQUARE_TILE_BYTES
-    side = 2 * _TILE if is_large else _TILE
+    is_large = typical_bytes(transposed) >= tuning.SQUARE_TILE_BYTES
+    side = 2 * tuning.TILE_SIDE if is_large else tuning.TILE_SIDE
     sides = {axis: side, across: side if axis in kernel.outer else native * 2}
     if is_zen and not is_large and not kernel.inner:
         # The next task continues the same rows. AMD's processors keep up with 16 of them, and Intel's prefer squares.
         rows, columns = (a for a in kernel.outer if a in sides)
-        sides = {rows: _TILE // 2, columns: 2 * _TILE}
+        sides = {rows: tuning.TILE_SIDE // 2, columns: 2 * tuning.TILE_SIDE}
     chunks = _task_chunks(kernel, work, sides)
     chunks = {a: min(sides.get(a, 1), chunks[a]) for a in kernel.outer}
     for short in () if kernel.inner else (across, axis):
-        if isinstance(short.extent, int) and chunks[short] < short.extent <= _LONGEST_WHOLE_SIDE:
+        if isinstance(short.extent, int) and chunks[short] < short.extent <= tuning.LONGEST_WHOLE_SIDE:
             return {**chunks, short: short.extent}  # the tile is then one run of memory, and has no thin remainder
     return chunks
 
@@ -256,19 +256,19 @@ def cut(axes: Sequence[Axis], positions: float, units: Mapping[Axis, int]) -> di
 
 
 def _too_large_to_cache(kernel: Kernel, axis: Axis) -> tuple[Store, ...]:
-    if kernel.inner or kernel.batched or hint(axis.extent) < _SHORTEST_STREAM:
+    if kernel.inner or kernel.batched or hint(axis.extent) < tuning.SHORTEST_STREAM:
         return ()
     read = {node.source for node in kernel.nodes if isinstance(node, Load)}
     return tuple(
         store
         for store in kernel.stores
         if store.mask is None and not store.combine and store.target not in read
-        if stride_along(store.address, axis) == 1 and typical_bytes(store) >= UNCACHED_BYTES
+        if stride_along(store.address, axis) == 1 and typical_bytes(store) >= tuning.UNCACHED_BYTES
     )
 
 
 def _wants_bands(kernel: Kernel, accesses: Sequence[Load | Store], axis: Axis, width: int) -> bool:
-    if axis not in kernel.outer or hint(volume(kernel.inner)) <= _LONGEST_UNBANDED or hint(axis.extent) <= width:
+    if axis not in kernel.outer or hint(volume(kernel.inner)) <= tuning.LONGEST_UNBANDED or hint(axis.extent) <= width:
         return False
     if any(isinstance(node, Reduce | Scan) and axis not in node.axes for node in kernel.nodes):
         return False

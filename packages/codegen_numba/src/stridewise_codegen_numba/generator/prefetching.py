@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from stridewise_codegen_numba import tuning
 from stridewise_ir import (
     Apply,
     Axis,
@@ -32,15 +33,6 @@ from stridewise_ir import (
     volume,
     walk,
 )
-
-_CACHED_BYTES = 1 << 19
-"""An operand smaller than this is likely to be in the core's own caches."""
-UNCACHED_BYTES = 1 << 24
-"""An operand this large is likely to be in no cache."""
-SQUARE_TILE_BYTES = 1 << 23
-"""An operand this large is transposed in square tiles, which can fetch ahead in both directions."""
-_AHEAD_BYTES = 2048
-_LONGEST_ROW = 1 << 18
 
 
 class Stream(NamedTuple):
@@ -90,9 +82,9 @@ def next_row(kernel: Kernel, axis: Axis) -> list[Stream]:
         return []
     return [
         _rows_later(stream, rows[0], 1)
-        for stream in _streams(kernel.nodes, axis, _CACHED_BYTES)
+        for stream in _streams(kernel.nodes, axis, tuning.CACHED_BYTES)
         if isinstance(stream.address, Node) and rows[0] in stream.address.axes
-        if hint(volume(kernel.inner)) * stream.pointer.dtype.itemsize <= _LONGEST_ROW
+        if hint(volume(kernel.inner)) * stream.pointer.dtype.itemsize <= tuning.LONGEST_PREFETCHED_ROW
     ]
 
 
@@ -105,7 +97,10 @@ def next_tile(
     last = next(other for other in reversed(kernel.outer) if other in (axis, across))
     return [
         Stream(stream.pointer, substitute(stream.address + sides[last] * step, turn))
-        for along, turn, least_bytes in ((axis, {}, 2 * _CACHED_BYTES), (across, mirrored, SQUARE_TILE_BYTES))
+        for along, turn, least_bytes in (
+            (axis, {}, 2 * tuning.CACHED_BYTES),
+            (across, mirrored, tuning.SQUARE_TILE_BYTES),
+        )
         for stream in _streams(accesses, along, least_bytes)
         if (step := stride_along(stream.address, last)) is not None
         if not any(isinstance(node, Indirect) for node in walk([stream.address]))
@@ -117,16 +112,16 @@ def next_runs(kernel: Kernel, axis: Axis) -> list[Stream]:
     if kernel.limit is not None and not isinstance(kernel.limit, Indirect):
         return []  # the positions past an uneven block do not exist, unlike those that a mask hides
     found = []
-    distant = _streams(kernel.nodes, axis, UNCACHED_BYTES)
-    for stream in _streams([*kernel.nodes, *kernel.stores], axis, _CACHED_BYTES):
+    distant = _streams(kernel.nodes, axis, tuning.UNCACHED_BYTES)
+    for stream in _streams([*kernel.nodes, *kernel.stores], axis, tuning.CACHED_BYTES):
         itemsize, length = stream.pointer.dtype.itemsize, max(hint(axis.extent), 1)
         others = kernel.inner or [other for other in kernel.outer if other is not axis]
         moving = [other for other in others if stride_along(stream.address, other) != 0]
-        if moving and length * itemsize <= _AHEAD_BYTES:
+        if moving and length * itemsize <= tuning.PREFETCH_BYTES:
             stride = stride_along(stream.address, moving[-1])
             if stride is None or hint(stride) > 4 * length:
-                ahead = _AHEAD_BYTES * (2 if stride is None else 1)  # a gathered row may also miss the TLB
+                ahead = tuning.PREFETCH_BYTES * (2 if stride is None else 1)  # a gathered row may also miss the TLB
                 found.append(_rows_later(stream, moving[-1], ahead // (length * itemsize)))
         elif stream in distant and not kernel.inner:
-            found.append(Stream(stream.pointer, stream.address + _AHEAD_BYTES // itemsize))
+            found.append(Stream(stream.pointer, stream.address + tuning.PREFETCH_BYTES // itemsize))
     return found

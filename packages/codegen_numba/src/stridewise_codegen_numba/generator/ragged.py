@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from stridewise_codegen_numba import tuning
 from stridewise_ir import (
     FALSE,
     TRUE,
@@ -29,9 +30,6 @@ from stridewise_ir import (
     where,
 )
 
-_LONGEST_WHOLE_ROW = 32
-"""Such rows gain more from having a lane each."""
-
 Fact = tuple[Expr, bool]
 """A test, and its outcome."""
 
@@ -39,7 +37,11 @@ Fact = tuple[Expr, bool]
 def with_limit(kernel: Kernel) -> Kernel:
     """The kernel with a `limit` that data gives, if all its terms beyond that are neutral."""
     reductions = [node for node in kernel.nodes if isinstance(node, Reduce)]
-    if not reductions or kernel.serial is not None or value_range(kernel.inner[0].extent)[1] <= _LONGEST_WHOLE_ROW:
+    if (
+        not reductions
+        or kernel.serial is not None
+        or value_range(kernel.inner[0].extent)[1] <= tuning.LONGEST_WHOLE_ROW
+    ):
         return kernel
     if any(sweep.stores for sweep in sweeps(kernel)[0]) or any(isinstance(node, Scan) for node in kernel.nodes):
         return kernel

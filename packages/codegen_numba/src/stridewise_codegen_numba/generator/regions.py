@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stridewise_codegen_numba import tuning
 from stridewise_ir import (
     FALSE,
     TRUE,
@@ -32,8 +33,6 @@ from stridewise_ir import (
 )
 
 _PROBES = (0.125, 0.375, 0.625, 0.875)
-_STENCIL_LOADS = 3
-_SHORT_LINE = 32
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def find_regions(
     """Disjoint regions in order. `inside` are axes looped within a vector; `settled` nodes are left alone."""
     nodes = [node for node in walk(roots_of(stores), settled.__contains__) if node not in settled]
     accesses: list[Load | Store] = [*stores, *(node for node in nodes if isinstance(node, Load))]
-    is_stencil = sum(access.mask is not None for access in accesses) >= _STENCIL_LOADS
+    is_stencil = sum(access.mask is not None for access in accesses) >= tuning.STENCIL_LOADS
     if not is_stencil and not any(_is_irregular(access, axis) for access in accesses):
         return []
     regions, reached = [], 0
@@ -63,7 +62,9 @@ def find_regions(
         simpler = rewrite_stores(stores, {node: node for node in settled}, probe.decide)
         first, reached = _typical(probe.start), _typical(probe.stop)
         # On a short line, a stencil's edges would take as many steps as the whole does, with masks that vary.
-        is_short_line = is_stencil and isinstance(axis.extent, int) and reached - first < axis.extent <= _SHORT_LINE
+        is_short_line = (
+            is_stencil and isinstance(axis.extent, int) and reached - first < axis.extent <= tuning.SHORT_STENCIL_LINE
+        )
         if probe.decided and reached - first >= shortest and not is_short_line:
             regions.append(Region(probe.start, probe.stop, reached - first, simpler))
     return regions

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from stridewise_codegen_numba import tuning
 from stridewise_ir import Apply, Axis, Expr, Load, Node, Reduce, Scan, Sweep, roots_of, stride_along, walk
-
-_WORTH_KEEPING = 8
 
 
 def sweep_roots(sweep: Sweep) -> list[Node]:
@@ -28,11 +27,11 @@ def worth_keeping(sweep: Sweep, later: Sequence[Sweep], axis: Axis, stashed: Col
         return node in costs and isinstance(node, Expr)
 
     again = walk([root for other in later for root in sweep_roots(other)], lambda n: is_shared(n) or is_free(n))
-    kept = [node for node in again if isinstance(node, Expr) and costs.get(node, 0) >= _WORTH_KEEPING]
+    kept = [node for node in again if isinstance(node, Expr) and costs.get(node, 0) >= tuning.WORTH_KEEPING]
     return sorted(kept, key=lambda node: -costs[node])
 
 
 def _own_cost(node: Node, axis: Axis) -> int:
     if isinstance(node, Load):
-        return 1 if stride_along(node.address, axis) == 1 else _WORTH_KEEPING
-    return node.op.cost if isinstance(node, Apply) else _WORTH_KEEPING * isinstance(node, Scan)
+        return 1 if stride_along(node.address, axis) == 1 else tuning.WORTH_KEEPING
+    return node.op.cost if isinstance(node, Apply) else tuning.WORTH_KEEPING * isinstance(node, Scan)

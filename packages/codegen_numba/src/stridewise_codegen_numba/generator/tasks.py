@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from stridewise_codegen_numba import tuning
 from stridewise_codegen_numba.generator.emitter import Emitter, Term, call, combined
 from stridewise_codegen_numba.generator.loops import Spans, TileGrid, loop, loops, vector_loop
 from stridewise_codegen_numba.generator.plan import LoopPlan, cut, looped_axes
@@ -38,11 +39,8 @@ from stridewise_ir import (
     walk,
 )
 
-WIDEST_BAND = 1024
-_BAND_STREAMS = 8
 _LONGEST_PLAIN_SUM = 256
 """A float32 accumulator takes no more additions than this before it is emptied into a float64."""
-_KEPT_BYTES = 1 << 16
 _BLOCK_AXIS = 1001
 _NOWHERE = Pointer(-1, DType.BOOL)
 
@@ -174,7 +172,7 @@ class TaskEmitter:
             if output is not None:
                 outputs.remove(output)
                 kept[value] = Load(output.target, output.indices, None)
-            elif axis in kernel.inner and self._kept_bytes + longest * value.dtype.itemsize <= _KEPT_BYTES:
+            elif axis in kernel.inner and self._kept_bytes + longest * value.dtype.itemsize <= tuning.KEPT_BYTES:
                 self._kept_bytes += int(longest) * value.dtype.itemsize
                 order = sorted(kernel.inner, key=lambda other: other is axis)
                 position = flatten(order, [other.extent for other in order])
@@ -258,7 +256,7 @@ class TaskEmitter:
             slots = {}
             for fold in folds:
                 is_long = self._is_long(fold, 1 if isinstance(fold, Scan) else 4)
-                slots[fold] = slot = self._scratch(DType.FLOAT64 if is_long else fold.dtype, WIDEST_BAND)
+                slots[fold] = slot = self._scratch(DType.FLOAT64 if is_long else fold.dtype, tuning.WIDEST_BAND)
                 identity = literal(fold.op.identity(fold.dtype), slot.dtype, True, plan.width)
                 code.line(call("fill", code.place(slot, 0), identity, code.index(span[1] - span[0])).text)
             self._band_sweep(sweep, slots, span)
@@ -273,7 +271,7 @@ class TaskEmitter:
         nodes = walk(sweep_roots(sweep), lambda node: isinstance(node, Reduce))
         accesses: list[Load | Store] = [*sweep.stores, *(node for node in nodes if isinstance(node, Load))]
         streams = sum(plan.axis in a.axes and not a.axes.isdisjoint(inner) for a in accesses)
-        height = max(_BAND_STREAMS // max(streams, 1), 2)
+        height = max(tuning.BAND_STREAMS // max(streams, 1), 2)
         bands = TileGrid.of(_BLOCK_AXIS, {axis: self._extents[axis] for axis in inner}, cut(inner, height, {}))
 
         def step(_: Sequence[Store]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from stridewise_codegen_numba import tuning
 from stridewise_ir import (
     FALSE,
     TRUE,
@@ -35,9 +36,6 @@ from stridewise_ir import (
 )
 
 _SHORT = (2, 3, 4)
-_FEWEST_POSITIONS = 4096
-_MOST_NODES = 600
-_STENCIL_LOADS, _MOST_JAMMED = 3, 8
 
 
 def unrolled(kernel: Kernel) -> Kernel | None:
@@ -49,7 +47,10 @@ def unrolled(kernel: Kernel) -> Kernel | None:
     last, count = kernel.outer[-1], volume(kernel.inner or kernel.outer[-1:])
     is_short = count in _SHORT and len(kernel.outer + kernel.inner) > 1
     count = hint(count) if is_short else 0 if kernel.inner else _phases(kernel, last)
-    if not 0 < count * len(kernel.nodes) <= _MOST_NODES or hint(volume(kernel.outer)) < _FEWEST_POSITIONS:
+    if (
+        not 0 < count * len(kernel.nodes) <= tuning.MOST_UNROLLED_NODES
+        or hint(volume(kernel.outer)) < tuning.FEWEST_UNROLLED_POSITIONS
+    ):
         return None
     if kernel.inner:
         stores = rewrite_stores(kernel.stores, rule=_written_out)
@@ -72,9 +73,9 @@ def jammed(kernel: Kernel) -> Kernel | None:
         return None
     loads = [x for x in walk(folds) if isinstance(x, Load) and kernel.outer and kernel.outer[-1] in x.axes]
     for axis in kernel.outer[:-1]:
-        if isinstance(axis.extent, int) and sum(axis not in x.axes for x in loads) >= _STENCIL_LOADS:
-            count = max(n for n in range(1, _MOST_JAMMED + 1) if axis.extent % n == 0)
-            if count > 1 and count * len(kernel.nodes) <= _MOST_NODES:
+        if isinstance(axis.extent, int) and sum(axis not in x.axes for x in loads) >= tuning.STENCIL_LOADS:
+            count = max(n for n in range(1, tuning.MOST_JAMMED + 1) if axis.extent % n == 0)
+            if count > 1 and count * len(kernel.nodes) <= tuning.MOST_UNROLLED_NODES:
                 groups = Axis(axis.number, axis.extent // count)
                 stores = tuple(s for n in range(count) for s in _at(kernel.stores, axis, groups * count + n))
                 return replace(kernel, outer=tuple(groups if a is axis else a for a in kernel.outer), stores=stores)

@@ -6,25 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stridewise_codegen_numba import tuning
 from stridewise_codegen_numba.products.direct_plan import Line, cut_filters
 from stridewise_codegen_numba.products.geometry import LONGEST_COPIED_DEPTH, TALL, Geometry
 from stridewise_ir import Blocked, Convolution, Index, Placement, Product, hint
 
-_FEW = 4
-"""So few filters or channels leave most of a register tile empty."""
-_MOST_SUMMED_TAPS = 9
-_NARROWEST_GROUP = 24
-"""Narrower groups use little of each line of the cache that they load."""
-_SHALLOW_DEPTH = 64
-"""Loads bound a tile of one vector. Beyond this depth, fusion does not make up for what it loses to the library."""
 _LONGEST_DEPTHWISE_LINE = 32
 """A depthwise tile is written out along a line, whose weights it keeps in registers."""
-_MOST_PHASES = 16
-"""With a longer stride, too few neighbouring places of a transposed convolution use the same taps."""
 _MOST_TRANSFORMED_CHANNELS = 1024
-_MOST_DIRECT_WEIGHTS = 1 << 15
-_LONGEST_DIRECT_LINE = 7
-_MOST_KINDS = 4
 
 
 def is_depthwise(form: Convolution, weight: Sequence[Index]) -> bool:
@@ -47,14 +36,14 @@ def goes_direct(
     if form.kind != "forward" or not all(isinstance(n, int) and n > 0 for n in (*image[1:], *result[1:])):
         return False
     line, depthwise = line_of(form, image, weight, result), is_depthwise(form, weight)
-    is_cached = math.prod(map(hint, weight)) <= _MOST_DIRECT_WEIGHTS
+    is_cached = math.prod(map(hint, weight)) <= tuning.MOST_DIRECT_WEIGHTS
     is_used_once = math.prod(map(hint, (result[0], *result[2:]))) <= TALL
-    if line.taps > _LONGEST_DIRECT_LINE or not (depthwise or is_cached or is_used_once):
+    if line.taps > tuning.LONGEST_DIRECT_LINE or not (depthwise or is_cached or is_used_once):
         return False
     if len(result) == 4 and winograd_pays(form, weight, (result[0], *result[2:])):
         return False
     tiles = cut_filters(line, hint(weight[0]), depthwise, geometry)
-    return all(len(line.kinds_of_tiles(columns.places)) <= _MOST_KINDS for columns in tiles)
+    return all(len(line.kinds_of_tiles(columns.places)) <= tuning.MOST_KINDS_OF_TILES for columns in tiles)
 
 
 @dataclass(frozen=True)
@@ -83,17 +72,18 @@ class _Sizes:
             return not self.is_packed  # one tap meets the one pixel, so packing them all does not pay
         if form.groups == 1:
             has_cheap_masks = lanes >= 16 and form.stride[-1] == 1
-            return self.filters <= (2 * _FEW if has_cheap_masks and not is_matmul else _FEW)
-        return self.channels == 1 and (self.taps <= _MOST_SUMMED_TAPS or form.groups < lanes)
+            return self.filters <= (2 * tuning.FEW_FILTERS if has_cheap_masks and not is_matmul else tuning.FEW_FILTERS)
+        return self.channels == 1 and (self.taps <= tuning.MOST_SUMMED_TAPS or form.groups < lanes)
 
     def fills_tiles(self, lanes: int) -> bool:
         form, is_matmul = self.form, is_pointwise(self.form, self.window)
         if form.groups > 1 and self.filters == self.channels == 1:
             return max(self.window[-1], form.stride[-1]) <= _LONGEST_DEPTHWISE_LINE
-        if form.groups > 1 and min(self.filters, self.channels) < _NARROWEST_GROUP:
+        if form.groups > 1 and min(self.filters, self.channels) < tuning.NARROWEST_GROUP:
             return False
         if form.kind == "weight_gradient":
-            return self.filters > _FEW if is_matmul else self.channels > 1 or self.taps <= _SHALLOW_DEPTH
+            is_shallow = self.taps <= tuning.SHALLOW_DEPTH
+            return self.filters > tuning.FEW_FILTERS if is_matmul else self.channels > 1 or is_shallow
         if is_matmul:
             return True
         # Each place near a border has taps of its own, and shares a tile only with its like in other lines and images.
@@ -101,10 +91,10 @@ class _Sizes:
         kinds = math.prod(min(places, taps, 1 + 2 * padding) for places, taps, padding in sides)
         if max(self.window) > 3 and self.images * math.prod(self.places) < 2 * kinds and not self.is_packed:
             return False
-        if form.kind == "transposed" and form.stride[-1] > _MOST_PHASES:
+        if form.kind == "transposed" and form.stride[-1] > tuning.MOST_PHASES:
             return False
-        is_deep = form.kind == "forward" and self.channels * self.taps > _SHALLOW_DEPTH
-        return self.filters > (max(lanes, 2 * _FEW) if is_deep else 2 * _FEW)
+        is_deep = form.kind == "forward" and self.channels * self.taps > tuning.SHALLOW_DEPTH
+        return self.filters > (max(lanes, 2 * tuning.FEW_FILTERS) if is_deep else 2 * tuning.FEW_FILTERS)
 
 
 def place_convolution(
@@ -138,7 +128,7 @@ def place_convolution(
     blocks = Blocked((columns, *range(2, len(shape)), 1 - columns), columns, geometry.panel)
     # Patches of an image with a few colours are read faster line by line, unless the weight is packed.
     has_few_colours = form.kind == "forward" and 3 * channels < window[-1] and not sizes.is_packed
-    has_few_colours = has_few_colours or (is_direct and channels <= _FEW)
+    has_few_colours = has_few_colours or (is_direct and channels <= tuning.FEW_FILTERS)
     is_matmul = is_pointwise(form, window) and not (depthwise or is_gradient)
     return Placement(
         generated=True,
@@ -156,6 +146,6 @@ def winograd_pays(form: Convolution, filters: Sequence[Index], pixels: Sequence[
     if (taps, form.stride, form.dilation, form.groups) != ([3, 3], (1, 1), (1, 1), 1):
         return False
     tiles = images * math.ceil(height / 2) * math.ceil(width / 2)
-    # Transforming a filter takes about as long as using it for six tiles.
-    saves = 16 * (tiles + 6) < 9 * images * height * width
-    return saves and channels % 16 == 0 and 32 <= channels <= _MOST_TRANSFORMED_CHANNELS and count >= 32
+    saves = 16 * (tiles + tuning.WINOGRAD_FILTER_TILES) < 9 * images * height * width
+    fits = channels % 16 == 0 and channels <= _MOST_TRANSFORMED_CHANNELS
+    return saves and fits and min(channels, count) >= tuning.FEWEST_WINOGRAD_CHANNELS

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from stridewise_codegen_numba import tuning
 from stridewise_codegen_numba.products.algorithms import is_depthwise, is_pointwise
 from stridewise_codegen_numba.products.descriptions import (
     operand_record,
@@ -44,9 +45,6 @@ from stridewise_ir import (
 
 _UNIT_FLOATS, _NARROWEST_UNIT, _WIDEST_UNIT = 36 * 1024, 64, 192
 """The sums that one thread keeps in its second cache: channels times taps, by filters."""
-_SHORTEST_PART = 512
-_DEEP, _NARROWEST_SIDE = 16, 16
-"""A matmul is deep if its depth is so many times its longer side."""
 _POINTWISE = Convolution((1, 1), (0, 0), (1, 1), 1, "weight_gradient")
 
 
@@ -73,7 +71,9 @@ class _Units:
         channel_span = min(channels, even_span(channels, max(1, _UNIT_FLOATS // column_span // taps), TALL))
         units = _Units(groups, channels, columns, taps, channel_span, column_span)
         depth = gradient.shape[0] * product(gradient.shape[2:])
-        return replace(units, parts=larger(1, smaller(math.ceil(2 * cores / units.count), depth // _SHORTEST_PART)))
+        return replace(
+            units, parts=larger(1, smaller(math.ceil(2 * cores / units.count), depth // tuning.SHORTEST_PART))
+        )
 
     @property
     def channel_blocks(self) -> int:
@@ -95,8 +95,12 @@ class _Units:
 def _deep_operands(kernel: Kernel) -> tuple[Matrix, Matrix] | None:
     """The operands of a deep matmul, as images of one line. The one that fills the lanes comes second."""
     [contraction], (batch, row, column), [depth] = kernel.contractions, kernel.outer, kernel.inner
-    sizes = [n for n in (row.extent, column.extent) if isinstance(n, int) and n >= _NARROWEST_SIDE]
-    if batch.extent != 1 or len(sizes) < 2 or hint(depth.extent) < max(_DEEP * max(sizes), 2 * _SHORTEST_PART):
+    sizes = [n for n in (row.extent, column.extent) if isinstance(n, int) and n >= tuning.NARROWEST_SIDE]
+    if (
+        batch.extent != 1
+        or len(sizes) < 2
+        or hint(depth.extent) < max(tuning.DEEP_RATIO * max(sizes), 2 * tuning.SHORTEST_PART)
+    ):
         return None
     left = in_memory(Computed(contraction.left, batch, row, depth))
     right = in_memory(Computed(contraction.right, batch, column, depth))

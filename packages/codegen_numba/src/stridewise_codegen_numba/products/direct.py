@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from stridewise_codegen_numba import tuning
 from stridewise_codegen_numba.generator import BEGIN, END, LAUNCH, TASKS, kernel_emitter, module
 from stridewise_codegen_numba.generator.emitter import Emitter, Lanes, Term, call
 from stridewise_codegen_numba.generator.loops import loop
@@ -46,7 +47,6 @@ _IMPORTS = (
     f"from {NATIVE}.threads import share_tasks",
 )
 _FIRST_AXIS = 100
-_LEAST_WORK = 1 << 17
 
 
 def direct(kernel: Kernel, geometry: Geometry, cores: int) -> Parts | None:
@@ -100,7 +100,7 @@ class _Direct:
 
         work = min(self.strip, self.line.places) * hint(self.weight.shape[0]) * (self.depth + 16) / parts
         launch = kernel_emitter(self.kernel)
-        grain = math.ceil(_LEAST_WORK / work)
+        grain = math.ceil(tuning.DIRECT_THREAD_WORK / work)
         count, useful = launch.index(task.extent), launch.index(ceil_div(task.extent, grain))
         launch.line(call("share_tasks", "pool", call("min", "threads", useful), count, "tasks", "args").text)
         shapes = [f"TILE{number} = {self._shape(columns)}" for number, columns in enumerate(self.tiles)]

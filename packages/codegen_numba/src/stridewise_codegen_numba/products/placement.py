@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from stridewise_codegen_numba import tuning
 from stridewise_codegen_numba.machine import Machine
 from stridewise_codegen_numba.products.algorithms import place_convolution
 from stridewise_codegen_numba.products.cells import BYTES
@@ -25,14 +26,6 @@ from stridewise_ir import (
 
 _LIBRARY = Placement()
 _NATIVE_FEATURES = {DType.BFLOAT16: ("avx512bf16", "amx-bf16"), DType.FLOAT16: ("avx512fp16", "amx-fp16")}
-_LIBRARY_AT_PEAK = 384
-"""With every size at least this, a library that is tuned for the processor runs near its peak."""
-_SCORES_BEYOND_CACHES = 1 << 25
-_LONGEST_SUMMED_DEPTH, _LARGEST_SUMMED = 4, 1024
-"""Up to these, a product is too short for tiles, and is better off as a sum that fuses with its neighbours."""
-
-# In cycles for each element. A cycle does two vectors of multiply-adds.
-_COPY, _TRANSPOSE = 0.15, 0.3
 
 
 def place(product: Product, frozen: bool, machine: Machine) -> Placement:
@@ -49,8 +42,8 @@ def place(product: Product, frozen: bool, machine: Machine) -> Placement:
             return place_convolution(product, form, packs, geometry, machine.standalone)
         case _:
             (batches, m, depth), n = map(hint, product.operands[0].shape), hint(product.result.shape[2])
-            is_tiny = batches >= 64 and m * n * depth <= _LARGEST_SUMMED
-            if isinstance(product.operands[0].shape[2], int) and (depth <= _LONGEST_SUMMED_DEPTH or is_tiny):
+            is_tiny = batches >= tuning.FEWEST_SUMMED_BATCHES and m * n * depth <= tuning.LARGEST_SUMMED
+            if isinstance(product.operands[0].shape[2], int) and (depth <= tuning.LONGEST_SUMMED_DEPTH or is_tiny):
                 return Placement(as_sum=True)
             if not machine.standalone and _library_wins(product, machine):
                 return _LIBRARY
@@ -62,7 +55,7 @@ def place(product: Product, frozen: bool, machine: Machine) -> Placement:
 
 
 def fuses_scores(dtype: DType, count: int, machine: Machine) -> bool:
-    return _is_multiplied_well(dtype, machine, count >= _SCORES_BEYOND_CACHES)
+    return _is_multiplied_well(dtype, machine, count >= tuning.SCORES_BEYOND_CACHES)
 
 
 def attends(step: Attend, machine: Machine) -> bool:
@@ -89,7 +82,7 @@ def has_even_heads(attention: Attention, access: Expr) -> bool:
 
 def _library_wins(matmul: Product, machine: Machine) -> bool:
     left, right = matmul.operands
-    is_large = min(map(hint, (*left.shape[1:], right.shape[2]))) >= _LIBRARY_AT_PEAK
+    is_large = min(map(hint, (*left.shape[1:], right.shape[2]))) >= tuning.LIBRARY_AT_PEAK
     if left.dtype in BYTES:  # only the library reaches AMX
         return machine.has("amx-int8") and left.dtype is DType.INT8 and is_large
     if machine.cpu.startswith(("apple", "znver")):
@@ -128,9 +121,10 @@ def swapping_pays(geometry: Geometry, m: int, n: int, depth: int, a: Reading, b:
         else:
             multiplying = max(rows, 4) * max(math.ceil(columns / lanes), 1.3) * depth / 2
         # Blocks are some 128 columns wide, and each copies the left operand again if it must.
-        each = 0 if left.left_in_place else left.cycles if left.along_depth else _TRANSPOSE + 4 * left.cycles
+        copy, transpose = tuning.COPY_CYCLES, tuning.TRANSPOSE_CYCLES
+        each = 0 if left.left_in_place else left.cycles if left.along_depth else transpose + 4 * left.cycles
         copying = each * rows * depth * math.ceil(columns / 128)
-        copying += (right.cycles + _TRANSPOSE if right.along_depth else max(right.cycles, _COPY)) * columns * depth
-        return multiplying + copying + _TRANSPOSE * rows * columns * transposed
+        copying += (right.cycles + transpose if right.along_depth else max(right.cycles, copy)) * columns * depth
+        return multiplying + copying + transpose * rows * columns * transposed
 
     return cycles(n, m, b, a, not result_along_m) < cycles(m, n, a, b, result_along_m)

@@ -38,6 +38,7 @@ from stridewise_ir import (
     where,
 )
 
+from .. import tuning
 from ..driver import Gpu
 from ..nest import GridNest, Pattern, axes_of, roomy, typical
 from ..tiling import Tiling, power_above
@@ -45,20 +46,12 @@ from ..variants import Variant, index_limits
 
 NARROWEST = 16
 """Of any side of a `tl.dot`."""
-_FEW_ROWS = 64
-"""Up to this many queries, in all the heads that share their keys, only memory bounds attention."""
 _LARGEST_HEAD, _LARGEST_DECODED = 1024, 256
-_BLOCK_BYTES = 1 << 14
-_MOST_SPLITS, _SHORTEST_SPLIT = 64, 512
-_PROGRAMS_TO_FILL = 2
-"""For each multiprocessor."""
-_CACHED_BYTES = 1 << 25
 _FIRST_WITH_TILES = 80
 """The compute capability from which Triton uses tensor cores, and has bfloat16."""
 _FIRST_WITH_WARP_GROUPS = 90
 _LINE = 64
 """16-bit floats in a line of shared memory."""
-_TOO_MANY_TO_STORE = 1 << 29
 
 # By the widest head: rows, columns, warps and stages.
 _FORWARD = {128: (64, 64, 4, 3), 256: (128, 64, 8, 2), _LARGEST_HEAD: (32, 32, 8, 1)}
@@ -85,7 +78,7 @@ def attends(step: Attend, gpu: Gpu) -> bool:
 
 def fuses_scores(dtype: DType, count: int, gpu: Gpu) -> bool:
     """On an older card, only the library's matmuls reach the tensor cores."""
-    return _multiplies(dtype, gpu) and (gpu.capability >= _FIRST_WITH_TILES or count >= _TOO_MANY_TO_STORE)
+    return _multiplies(dtype, gpu) and (gpu.capability >= _FIRST_WITH_TILES or count >= tuning.TOO_MANY_TO_STORE)
 
 
 def _multiplies(dtype: DType, gpu: Gpu) -> bool:
@@ -96,7 +89,7 @@ def _has_few_rows(attention: Attention) -> bool:
     _, _, member, query, _ = attention.axes
     rows = member.extent * query.extent
     is_shared = all(member not in x.axes and x.side >= hint(query.extent) for x in block_lists(attention.nodes))
-    return attention.is_forward and isinstance(rows, int) and rows <= _FEW_ROWS and is_shared
+    return attention.is_forward and isinstance(rows, int) and rows <= tuning.FEW_QUERIES and is_shared
 
 
 def passes_of(kernel: Kernel, gpu: Gpu) -> list[Pass]:
@@ -205,7 +198,7 @@ class Pass:
     def tiling(self) -> Tiling:
         widest = max(max(some, default=0) for some in self._widths)
         if self.is_packed:
-            block = min(max(_BLOCK_BYTES // (power_above(widest) * self.dtype.itemsize), 32), 128)
+            block = min(max(tuning.KEY_BLOCK_BYTES // (power_above(widest) * self.dtype.itemsize), 32), 128)
             rows, columns, warps, stages = power_above(hint(self.rows.extent)), block, 4, 2
         else:
             table = _FORWARD if self.given.is_forward else _BY_KEYS if self.by_keys else _BY_QUERIES
@@ -216,7 +209,7 @@ class Pass:
                 rows, columns, warps, stages = next(tiles for most, tiles in _FLOAT32.items() if widest <= most)
         side, size = (self.listed.side, self.listed.size) if self.listed is not None else (rows, columns)
         fitted = min(power_above(roomy(self.rows.extent)), rows if self.is_packed else _fitting(rows, side))
-        if not self.is_packed and fitted > _FEW_ROWS and self._count(fitted) < self.gpu.multiprocessors:
+        if not self.is_packed and fitted > tuning.FEW_QUERIES and self._count(fitted) < self.gpu.multiprocessors:
             fitted //= 2
         columns = min(power_above(roomy(self.across.extent)), _fitting(columns, size))
         tiling = Tiling(
@@ -253,16 +246,18 @@ class Pass:
         """How many of the grid vary more slowly than the tile, so that what streams stays in the cache."""
         batch, group, *_ = (typical(axis.extent) for axis in self.given.axes)
         each = typical(self.across.extent) * 2 * self._widths[0][0] * self.dtype.itemsize
-        return sum(count * each > _CACHED_BYTES for count in (batch * group, group))
+        return sum(count * each > tuning.CACHED_BYTES for count in (batch * group, group))
 
     @cached_property
     def splits(self) -> int:
         """Where rows are too few to fill the machine, this many programs take turns at the keys of each."""
         if not self.given.is_forward or not isinstance(self.given.query.extent, int):
             return 1
-        wanted = _PROGRAMS_TO_FILL * self.gpu.multiprocessors // self._count(_FEW_ROWS)
-        shortest = _BLOCK_BYTES // (self._widths[0][0] * self.dtype.itemsize) if self.is_packed else _SHORTEST_SPLIT
-        return max(min(wanted, _MOST_SPLITS, math.ceil(roomy(self.across.extent) / min(shortest, _SHORTEST_SPLIT))), 1)
+        wanted = tuning.SPLITS_PER_MULTIPROCESSOR * self.gpu.multiprocessors // self._count(tuning.FEW_QUERIES)
+        shortest = tuning.SHORTEST_KEY_SPLIT
+        if self.is_packed:
+            shortest = min(tuning.KEY_BLOCK_BYTES // (self._widths[0][0] * self.dtype.itemsize), shortest)
+        return max(min(wanted, tuning.MOST_KEY_SPLITS, math.ceil(roomy(self.across.extent) / shortest)), 1)
 
     def programs(self, tiling: Tiling) -> Index:
         return product([*self.grid.values(), self.tile_count(tiling.rows), self.splits])
@@ -291,7 +286,7 @@ class Pass:
         first, second = (tuple(p for p in self.kernel.pointers if p in some) for some in (rowwise, operands))
         fastest = Variant(self.tiling, narrow, first, even, limits if narrow else ())
         aligned = [Variant(self.tiling, narrow and not limits, second)] if even or fastest.limits else []
-        small = Tiling(min(self.tiling.rows, _FEW_ROWS), (min(self.tiling.width, 32),), 4)
+        small = Tiling(min(self.tiling.rows, tuning.FEW_QUERIES), (min(self.tiling.width, 32),), 4)
         return [fastest, *aligned, Variant(small, narrow and not limits)]
 
 

@@ -24,6 +24,7 @@ from stridewise_ir import (
     walk,
 )
 
+from .. import tuning
 from ..nest import GridNest, Pattern
 from ..operators import filled, type_name
 from ..source import Source, begin, finish
@@ -33,8 +34,6 @@ from ..values import Piece, Setting, Values
 from ..variants import Variant
 from .contraction_plan import GROUPS, PITCH, QUAD, STEP, ContractionPlan, Part
 from .registers import Registers, first_field
-
-_MOST_UNROLLED_TURNS = 4
 
 
 def write_contractions(kernel: Kernel, plan: ContractionPlan, setting: Setting) -> Source:
@@ -115,7 +114,7 @@ class _PartWriter:
         runs = [each_turn * turn + QUAD * (plan.runs * warp + n) + quad for n in range(plan.runs)]
         if count // each_turn > 1:
             # The grid has no second axis. It hides the count from LLVM, which would unroll until registers spill.
-            is_rolled = count // each_turn > _MOST_UNROLLED_TURNS
+            is_rolled = count // each_turn > tuning.MOST_UNROLLED_TURNS
             with values.block(f"for turn in range({turn.extent}{' + tl.program_id(1)' if is_rolled else ''})"):
                 if is_rolled:
                     values.line("sw.keep_loop_rolled()")

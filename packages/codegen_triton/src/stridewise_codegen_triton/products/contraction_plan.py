@@ -29,6 +29,7 @@ from stridewise_ir import (
     walk,
 )
 
+from .. import tuning
 from ..nest import VECTOR_BYTES, typical
 from ..tiling import power_above, power_below
 
@@ -42,20 +43,13 @@ PITCH = 33
 """The words of shared memory for one sum of each lane. The odd one spreads those of a lane over the banks."""
 
 _LONGEST_RUN = 64
-_LONG_RUN = 32
-"""From here on, a thread spends more on reading the input than on reading two columns of the weight."""
-_MOST_UNROLLED = 64
-"""Elements of the weights in one turn of a thread's loop: beyond it, registers run out."""
 _MOST_SUMS = 64
 """Of one thread."""
 _MOST_SHARED_SUMS = 256
 """Of one thread in each warp. They then fit in the shared memory that a kernel may declare."""
-_WARPS_TO_FILL = 24
-"""For each multiprocessor: enough loads are then in flight to keep memory busy."""
 _RESIDENT_WARPS, _FEW_SUMS = 32, 8
 """So many warps have 64 registers for each thread, which is enough beside that many sums."""
 _FEWEST_WARPS, _MOST_WARPS = 4, 16
-_SHORTEST_SPLIT = 512
 
 
 @dataclass(frozen=True)
@@ -185,8 +179,8 @@ def _fit_vectors(plan: ContractionPlan, multiprocessors: int) -> ContractionPlan
         columns = min(along_columns, 2 * GROUPS, 2 * power_below(_MOST_SUMS // plan.sums))
         return replace(plan, run=run, columns=columns)
     # With two vectors each, a group reads a whole line of the cache at once. Half lines cost a fifth of the speed.
-    plan = replace(plan, run=math.gcd(max(along_depth, STEP, min(2 * along_depth, _LONG_RUN)), depth))
-    reads_much_input = plan.run * plan.row_tiles >= _LONG_RUN and len(part.contractions) == 1
+    plan = replace(plan, run=math.gcd(max(along_depth, STEP, min(2 * along_depth, tuning.LONG_RUN)), depth))
+    reads_much_input = plan.run * plan.row_tiles >= tuning.LONG_RUN and len(part.contractions) == 1
     wider = replace(plan, columns=4)
     return wider if reads_much_input and hint(wider.programs) >= 1.5 * multiprocessors else plan
 
@@ -212,9 +206,9 @@ def _share_out_depth(plan: ContractionPlan, multiprocessors: int) -> Contraction
     quads = ceil_div(hint(plan.depth.extent), plan.run * QUAD)
     assert isinstance(quads, int)
     streams = plan.columns * max(len(part.contractions) for part in plan.parts)
-    wanted = power_above(_WARPS_TO_FILL * multiprocessors // typical(plan.programs))
+    wanted = power_above(tuning.WARPS_TO_FILL * multiprocessors // typical(plan.programs))
     warps = min(max(wanted, _FEWEST_WARPS), _MOST_WARPS, power_below(min(quads, _MOST_SHARED_SUMS // plan.sums)))
-    most_runs = _MOST_UNROLLED // (streams * plan.run)
+    most_runs = tuning.MOST_UNROLLED_WEIGHTS // (streams * plan.run)
     runs = max((n for n in range(1, most_runs + 1) if (quads // warps) % n == 0), default=1)
     resident = min(-(-typical(plan.programs) // multiprocessors), _RESIDENT_WARPS // warps)
     return replace(plan, warps=warps, runs=runs, resident=resident if plan.sums <= _FEW_SUMS else 0)
@@ -227,7 +221,7 @@ def splits_wanted(kernel: Kernel, multiprocessors: int) -> int:
         return 1
     splits, depth = 1, hint(plan.depth.extent)
     while hint(plan.programs) * splits * 4 < 3 * multiprocessors:
-        if depth // (2 * splits) < _SHORTEST_SPLIT or depth % (2 * splits * _LONGEST_RUN):
+        if depth // (2 * splits) < tuning.SHORTEST_SPLIT_DEPTH or depth % (2 * splits * _LONGEST_RUN):
             break
         splits *= 2
     return splits

@@ -2,12 +2,8 @@
 
 from stridewise_ir import Matmul, Placement, Product, hint
 
+from .. import tuning
 from .contraction_plan import MOST_ROWS, is_streamable
-
-_SMALLEST_WEIGHT = 1 << 14
-_SHALLOWEST = 64
-_MOST_ROWS_TO_UNPACK = 4 * MOST_ROWS
-"""Beyond these, it is quicker to store a computed weight once and to call the library."""
 
 
 def streamed_placement(product: Product) -> Placement | None:
@@ -18,10 +14,10 @@ def streamed_placement(product: Product) -> Placement | None:
     weight_is_left = hint(rows) > max(hint(columns), MOST_ROWS)
     few, many = (columns, rows) if weight_is_left else (rows, columns)
     depth = hint(shapes[0][2])
-    if depth < _SHALLOWEST or depth * hint(many) < _SMALLEST_WEIGHT:
+    if depth < tuning.SHALLOWEST or depth * hint(many) < tuning.SMALLEST_WEIGHT:
         return None
     if product.computed[0 if weight_is_left else 1]:
-        fits = hint(few) <= _MOST_ROWS_TO_UNPACK
+        fits = hint(few) <= tuning.MOST_ROWS_TO_UNPACK
     else:  # a count that varies may turn out large, and the library is not far behind
         fits = isinstance(few, int) and few <= MOST_ROWS
     if not fits:
