@@ -1,12 +1,14 @@
 """Turns saved results into the manual's tables and chart.
 
 A page asks for a table with the lines `<!-- benchmark cpu kernels -->` and `<!-- end -->`, and for the
-summary of all devices with `<!-- benchmark summary -->`.
+summary of all devices with `<!-- benchmark summary -->` or the shorter `<!-- benchmark headlines -->`.
 """
 
 import json
 import re
 import statistics
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -15,7 +17,16 @@ from .studies import Study, studies
 
 SLOT = re.compile(r"(<!-- benchmark (?P<what>[^>]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 PER_SECOND = {"µs": 1e6, "ms": 1e3, "s": 1}
-HEADLINE_STUDIES = "kernels", "models"
+CHARTED = "kernels", "models"
+SUMMARISED = {
+    "models": "models",
+    "decode": "decoders, one token",
+    "prefill": "decoders, a prompt",
+    "attention": "kinds of attention",
+    "training": "networks, training",
+    "kernels": "fused kernels",
+}
+HEADLINES = "models", "decode", "attention"
 UNMEASURED = "Not measured."
 
 
@@ -45,6 +56,9 @@ def timed(result: dict) -> dict[str, dict[str, float]]:
 
 
 def table(study: Study, result: dict) -> str:
+    present = {name for row in timed(result).values() for name in row} or set(study.contenders)
+    contenders = [name for name in study.contenders if name in present]
+    study = replace(study, contenders=contenders, ratios=[pair for pair in study.ratios if present.issuperset(pair)])
     blank = [""] * len(study.contenders)
     rows = []
     for name, row in result["rows"].items():
@@ -62,31 +76,43 @@ def table(study: Study, result: dict) -> str:
     return f"{markdown(header, rows)}\n\n{result['machine']}; {result['software']}."
 
 
-def headlines(results: dict) -> list[tuple[str, str, dict]]:
+def measured(results: dict, names: Iterable[str]) -> list[tuple[str, str, dict]]:
     return [
-        (device, study, measured[study])
-        for device, measured in results.items()
-        for study in HEADLINE_STUDIES
-        if study in measured and timed(measured[study])
+        (device, study, found[study])
+        for device, found in results.items()
+        for study in names
+        if study in found and timed(found[study])
     ]
 
 
-def summary(results: dict) -> str:
+def against_best_inductor(row: dict[str, float]) -> dict[str, float]:
+    return {**row, "Inductor": min(seconds for name, seconds in row.items() if name.startswith("Inductor"))}
+
+
+def summary(results: dict, headlines: bool = False) -> str:
+    """A GPU's figures make a headline only if Inductor also ran in a mode with CUDA graphs."""
     rows = []
-    for _, study, result in headlines(results):
-        times = timed(result)
+    for device, study, result in measured(results, HEADLINES if headlines else SUMMARISED):
+        times = {name: against_best_inductor(row) for name, row in timed(result).items()}
+        lacks_modes = device == "cuda" and not any(x.startswith("Inductor,") for row in times.values() for x in row)
         worst = min(times, key=lambda name: times[name]["Inductor"] / times[name]["stridewise"])
         means = [mean_ratio(list(times.values()), peer, "stridewise") for peer in ("eager", "Inductor")]
+        means[1] += " (default mode)" if lacks_modes else ""
         least = f"{mean_ratio([times[worst]], 'Inductor', 'stridewise')} ({worst})"
-        rows.append([result["machine"], f"{len(times)} {study}", *means, least])
-    header = ["Machine", "Workloads", "Speed-up over eager", "Over Inductor", "Least over Inductor"]
+        if not (headlines and lacks_modes):
+            rows.append([short_name(result["machine"]), f"{len(times)} {SUMMARISED[study]}", *means, least])
+    header = ["Machine", "Workloads", "Speed-up over eager", "Over Inductor's best mode", "Least over it"]
     return markdown(header, rows, text_columns=2) if rows else UNMEASURED
+
+
+def short_name(machine: str) -> str:
+    return re.sub(r"\(R\)| Processor| @ \S+|, AVX\w*| \d+GB HBM\w*|, \w*float\d+$", "", machine)
 
 
 def fill(page: str, results: dict) -> str:
     def content(what: str) -> str:
-        if what == "summary":
-            return summary(results)
+        if what in ("summary", "headlines"):
+            return summary(results, what == "headlines")
         device, study = what.split()
         result = results.get(device, {}).get(study)
         return table(studies(device)[study], result) if result else UNMEASURED
@@ -95,10 +121,11 @@ def fill(page: str, results: dict) -> str:
 
 
 def draw_chart(results: dict, path: Path) -> None:
-    """Each workload's speed-up over eager, for Inductor and for stridewise."""
+    """Each workload's speed-up over eager, for Inductor in its best mode and for stridewise."""
     panels: dict[str, dict] = {}
-    for _, _, result in headlines(results):
-        panels.setdefault(result["machine"], {}).update(timed(result))
+    for _, _, result in measured(results, CHARTED):
+        rows = {name: against_best_inductor(row) for name, row in timed(result).items()}
+        panels.setdefault(result["machine"], {}).update(rows)
     if not panels:
         return
     height = 1.3 + 0.26 * max(map(len, panels.values()))

@@ -1,6 +1,6 @@
 """Who is compared with whom, and on what."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from .workloads import ATTENTION, CLIFFS, DECODING, KERNELS, MODELS, PREFILL, TRAINING
@@ -13,9 +13,9 @@ CONTENDERS = {
     "tracing alone": {"backend": "aot_eager"},
     "Inductor": {"backend": "inductor"},
     "Inductor, reduce-overhead": {"backend": "inductor", "mode": "reduce-overhead"},
+    "Inductor, max-autotune": {"backend": "inductor", "mode": "max-autotune"},
     "Inductor, freezing": {"backend": "inductor", "options": {"freezing": True}},
     "stridewise": {"backend": "stridewise"},
-    "stridewise, reduce-overhead": {"backend": "stridewise", "mode": "reduce-overhead"},
     "stridewise, freezing": {"backend": "stridewise", "options": {"freezing": True}},
     "stridewise, dynamic": {"backend": "stridewise", "dynamic": True},
     "stridewise, no padding": {"backend": "stridewise", "options": {"pad_strides": False}},
@@ -32,19 +32,24 @@ class Study:
 
 
 def studies(device: str) -> dict[str, Study]:
+    def against_inductor(workloads: Iterable[str], unit: str, mode: str, floor: bool = False) -> Study:
+        """On a GPU, Inductor also runs in the mode that is its best for these workloads."""
+        peers = ["eager", "Inductor", *([f"Inductor, {mode}"] if device == "cuda" else [])]
+        ratios = [(peer, "stridewise") for peer in [*peers, *[COPY] * floor]]
+        return Study(list(workloads), [*[COPY] * floor, *peers, "stridewise"], ratios, unit)
+
     usual = ["eager", "Inductor", "stridewise"]
     gains = [("eager", "stridewise"), ("Inductor", "stridewise")]
-    captured = [] if device != "cuda" else [("Inductor, reduce-overhead", "stridewise, reduce-overhead")]
     frozen = "Inductor, freezing", "stridewise, freezing"
     dynamic = "stridewise, dynamic", "stridewise"
     unpadded = "stridewise, no padding", "stridewise"
     return {
-        "kernels": Study(list(KERNELS), [COPY, *usual], gains, "µs"),
-        "models": Study(list(MODELS), usual + [name for pair in captured for name in pair], gains + captured, "ms"),
-        "decode": Study(list(DECODING), [COPY, *usual], [*gains, (COPY, "stridewise")], "ms"),
-        "prefill": Study(list(PREFILL), usual, gains, "ms"),
-        "attention": Study(list(ATTENTION), usual, gains, "ms"),
-        "training": Study(list(TRAINING), usual, gains, "ms"),
+        "kernels": against_inductor(KERNELS, "µs", "reduce-overhead", floor=True),
+        "models": against_inductor(MODELS, "ms", "reduce-overhead"),
+        "decode": against_inductor(DECODING, "ms", "max-autotune", floor=True),
+        "prefill": against_inductor(PREFILL, "ms", "reduce-overhead"),
+        "attention": against_inductor(ATTENTION, "ms", "max-autotune"),
+        "training": against_inductor(TRAINING, "ms", "reduce-overhead"),
         "cliffs": Study(list(CLIFFS), ["eager", "stridewise"], gains[:1], "µs"),
         "freezing": Study([name for name in MODELS if "train" not in name], frozen, [frozen], "ms"),
         "dynamic": Study([*KERNELS, "minilm_query", "bert_base"], dynamic, [dynamic], "µs"),

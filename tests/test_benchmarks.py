@@ -37,6 +37,16 @@ def test_tables_show_losses_and_failures_with_the_wins():
     assert "0.50× (lost)" in report.summary(RESULTS)
 
 
+def test_a_headline_of_a_gpu_is_against_inductors_best_mode():
+    def on_gpu(**modes):
+        row = {"eager": 8, "Inductor": 4, "stridewise": 1} | {f"Inductor, {mode}": time for mode, time in modes.items()}
+        return {"cuda": {"models": {"machine": "A card", "rows": {"model": row}}}}
+
+    assert "| 8.00× | 2.00× | 2.00× (model) |" in report.summary(on_gpu(graphs=2), headlines=True)
+    assert report.summary(on_gpu(), headlines=True) == report.UNMEASURED
+    assert "4.00× (default mode)" in report.summary(on_gpu())
+
+
 def test_the_chart_is_drawn(tmp_path):
     report.draw_chart(RESULTS, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")

@@ -137,7 +137,8 @@ class TritonTarget:
 
     def source(self, kernel: Kernel) -> str:
         """The variant that typical calls run, before any autotuning."""
-        return "\n".join(choices[0].source.text for choices in self._launches(kernel))
+        sources = (choices[0].source for choices in self._launches(kernel))
+        return "\n".join(f"{source.text}# warps: {source.warps}\n" for source in sources)
 
     def assembly(self, kernel: Kernel) -> list[str]:
         """The PTX of each variant, fastest first. It needs no GPU: on "cpu" it is for sm_90."""
