@@ -397,3 +397,16 @@ def test_the_last_of_colliding_lanes_wins(dynamic):
     store = case.write(15, i * 5 + column, case.read(300, i * j.extent + j), scatters=True)
     case.check([i], [j], store)
     assert plan_kernel(case.kernel([i], [j], store), TARGET.machine).axis is not i
+
+
+@pytest.mark.parametrize("last", [5, -1, 2**62])
+def test_a_sum_of_gathered_rows_fetches_ahead_by_any_index(last):
+    case, i, j, k = sized(False, 64, 100, 40)
+    picks = np.append(np.arange(64 * 40 - 1) % 50, last)
+    index = case.read(picks, i * 40 + k, DType.INT64)
+    is_inside = (index >= 0) & (index < 50)
+    x = require(case.read(50 * 100, where(is_inside, index, 0).as_index(50) * 100 + j), is_inside, Fault.INDEX)
+    kernel = case.kernel([i, j], [k], case.write(64 * 100, i * 100 + j, Reduce(Op.ADD, (k,), x)))
+    assert "prefetch" in TARGET.source(kernel)
+    (*_, actual), (*_, expected) = case.results(kernel)
+    np.testing.assert_allclose(actual[:-100], expected[:-100], atol=1e-4)

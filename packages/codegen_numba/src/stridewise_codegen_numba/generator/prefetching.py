@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from stridewise_codegen_numba import tuning
@@ -71,7 +70,7 @@ def _unchecked(atom: Any) -> Any:
     """Without the stand-in for a bad index. The fewer instructions a row takes, the more misses overlap."""
     match atom:
         case Indirect(value=Apply(Op.WHERE, (_, Load() as index, Const()))):
-            return replace(atom, value=index)
+            return Indirect(index, atom.bound)
     return atom
 
 
