@@ -191,15 +191,30 @@ def test_rotary_embeddings_of_complex_numbers(agrees):
     )
 
 
-def test_a_write_under_a_complex_view_is_refused(export):
+@pytest.mark.parametrize("write", [lambda x: x.add_(1), lambda x: torch._foreach_add_([x + 1, x], 1)])
+def test_a_write_under_a_complex_view_is_refused(export, write):
     def function(x):
         doubled = x * 2
         pairs = torch.view_as_complex(doubled)
-        doubled.add_(1)
+        write(doubled)
         return torch.view_as_real(pairs * pairs)
 
     with pytest.raises(stridewise.ExportError, match="view_as_complex"):
         export(function, (torch.randn(3, 2),))
+
+
+def test_a_complex_tensor_keeps_the_parts_that_it_was_made_of(agrees):
+    def function(x):
+        real = x * 2
+        pairs = torch.complex(real, x)
+        real.add_(1)
+        return torch.view_as_real(pairs), real
+
+    agrees(function, (torch.randn(3),))
+
+
+def test_one_candidate_is_compared_in_the_dtype_of_the_elements(agrees):
+    agrees(torch.isin, (torch.tensor([0.1, 0.2]), torch.tensor(0.1, dtype=torch.float64)))
 
 
 def test_products_of_integers(agrees):

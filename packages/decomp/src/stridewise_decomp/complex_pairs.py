@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from stridewise_decomp._torch import aten, is_mutating
+from stridewise_decomp._torch import aten
 from stridewise_decomp.layouts import tensors_in
+from stridewise_decomp.writes import written_by
 
 
 class _Parts(NamedTuple):
@@ -35,7 +36,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     **{operator: _each_part(operator) for operator in _MOVES},
     aten.view_as_complex: lambda x: _Parts(*x.unbind(-1)),
     aten.view_as_real: lambda x: torch.stack(x, -1),
-    aten.complex: lambda real, imag: _Parts(*torch.broadcast_tensors(real, imag)),
+    aten.complex: lambda real, imag: _Parts(*map(torch.clone, torch.broadcast_tensors(real, imag))),
     aten.polar: lambda size, angle: _Parts(size * angle.cos(), size * angle.sin()),
     aten.real: lambda x: x.real,
     aten.imag: lambda x: x.imag,
@@ -76,8 +77,8 @@ def split_complex(module: GraphModule) -> bool:
     nodes = list(module.graph.nodes)
     rules = {node: _rule_for(node) for node in nodes if any(map(_is_complex, (node, *node.all_input_nodes)))}
     memory = {x.untyped_storage() for node in filter(_is_complex, nodes) for x in _tensors(node)}
-    sensitive = (x for x in nodes if is_mutating(x.target) or "as_strided" in str(x.target))
-    touched = (x for node in sensitive for first in node.all_input_nodes[:1] for x in _tensors(first))
+    operands = (node.all_input_nodes[:1] if "as_strided" in str(node.target) else written_by(node) for node in nodes)
+    touched = (x for each in operands for operand in each for x in _tensors(operand))
     if not rules or None in rules.values() or any(x.untyped_storage() in memory for x in touched):
         return False
     for node, rule in rules.items():

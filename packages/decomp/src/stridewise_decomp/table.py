@@ -15,7 +15,7 @@ def decomposition_table(*, fallback_random: bool = False, standalone: bool = Fal
 
     Random operators become `aten.rand` and arithmetic, which draws other numbers than eager does.
     With `fallback_random` they are left as they are.
-    `standalone` adds operators that ATen does better, for a program that must run on a CPU without it.
+    `standalone` adds operators that ATen does better, for a program that must run without it.
     """
     users = {operator: with_layout_of(operator, body) for operator, body in _USERS.items()}
     return DETERMINISTIC | ({} if fallback_random else RANDOM) | (STANDALONE if standalone else {}) | users

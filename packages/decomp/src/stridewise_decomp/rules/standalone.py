@@ -111,7 +111,8 @@ def median(x: Tensor) -> Tensor:
 
 @replaces(aten.isin.Tensor_Tensor)
 def is_among(x: Tensor, candidates: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
-    found = (x.unsqueeze(-1) == candidates.flatten()).any(-1)
+    # Flattening a 0-d tensor would give it a say in the dtype that they are compared in.
+    found = (x.unsqueeze(-1) == candidates.flatten()).any(-1) if candidates.ndim else x == candidates
     return ~found if invert else found
 
 
