@@ -114,6 +114,8 @@ _open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, c
 
 def from_dlpack(value: Any) -> Array:
     """As NumPy's, which lacks the narrow floats and, before 2.1, makes every array read-only."""
+    if hasattr(value, "is_neg") and value.is_neg():  # torch would hand over its memory, which has the other sign
+        raise BufferError("it is negated lazily. Pass its `resolve_neg()`")
     capsule = value.__dlpack__()
     described = _open_capsule(capsule, b"dltensor").contents
     if described.device[0] != _DLPACK_CPU:
