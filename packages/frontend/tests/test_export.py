@@ -189,6 +189,26 @@ def test_buffers_persist(tmp_path, form):
     assert not first.any()
 
 
+def test_a_functional_graph_reads_before_it_writes(tmp_path):
+    def delay(self, x):
+        oldest = self.old.clone()
+        self.old.copy_(self.new)
+        self.new.copy_(x)
+        return oldest, self.old
+
+    model, x = Function(delay, new=nn.Buffer(torch.ones(3)), old=nn.Buffer(torch.zeros(3))), torch.randn(3)
+    stridewise.export(torch.export.export(model, (x,)).run_decompositions(), tmp_path / "delay.stridewise")
+    run = stridewise_deploy.load(tmp_path / "delay.stridewise")
+    for turn in range(3):
+        agree(run, model, x + turn)
+
+
+def test_a_lazily_negated_argument_is_refused(export):
+    run = export(nn.ReLU(), (torch.ones(3),))
+    with pytest.raises(InputError, match="resolve_neg"):
+        run(torch.full((3,), 1j).conj().imag)
+
+
 def test_arguments_that_are_written(export):
     run = export(Function(lambda _, x, y: x.add_(y) * 2), (torch.zeros(3, 4), torch.ones(3, 4)))
     x, y = np.zeros((4, 3), np.float32).T, np.ones((3, 4), np.float32)

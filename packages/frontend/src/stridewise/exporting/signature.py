@@ -116,14 +116,14 @@ class Signature:
             raise ValueError(f"each of the `examples` must be a tuple or a dict of the arguments ({', '.join(names)})")
         found: dict[int, int] = {}
         for node, value in zip(self.arguments, values):
-            declared = node["shape"] if node["kind"] == "array" else [node["value"]] * (node["kind"] == "integer")
-            actual = list(getattr(value, "shape", [value]))[: len(declared)]
+            if node["kind"] == "constant":
+                continue
+            declared = node["shape"] if node["kind"] == "array" else [node["value"]]
+            actual = list(getattr(value, "shape", [value]))
             for dimension, size in zip(declared, actual):
                 if not isinstance(dimension, int):
                     found.setdefault(dimension[0], (size - dimension[2]) // dimension[1])
-            if actual != [resolved(dimension, found) for dimension in declared[: len(actual)]] + [None] * (
-                len(declared) - len(actual)
-            ):
+            if len(actual) != len(declared) or actual != [resolved(dimension, found) for dimension in declared]:
                 raise ValueError(f"one of the `examples` has an argument of the sizes {actual}, which do not fit")
         for at, size in enumerate(self.sizes):
             if not (size.least <= found[at] <= size.most or (found[at], size.least) == (0, 1)):

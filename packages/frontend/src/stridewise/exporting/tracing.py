@@ -27,7 +27,7 @@ from stridewise_ir import Formula, HostOp, Symbol
 from stridewise_lowering import lower_condition, origin_of
 
 from .._torch import aot, calls, exported, fakes
-from .errors import ExportError
+from .errors import ExportError, place_of
 from .signature import Signature, resolved
 
 _MOST_VERSIONS = 16
@@ -182,15 +182,24 @@ class Tracer:
         root = torch.nn.Module()
         results = _copy_nodes(program.graph_module, graph, copies, root)
         inputs = {spec.target or spec.arg.name: spec.arg.name for spec in program.graph_signature.input_specs}
-        returned = []
+        returned, writes = [], []
         for spec, result in zip(program.graph_signature.output_specs, results):
             if spec.kind is OutputKind.USER_OUTPUT:
                 returned += [] if result is None or isinstance(result, str) else [result]
             elif spec.target in inputs and spec.kind.name.endswith("MUTATION"):
-                graph.call_function(torch.ops.aten.copy_.default, (copies[placeholders[inputs[spec.target]]], result))
+                writes.append((copies[placeholders[inputs[spec.target]]], result))
             else:
                 raise ExportError(f"cannot export the output {spec.arg.name}, which is a {spec.kind.name.lower()}")
-        graph.output(tuple(returned))
+        written = {_viewed(target) for target, _ in writes}
+
+        def before_writes(x: Node) -> Node:
+            """In a functional graph, an input among the outputs stands for its old value."""
+            return graph.call_function(torch.ops.aten.clone.default, (x,)) if _viewed(x) in written else x
+
+        outputs = torch.fx.map_arg(tuple(returned), before_writes)
+        for operands in [(target, before_writes(value)) for target, value in writes]:
+            graph.call_function(torch.ops.aten.copy_.default, operands)
+        graph.output(outputs)
         return GraphModule(root, graph)
 
 
@@ -222,13 +231,18 @@ def _without_symbols(value: Any) -> Any:
     return GraphModule(root, graph)
 
 
+def _viewed(node: Node) -> Node:
+    """The node whose memory this one may share."""
+    while fakes.is_view(node.target) or node.target is operator.getitem:
+        node = node.args[0]
+    return node
+
+
 def _check_reads_of_storage(module: GraphModule) -> None:
     """Of an input, an exported model has the elements, but not what lies before or between them."""
     for node in (node for body in module.modules() if isinstance(body, GraphModule) for node in body.graph.nodes):
         if (name := str(node.target)).startswith("aten.as_strided"):
-            source = node.args[0]
-            while fakes.is_view(source.target) or source.target is operator.getitem:
-                source = source.args[0]
+            source = _viewed(node.args[0])
             if source.op == "placeholder" and fakes.example_of(source.meta["val"].numel()) != 0:
                 x, rest = source.meta["val"], node.args[4 if "scatter" in name else 3 :]
                 has_start = any(start is not None for start in (*rest, node.kwargs.get("storage_offset")))
@@ -257,5 +271,4 @@ def _identity(weight: Tensor) -> object:
 
 
 def _place(node: Node) -> str:
-    origin = origin_of(node)
-    return f"{origin.operator} at {origin.file}:{origin.line}: {origin.code}"
+    return place_of(origin_of(node))
