@@ -82,7 +82,6 @@ def main() -> None:
     )
     cache = commands.add_parser("cache", help="show or clear the compiled code")
     cache.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
-    cache.add_argument("--clear", action="store_true", help="the same as the action `clear`")
     # All that follows `run` is the program's, its options too.
     program = sys.argv[2:] if sys.argv[1:2] == ["run"] and sys.argv[2:3] not in (["-h"], ["--help"]) else []
     arguments = parser.parse_args(["run"] if program else None)
@@ -92,7 +91,7 @@ def main() -> None:
                 run.error("name a script or a module")
             run_program(program)
         elif arguments.command == "cache":
-            if arguments.clear or arguments.action == "clear":
+            if arguments.action == "clear":
                 store().clear()
             show_cache()
         elif not show_installation():

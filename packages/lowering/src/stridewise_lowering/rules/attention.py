@@ -10,8 +10,7 @@ from .._torch import aten
 from ..builder import Builder, read
 from ..registry import Unsupported, lowers
 from ..scores import Scores, finite_or_zero, row_centres
-
-_REASON = "the library computes this product"
+from .products import _REASON
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
