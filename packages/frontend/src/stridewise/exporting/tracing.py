@@ -231,7 +231,7 @@ def _without_symbols(value: Any) -> Any:
     return GraphModule(root, graph)
 
 
-def _viewed(node: Node) -> Node:
+def _viewed(node: Any) -> Any:
     """The node whose memory this one may share."""
     while fakes.is_view(node.target) or node.target is operator.getitem:
         node = node.args[0]
