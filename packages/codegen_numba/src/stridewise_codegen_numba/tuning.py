@@ -35,16 +35,16 @@ FEWEST_UNROLLED_POSITIONS = 4096
 MOST_UNROLLED_NODES = 600
 """A short axis is written out where the kernel is large enough to gain, and its code stays small."""
 STENCIL_LOADS = 3
-"""So many shifted or masked loads make a stencil."""
+"""So many masked accesses make a stencil, and so many loads that rows have in common are worth sharing."""
 MOST_JAMMED = 8
-"""The rows of a reduction that share one stencil's loads."""
+"""The most rows of a reduction that are computed together, to share such loads."""
 SHORT_STENCIL_LINE = 32
 """A line this short is not cut into edges and an interior."""
 LONGEST_WHOLE_ROW = 32
 """A row this short is not ended where its mask ends: it gains more from having a lane of its own."""
 SHORTEST_LANE_ROW = 8
 LANE_ROW_LIMIT = 32
-"""Rows between these lengths are transposed, so that each takes a lane."""
+"""From the first length to below the second, rows with several reductions are transposed, to take a lane each."""
 WORTH_KEEPING = 8
 KEPT_BYTES = 1 << 16
 """A value that costs this much is kept for a row's next sweep, in up to so much of the stack."""
@@ -60,7 +60,7 @@ COMBINED_COST = 5.0
 """For each lane that is loaded, stored or added to memory on its own."""
 NEAR_COST = 2.5
 FAR_FACTOR = 1.5
-"""For a lane that is loaded from the same line as its neighbour, and the factor for lanes that never share one."""
+"""For a lane that is loaded less than a line from its neighbour, and the factor for any other fixed stride."""
 CONFLICT_COST = 20.0
 """For a lane of a scatter whose lanes evict each other."""
 
@@ -77,7 +77,7 @@ LONGEST_PREFETCHED_ROW = 1 << 18
 TILE_SIDE = 32
 LONGEST_WHOLE_SIDE = 96
 LONGEST_TRANSPOSED_ROW = 1024
-"""Of a tile that is transposed on the stack: its usual side, and the longest that takes a whole axis or row."""
+"""Of a tile that is transposed on the stack: its usual side, the longest axis taken whole, and the longest row."""
 SQUARE_TILE_BYTES = 1 << 23
 """An operand this large is transposed in square tiles, which can fetch ahead in both directions."""
 LONGEST_UNBANDED = 32
@@ -95,19 +95,20 @@ MOST_UNTILED_WIDE = 16
 """The same with 32 registers."""
 SHORTEST_DEPTH = 16
 LEAST_MATMUL_WORK = 1024
-"""Below these, a product is better off as a sum that fuses with its neighbours."""
+"""A shallower matmul, or one of no more multiply-adds, is placed as if it had many rows."""
 SHORTEST_PLAIN_DEPTH = 64
 FEWEST_PLAIN_WEIGHTS = 1 << 14
-LONG_STREAM = 1 << 20
 """Weights that need no unpacking repay code of their own only from these sizes on: the other routines are shared."""
+LONG_STREAM = 1 << 20
+"""With 32 registers, so many such weights are read once for up to `FEW_ROWS`."""
 MOST_UNROLLED_MULTIPLIES = 64
 """In a loop's body."""
 FACTOR_VECTORS = 512
 """So many vectors of the small operand stay in the first cache while the weights pass."""
 SHORTEST_DOT = 4096
 SHORTEST_SPAN = 128
+"""To occupy the cores, the depth is split no finer than this: with vectors along it, and across it."""
 MOST_SPLITS = 32
-"""The depth is split no finer than this, with vectors along it and across it."""
 SHORTEST_RUN_BYTES = 2048
 """Of a row of weights that one task reads."""
 WEIGHT_PREFETCH_BYTES = 1024
@@ -136,7 +137,7 @@ SHORTEST_PART = 512
 FEW_FILTERS = 4
 """So few filters or channels leave most of a register tile empty."""
 MOST_SUMMED_TAPS = 9
-"""A depthwise convolution of up to so many runs as a plain sum."""
+"""A convolution with one channel to a group, and up to so many taps, runs as a plain sum."""
 NARROWEST_GROUP = 24
 """Narrower groups use little of each line of the cache that they load."""
 SHALLOW_DEPTH = 64

@@ -24,7 +24,7 @@ BUSY_COLUMN_WAVES = 8
 """From so many waves on, throughput counts and not one program's latency: for rows, and for columns."""
 SMALLEST_BLOCK = 128
 SMALLEST_DYNAMIC_BLOCK = 1024
-"""Elements to a program. With dynamic sizes, later calls may be far larger."""
+"""The fewest elements to a program. With dynamic sizes, later calls may be far larger."""
 FEWEST_BYTES = 2048
 CROWDED_WAVES = 16
 """So many waves of programs that move no more than this are bound by how fast the GPU can start them."""
@@ -47,11 +47,11 @@ HEAVY_GATHER_BLOCK = 512
 GATHER_BLOCK = 1024
 FLAT_GATHER_BLOCK = 2048
 FEW_GATHERS = 2
-"""Elements to a program that gathers: with more loads than these or atomics, with no more, and along one axis."""
+"""A gather's elements to a program: with more loads than these, 8-byte streams or atomics; without; and on one axis."""
 TRANSPOSED_BLOCK = 1024
 """It doubles for each side that is whole vectors."""
 LONG_ROW = 1024
-"""A shorter row is flattened with its neighbours, unless it fills a tile."""
+"""A shorter row is flattened with its neighbours, unless it fills a tile. A transposed plane needs a quarter of it."""
 INTERLEAVED = 4
 """An axis of up to this many, such as colours, is too short to transpose in tiles."""
 UNKNOWN_EXTENT = 256
@@ -78,7 +78,7 @@ WIDEST_LOOP = 4096
 """Elements in a turn of a loop over a long row. The widest is halved where many values are alive."""
 LONG_PAIRING = 256
 MOST_PAIRED_ROWS = 16
-"""From this length on, a row that reads no memory of its own is shared out among threads, with so many others."""
+"""From this length on, a row that reads no memory of its own is shared out among threads, up to so many at a time."""
 
 # Reductions down columns
 
@@ -90,7 +90,7 @@ COLUMN_TILE_ROWS = 64
 COLUMN_TILE_VECTORS = 256
 """The shape of a tile of long columns."""
 FEWEST_TO_SHARE = 1 << 17
-"""A kernel of fewer elements is over before warps could meet, so a program gets one."""
+"""A kernel of fewer elements is over before warps could meet, so a small tile gets one warp."""
 TURNS_AHEAD = 2
 SPARE_SHARED_BYTES = 48 << 10
 """The loads of so many later turns wait in up to this much shared memory."""
@@ -119,7 +119,7 @@ SHORTEST_SPLIT_DEPTH = 512
 # Attention
 
 FEW_QUERIES = 64
-"""Up to this many, in all the heads that share their keys, only memory bounds attention."""
+"""Up to this many, in all the heads that share their keys, only memory bounds attention. Also a small tile's rows."""
 KEY_BLOCK_BYTES = 1 << 14
 """Of the keys that such a kernel takes in a turn."""
 SPLITS_PER_MULTIPROCESSOR = 2
@@ -129,4 +129,4 @@ SHORTEST_KEY_SPLIT = 512
 CACHED_BYTES = 1 << 25
 """So much of the keys and values stays in the second cache."""
 TOO_MANY_TO_STORE = 1 << 29
-"""Without tensor cores, scores are fused only from this many on."""
+"""Where Triton cannot use the tensor cores, scores are fused only from this many on."""

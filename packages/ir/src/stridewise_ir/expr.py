@@ -181,7 +181,10 @@ class Apply(Expr):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Require(Expr):
-    """`value` where `condition` holds. Elsewhere it is 0, and the kernel reports `fault`. Built by `require`."""
+    """`value` where `condition` holds. Elsewhere the kernel reports `fault`. Built by `require`.
+
+    It is then 0, though a target may leave a float as it is: only integers reach an address unchecked.
+    """
 
     value: Expr
     condition: Expr
