@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from stridewise_codegen_numba.loader import Library
 from stridewise_ir import Launcher
 
-_HEADER = 3  # words before the arguments: runs, threads and faults
+LAUNCH_HEADER = 3  # words before the arguments: runs, threads and faults
 _WORD = ctypes.c_int64
 _Launch = ctypes.CFUNCTYPE(None, _WORD, _WORD, _WORD)
 _Chain = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, ctypes.c_char_p, ctypes.c_char_p)
@@ -143,14 +143,14 @@ def load(code: bytes) -> Launcher:
     each = len(compiled.formats)
 
     def for_runs(runs: int) -> Launcher:
-        make_frame = _WORD * (_HEADER + runs * each)
+        make_frame = _WORD * (LAUNCH_HEADER + runs * each)
         pack = struct.Struct("qqq" + compiled.formats * runs).pack_into
 
         def launcher(context: tuple[int, int], *args: Any) -> int:
             pool, threads = context
             frame = make_frame()
             pack(frame, 0, runs, threads, 0, *args)
-            launch(pool, threads, ctypes.addressof(frame) + 8 * _HEADER)
+            launch(pool, threads, ctypes.addressof(frame) + 8 * LAUNCH_HEADER)
             return frame[2]
 
         return launcher
@@ -169,7 +169,7 @@ def _chain_library() -> Library:
 
 def chain(codes: Sequence[bytes], wiring: Sequence[Sequence[tuple[int | None, int]]]) -> Launcher:
     linked = {code: _link(code) for code in dict.fromkeys(codes)}
-    script = [_HEADER + max(map(len, wiring), default=0)]
+    script = [LAUNCH_HEADER + max(map(len, wiring), default=0)]
     formats: dict[int, str] = {}
     for code, wires in zip(codes, wiring, strict=True):
         compiled, library = linked[code]

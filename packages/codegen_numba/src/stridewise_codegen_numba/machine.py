@@ -9,6 +9,10 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+LINE_BYTES = 64
+SHUFFLED_STRIDES = (2, 3, 4)
+"""Elements this far apart are accessed as whole vectors, and shuffled."""
+
 _X86 = "x86_64-unknown-linux-gnu"
 _AVX2 = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"

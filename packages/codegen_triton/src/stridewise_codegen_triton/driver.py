@@ -29,6 +29,11 @@ class Gpu:
     shared_bytes: int = 227 << 10
     """The most that one program can have."""
 
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Those that Triton uses: they take tiles of 16 × 16, and bfloat16."""
+        return self.capability >= 80
+
 
 @dataclass(frozen=True)
 class Binary:

@@ -17,8 +17,6 @@ from .tiling import programs
 from .values import Setting
 from .variants import Variant, variants_of
 
-FIRST_WITH_MATRIX_INSTRUCTIONS = 80
-"""The compute capability from which they take tiles of 16 × 16, and bfloat16."""
 _FIRST_TO_ROUND_TO_FLOAT8 = 89
 
 
@@ -62,7 +60,7 @@ def choice_of(nest: GridNest, variant: Variant, setting: Setting) -> Choice:
 def _choices(kernel: Kernel, gpu: Gpu, setting: Setting) -> list[Choice]:
     nest = nest_of(kernel)
     variants = variants_of(nest, gpu.multiprocessors)
-    plan = plan_contractions(kernel, gpu.multiprocessors) if gpu.capability >= FIRST_WITH_MATRIX_INSTRUCTIONS else None
+    plan = plan_contractions(kernel, gpu.multiprocessors) if gpu.has_tensor_cores else None
     if plan is None:
         return [choice_of(nest, variant, setting) for variant in variants]
     aligned = Variant(variants[-1].tiling, narrow=False, aligned=operand_pointers(kernel))

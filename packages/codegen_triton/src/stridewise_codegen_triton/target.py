@@ -32,7 +32,7 @@ from stridewise_ir import (
 from . import autotune, driver, tuning
 from .attention.passes import attends, fuses_scores
 from .dispatch import Choice, batched_launcher, in_turn, launcher, write_dispatch
-from .launches import FIRST_WITH_MATRIX_INSTRUCTIONS, choice_of, launches_of, workspace_bytes
+from .launches import choice_of, launches_of, workspace_bytes
 from .nest import VECTOR_BYTES
 from .products.placement import streamed_placement
 from .source import Source
@@ -79,7 +79,7 @@ class TritonTarget:
     @cached_property
     def _setting(self) -> Setting:
         overlaps = self._gpu.capability >= _FIRST_TO_OVERLAP_KERNELS
-        return Setting(self._faults, overlaps, has_bfloat16=self._gpu.capability >= FIRST_WITH_MATRIX_INSTRUCTIONS)
+        return Setting(self._faults, overlaps, has_bfloat16=self._gpu.has_tensor_cores)
 
     @cached_property
     def traits(self) -> Traits:
@@ -108,7 +108,7 @@ class TritonTarget:
 
     def place(self, product: Product, frozen: bool) -> Placement:
         """The library runs whatever tensor cores can speed up. Those want channels last, and rows of whole vectors."""
-        if self._gpu.capability >= FIRST_WITH_MATRIX_INSTRUCTIONS and (streamed := streamed_placement(product)):
+        if self._gpu.has_tensor_cores and (streamed := streamed_placement(product)):
             return streamed
         dtype = product.result.dtype
         if not dtype.is_float:

@@ -19,10 +19,9 @@ from stridewise_ir import (
     variables,
 )
 
+from .lifetimes import ALIGNMENT
 from .products import Tiled
 from .usage import Usage, is_barrier
-
-_ALIGNMENT = 64
 
 
 def frozen_steps(program: Program, inputs: Collection[Buffer]) -> tuple[set[Step], set[Variable]]:
@@ -65,7 +64,7 @@ def join_frozen(program: Program) -> Program:
     for buffer in (x for step in program.steps if isinstance(step, Launch) for x in step.reads):
         if buffer in made and buffer not in apart and buffer not in offsets and isinstance(buffer.nbytes, int):
             offsets[buffer] = end
-            end += buffer.nbytes + -buffer.nbytes % _ALIGNMENT
+            end += buffer.nbytes + -buffer.nbytes % ALIGNMENT
     if len(offsets) < 2:
         return program
     joined = Buffer(f"{next(iter(offsets)).name}_and_others", DType.UINT8, (end,), (1,))

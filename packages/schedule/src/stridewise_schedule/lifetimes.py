@@ -27,7 +27,7 @@ from stridewise_ir import (
 
 from .usage import Usage
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 _Event = tuple[Buffer, bool]
 """A buffer, and whether it is born or dies."""
 
@@ -69,7 +69,7 @@ def _with_frees(steps: Iterable[Step], lasting: set[Variable | None]) -> tuple[S
 
 
 def _room(buffer: Buffer) -> Index:
-    return ceil_div(larger(buffer.nbytes, 1), _ALIGNMENT) * _ALIGNMENT
+    return ceil_div(larger(buffer.nbytes, 1), ALIGNMENT) * ALIGNMENT
 
 
 def _arena(events: list[_Event], traits: Traits) -> Arena:

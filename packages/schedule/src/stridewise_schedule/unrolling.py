@@ -78,7 +78,7 @@ def _unroll(node: Any) -> Any:
     def fold(op: Op, values: list[Expr]) -> Expr:
         # Sums start from 0, as ATen's do: it turns -0.0 into 0.0. No square is -0.0.
         from_zero = op is Op.ADD and not any(map(_is_square, values))
-        start = [const(op.identity(node.dtype), node.dtype)] * (from_zero or not values)
+        start = [const(op.identity(node.dtype), node.dtype)] if from_zero or not values else []
         return functools.reduce(functools.partial(apply, op), start + values)
 
     if node.op is not Op.SQUARED_DEVIATIONS:

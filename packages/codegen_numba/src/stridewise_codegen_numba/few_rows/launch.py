@@ -17,7 +17,7 @@ from stridewise_codegen_numba.few_rows.roundings import with_cheaper_roundings
 from stridewise_codegen_numba.few_rows.tiles import Tiles, write_tiles
 from stridewise_codegen_numba.generator import generate, module
 from stridewise_codegen_numba.generator.emitter import Emitter, Term, call
-from stridewise_codegen_numba.machine import Machine
+from stridewise_codegen_numba.machine import LINE_BYTES, Machine
 from stridewise_ir import (
     Contraction,
     DType,
@@ -43,7 +43,6 @@ from stridewise_ir import (
 
 MANY_ROWS = "many_rows"
 """The name under which the loader supplies the launch for more rows."""
-_LINE_BYTES = 64
 _BEGIN, _END = Symbol("first_task", 0, None, 0), Symbol("last_task", 0, None, 1)
 
 
@@ -75,7 +74,7 @@ class FewRows:
 
     def _reserve(self, nbytes: Index) -> Index:
         start = self.workspace
-        self.workspace += ceil_div(nbytes, _LINE_BYTES) * _LINE_BYTES
+        self.workspace += ceil_div(nbytes, LINE_BYTES) * LINE_BYTES
         return start
 
     def sources(self) -> tuple[str, dict[str, tuple[str, str]]]:

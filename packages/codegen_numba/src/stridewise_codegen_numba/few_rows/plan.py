@@ -9,11 +9,10 @@ from functools import cached_property
 from stridewise_codegen_numba import tuning
 from stridewise_codegen_numba.few_rows.lanes import LANE, instructions
 from stridewise_codegen_numba.generator.divisors import divisors
-from stridewise_codegen_numba.machine import Machine
+from stridewise_codegen_numba.machine import LINE_BYTES, Machine
 from stridewise_ir import Apply, Axis, DType, Expr, Index, Load, Op, ceil_div, hint, substitute, walk
 
 _LONGEST_PERIOD = 16
-_LINE_BYTES = 64
 _TALLEST, _WIDEST = 8, 6
 _STREAMS = 16
 
@@ -175,7 +174,7 @@ class RowsPlan:
         group = max(divisors(self.operands.weight, depth), default=1)
         while (
             2 * steps * size <= tuning.MOST_UNROLLED_MULTIPLIES
-            and (steps * self.step * self.weight_bytes < _LINE_BYTES or steps * self.step < min(group, 64))
+            and (steps * self.step * self.weight_bytes < LINE_BYTES or steps * self.step < min(group, 64))
             and depth.extent % (2 * steps * self.step) == 0
         ):
             steps *= 2
@@ -207,8 +206,8 @@ class RowsPlan:
     @property
     def factor_pitch(self) -> Index:
         """From one row of the small operand's copy to the next. An extra line keeps the rows in different sets."""
-        line = max(_LINE_BYTES // self.dtype.itemsize, self.step if self.along_depth else 1)
-        return ceil_div(self.operands.depth.extent, line) * line + _LINE_BYTES // self.dtype.itemsize
+        line = max(LINE_BYTES // self.dtype.itemsize, self.step if self.along_depth else 1)
+        return ceil_div(self.operands.depth.extent, line) * line + LINE_BYTES // self.dtype.itemsize
 
     @property
     def sums_pitch(self) -> Index:

@@ -21,6 +21,7 @@ from stridewise_codegen_numba.generator import module
 from stridewise_codegen_numba.generator.emitter import Lanes, Term, call
 from stridewise_codegen_numba.generator.loops import loop
 from stridewise_codegen_numba.generator.printing import element, literal
+from stridewise_codegen_numba.machine import LINE_BYTES
 from stridewise_ir import (
     Axis,
     Expr,
@@ -52,7 +53,6 @@ _IMPORT = "from stridewise_codegen_numba.few_rows.primitives import *"
 _BEGIN, _END, _COLUMNS, _UNKNOWN = (
     Symbol(f"tiles_{name}", 0, None, 1024) for name in ("begin", "end", "columns", "any")
 )
-_LINE_BYTES = 64
 _BAND_BYTES = 128 << 10
 _PAGE_BYTES = 4096
 _SUMS_BYTES = 64 << 10
@@ -182,7 +182,7 @@ class _Writer:
         lines: dict[tuple[object, Index, int], tuple[Load, Index]] = {}
         for access, distance in zip(loads, ahead, strict=True):
             offset = dict(terms(access.address)).get((), 0)
-            line = access.source, access.address - offset, offset * access.dtype.itemsize // _LINE_BYTES
+            line = access.source, access.address - offset, offset * access.dtype.itemsize // LINE_BYTES
             lines.setdefault(line, (access, distance))
         for access, distance in lines.values():
             address = substitute(access.address, {self.plan.lane: 0}) + distance

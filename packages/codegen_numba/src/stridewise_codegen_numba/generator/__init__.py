@@ -66,7 +66,7 @@ def generate(kernel: Kernel, machine: Machine) -> str:
         code.parameters["faults"] = Term("pointer(faults, int64)")
     with loop(code, tiling.counter, (BEGIN, END), name="task"):
         TaskEmitter(code, kernel, plan).emit(tiling.spans)
-    tasks = code.scopes[0].lines + ["finish_streams()"] * bool(plan.streamed)
+    tasks = code.scopes[0].lines + (["finish_streams()"] if plan.streamed else [])
 
     code = _emitter(kernel, plan, "run" if kernel.batched else "args")
     count = code.index(tiling.counter.extent).text

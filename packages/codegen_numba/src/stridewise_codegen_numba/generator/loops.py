@@ -61,7 +61,7 @@ def loop(code: Emitter, axis: Axis, span: Span, step: int = 1, name: str = "") -
             yield
         return
     name = name or f"i{axis.number}"
-    bounds = [code.index(start)] * (start != 0 or step > 1) + [code.index(stop)]
+    bounds = map(code.index, (start, stop) if start != 0 or step > 1 else (stop,))
     with code.block(f"for {name} in {call('range', *bounds, step if step > 1 else None).text}"):
         code.define(axis, Term(name, code.depth))
         yield

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from stridewise_codegen_numba import tuning
 from stridewise_codegen_numba.generator.prefetching import typical_bytes
 from stridewise_codegen_numba.generator.unrolling import interleaved
-from stridewise_codegen_numba.machine import Machine
+from stridewise_codegen_numba.machine import LINE_BYTES, SHUFFLED_STRIDES, Machine
 from stridewise_ir import (
     Apply,
     Axis,
@@ -29,9 +29,7 @@ from stridewise_ir import (
     walk,
 )
 
-# Work is counted in vector instructions, roughly.
 _CACHE_WAY_BYTES = 4096
-_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -190,11 +188,11 @@ def _access_cost(access: Load | Store, axis: Axis | None, lanes: int) -> float:
     stride = 0 if axis is None else stride_along(access.address, axis)
     if stride in (0, 1):
         return 1.5 if stride == 0 else 2
-    if isinstance(access, Load) and stride in (-1, 2, 3, 4):
+    if isinstance(access, Load) and stride in (-1, *SHUFFLED_STRIDES):
         return 2 + 2 * abs(hint(stride))
     if isinstance(access, Store) and access.scatters and _shares_a_set(stride, access.value.dtype.itemsize):
         return lanes * tuning.CONFLICT_COST
-    if isinstance(access, Load) and stride is not None and abs(hint(stride)) * access.dtype.itemsize < _LINE_BYTES:
+    if isinstance(access, Load) and stride is not None and abs(hint(stride)) * access.dtype.itemsize < LINE_BYTES:
         return lanes * tuning.NEAR_COST
     if isinstance(access, Load):
         each = tuning.GATHERED_COST

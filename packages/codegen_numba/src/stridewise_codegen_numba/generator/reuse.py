@@ -34,4 +34,4 @@ def worth_keeping(sweep: Sweep, later: Sequence[Sweep], axis: Axis, stashed: Col
 def _own_cost(node: Node, axis: Axis) -> int:
     if isinstance(node, Load):
         return 1 if stride_along(node.address, axis) == 1 else tuning.WORTH_KEEPING
-    return node.op.cost if isinstance(node, Apply) else tuning.WORTH_KEEPING * isinstance(node, Scan)
+    return node.op.cost if isinstance(node, Apply) else tuning.WORTH_KEEPING if isinstance(node, Scan) else 0

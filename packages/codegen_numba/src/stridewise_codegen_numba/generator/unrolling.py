@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from stridewise_codegen_numba import tuning
+from stridewise_codegen_numba.machine import SHUFFLED_STRIDES
 from stridewise_ir import (
     FALSE,
     TRUE,
@@ -35,8 +36,6 @@ from stridewise_ir import (
     walk,
 )
 
-_SHORT = (2, 3, 4)
-
 
 def unrolled(kernel: Kernel) -> Kernel | None:
     """The same work without its short last axis, or with a last axis that is divided by a few cut into phases."""
@@ -45,7 +44,7 @@ def unrolled(kernel: Kernel) -> Kernel | None:
     if any(s.scatters or s.combine for s in kernel.stores) or any(isinstance(node, Scan) for node in kernel.nodes):
         return None
     last, count = kernel.outer[-1], volume(kernel.inner or kernel.outer[-1:])
-    is_short = count in _SHORT and len(kernel.outer + kernel.inner) > 1
+    is_short = count in SHUFFLED_STRIDES and len(kernel.outer + kernel.inner) > 1
     count = hint(count) if is_short else 0 if kernel.inner else _phases(kernel, last)
     if (
         not 0 < count * len(kernel.nodes) <= tuning.MOST_UNROLLED_NODES
@@ -84,7 +83,7 @@ def jammed(kernel: Kernel) -> Kernel | None:
 
 def _phases(kernel: Kernel, axis: Axis) -> int:
     divisions = [node for node in kernel.nodes if isinstance(node, FloorDiv | Mod) and axis in node.axes]
-    return max((hint(node.right) for node in divisions if node.right in _SHORT), default=0)
+    return max((hint(node.right) for node in divisions if node.right in SHUFFLED_STRIDES), default=0)
 
 
 def _points(axes: Sequence[Axis]) -> list[dict[Any, int]]:
@@ -119,7 +118,8 @@ def interleaved(stores: Iterable[Store], axis: Axis) -> list[list[Store]]:
     plain = {(s.target, s.address): s for s in stores if s.mask is None and not s.combine and not s.scatters}
     groups = []
     for target, address in plain:
-        if (stride := stride_along(address, axis)) in _SHORT:
+        if (stride := stride_along(address, axis)) in SHUFFLED_STRIDES:
             group = [store for offset in range(hint(stride)) if (store := plain.get((target, address + offset)))]
-            groups += [group] * (len(group) == stride)
+            if len(group) == stride:
+                groups.append(group)
     return groups

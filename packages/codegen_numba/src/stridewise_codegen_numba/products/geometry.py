@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stridewise_codegen_numba.machine import Machine
+from stridewise_codegen_numba.machine import LINE_BYTES, Machine
 
 TALL, SHORT = 6, 4
 """The heights of register tiles. Two short ones avoid a tall one that is mostly empty."""
@@ -14,7 +14,7 @@ DOT_ROWS, DOT_COLUMNS = 4, 3
 LONGEST_COPIED_DEPTH = 640
 LARGEST_HEAD = 384
 """Bounds that keep every block inside the second cache."""
-LINE_FLOATS = 16
+LINE_FLOATS = LINE_BYTES // 4
 PLANES = 3
 """Tiles of scores that the gradient of attention holds at a time."""
 LONGEST = 1 << 40

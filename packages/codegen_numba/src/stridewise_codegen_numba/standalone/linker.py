@@ -9,6 +9,7 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from stridewise_codegen_numba.machine import LINE_BYTES
 from stridewise_codegen_numba.standalone.elf import ObjectFile, Relocation, Symbol
 
 PAGE = 1 << 16
@@ -61,7 +62,7 @@ class Linker:
         self._units.append(unit := Unit(ObjectFile(code), bound))
         for number, section in unit.file.sections.items():
             if not section.is_writable:
-                unit.starts[number] = self.append(section.data, max(section.alignment, 64))
+                unit.starts[number] = self.append(section.data, max(section.alignment, LINE_BYTES))
             elif any(section.data):
                 raise ValueError("an exported kernel cannot have initialised variables")
         return unit
@@ -76,7 +77,7 @@ class Linker:
         for unit in self._units:
             for number, section in unit.file.sections.items():
                 if section.is_writable:
-                    unit.starts[number] = end = end + -end % 128
+                    unit.starts[number] = end = end + -end % (2 * LINE_BYTES)
                     end += section.size
         for unit, relocation in pending:
             place = unit.starts[relocation.section] + relocation.offset

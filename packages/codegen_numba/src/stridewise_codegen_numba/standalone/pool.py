@@ -12,7 +12,9 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
+from stridewise_codegen_numba.launching import LAUNCH_HEADER
 from stridewise_codegen_numba.products.native.intrinsics import (
+    LINE_WORDS,
     ceil_div,
     fetch_add,
     read_word,
@@ -22,7 +24,7 @@ from stridewise_codegen_numba.products.native.intrinsics import (
     words_of,
     write_words,
 )
-from stridewise_codegen_numba.products.native.threads import LAUNCH_HEADER, MOST_WORKERS
+from stridewise_codegen_numba.products.native.threads import MOST_WORKERS
 from stridewise_codegen_numba.vectors.annotations import Int, Record, Words
 from stridewise_codegen_numba.vectors.calls import call
 from stridewise_codegen_numba.vectors.extension import primitive
@@ -30,7 +32,7 @@ from stridewise_codegen_numba.vectors.memory import address_of
 from stridewise_codegen_numba.vectors.types import WORD
 from stridewise_codegen_numba.vectors.values import ADDRESS, Value, boolean, int64
 
-SPACING = 16  # words: processors fetch lines in pairs
+SPACING = 2 * LINE_WORDS  # processors fetch lines in pairs
 THREADS, CALLS, MAILBOXES = 0, SPACING, 2 * SPACING
 ALLOCATIONS = MAILBOXES + SPACING * MOST_WORKERS
 MOST_ALLOCATIONS = 1 << 14
@@ -38,7 +40,7 @@ STATE_WORDS = ALLOCATIONS + MOST_ALLOCATIONS
 
 ASLEEP, IDLE = 0, 1
 PART = 255
-"""Any other mail is a job's address times 4, plus a part. That is 0 once the worker has begun."""
+"""Other mail is 4 times a job's address, which starts a line, plus a part. That is 0 once the worker has begun."""
 SPINS = 2048
 LINGER = 1_000_000
 """For how many nanoseconds after a call a worker stays awake."""

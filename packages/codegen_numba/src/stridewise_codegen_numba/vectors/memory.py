@@ -13,6 +13,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from stridewise_codegen_numba.machine import LINE_BYTES, SHUFFLED_STRIDES
 from stridewise_codegen_numba.vectors.arithmetic import minimum, where
 from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.lanes import any_lane, first_lanes, interleave, iota, join, part, transposed
@@ -28,7 +29,6 @@ from stridewise_codegen_numba.vectors.values import (
 )
 
 _I32 = ir.IntType(32)
-_LINE_BYTES = 64
 
 
 @primitive
@@ -72,7 +72,7 @@ def _zeros(code: Code, size: int) -> Any:
     if name not in module.globals:
         zeros = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), size), name)
         zeros.initializer, zeros.global_constant, zeros.linkage = zeros.value_type(None), True, "private"
-        zeros.align = 64
+        zeros.align = LINE_BYTES
     return code.builder.bitcast(module.globals[name], ADDRESS)
 
 
@@ -154,7 +154,7 @@ def _masked_store(target: Address, x: Value, mask: Value) -> None:
 @primitive
 def elements_to_line(at: Address) -> Value:
     """How many elements lie between here and the start of a cache line."""
-    return (-address_of(at) & _LINE_BYTES - 1) // at.stored.size
+    return (-address_of(at) & LINE_BYTES - 1) // at.stored.size
 
 
 @primitive
@@ -164,7 +164,7 @@ def stream(target: Address, x: Value) -> None:
     with builder.if_else((elements_to_line(target) == 0).llvm, likely=True) as (aligned, otherwise):
         with aligned:
             typed = builder.bitcast(target.llvm, stored.llvm.type.as_pointer())
-            instruction = builder.store(stored.llvm, typed, align=_LINE_BYTES)
+            instruction = builder.store(stored.llvm, typed, align=LINE_BYTES)
             instruction.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
         with otherwise:
             store(target, x)
@@ -219,7 +219,7 @@ def load_strided(source: Address, stride: Value, lanes: int, mask: Value | None 
             return join(*(load_strided(source + stride * start, stride, lanes // 2, mask) for start in (0, lanes // 2)))
         if stride.known == -1:
             return part(load(source - (lanes - 1), lanes, mask), lanes - 1, lanes, -1)
-        if stride.known in (1, 2, 3, 4) and lanes > 1:
+        if stride.known in (1, *SHUFFLED_STRIDES) and lanes > 1:
             # Two overlapping loads of whole vectors reach exactly from the first element to the last.
             step, half = int(stride.known), lanes // 2
             span, last = half * step, (lanes - 1) * step
@@ -229,7 +229,7 @@ def load_strided(source: Address, stride: Value, lanes: int, mask: Value | None 
     elif stride.known == -1 and size >= 4 and not code.machine.is_arm:
         wanted = part(Value(code, _lane_mask(code, mask, lanes), boolean, lanes), lanes - 1, lanes, -1)
         return part(load(source - (lanes - 1), lanes, wanted), lanes - 1, lanes, -1)
-    elif stride.known in (2, 3, 4) and size >= 4 and not code.machine.is_arm:
+    elif stride.known in SHUFFLED_STRIDES and size >= 4 and not code.machine.is_arm:
         step, wanted = int(stride.known), Value(code, _lane_mask(code, mask, lanes), boolean, lanes).convert(int32)
         spread = interleave(wanted, *[code.constant(0, int32, lanes)] * (step - 1)) != 0
         return part(load(source, lanes * step, spread), 0, lanes, step)
@@ -252,7 +252,7 @@ def transpose(target: Address, target_stride: Value, source: Address, stride: Va
 @primitive
 def prefetch(source: Address, level: int = 1, count: int = 1) -> None:
     """Ask for `count` elements to be brought into the cache of that level. Any address is allowed."""
-    for offset in range(0, count, _LINE_BYTES // source.stored.size):
+    for offset in range(0, count, LINE_BYTES // source.stored.size):
         line = (source + offset).llvm
         source.code.call("llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(4 - level), _I32(1))
 
@@ -260,7 +260,7 @@ def prefetch(source: Address, level: int = 1, count: int = 1) -> None:
 @primitive
 def prefetch_to_write(target: Address, count: int = 1) -> None:
     """Also take the lines away from other cores, which a store would otherwise wait for."""
-    for offset in range(0, count, _LINE_BYTES // target.stored.size):
+    for offset in range(0, count, LINE_BYTES // target.stored.size):
         target.code.call("llvm.prefetch.p0", ir.VoidType(), (target + offset).llvm, _I32(1), _I32(2), _I32(1))
 
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from llvmlite import ir
 
-from stridewise_codegen_numba.machine import Machine
+from stridewise_codegen_numba.machine import LINE_BYTES, Machine
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Code:
     def stack(self, size: int) -> Any:
         """Bytes in the function's frame, aligned to a cache line."""
         slot = self.variable(ir.ArrayType(ir.IntType(8), max(size, 1)))
-        slot.align = 64
+        slot.align = LINE_BYTES
         return self.builder.bitcast(slot, ADDRESS)
 
 

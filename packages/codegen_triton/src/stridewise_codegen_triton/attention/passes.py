@@ -47,8 +47,6 @@ from ..variants import Variant, index_limits
 NARROWEST = 16
 """Of any side of a `tl.dot`."""
 _LARGEST_HEAD, _LARGEST_DECODED = 1024, 256
-_FIRST_WITH_TILES = 80
-"""The compute capability from which Triton uses tensor cores, and has bfloat16."""
 _FIRST_WITH_WARP_GROUPS = 90
 _LINE = 64
 """16-bit floats in a line of shared memory."""
@@ -70,19 +68,19 @@ def attends(step: Attend, gpu: Gpu) -> bool:
     if step.library_fuses:
         is_plain = attention.weight is not None and attention.scaled_and_masked(attention.weight.body) is not None
         is_narrow = max(sizes) <= _LARGEST_DECODED and all(dtype.is_half for dtype in dtypes)
-        has_tensor_cores = gpu.capability >= _FIRST_WITH_TILES
-        return is_plain and is_narrow and has_tensor_cores and _has_few_rows(attention) and not attention.other_stores
+        is_supported = gpu.has_tensor_cores and not attention.other_stores
+        return is_plain and is_narrow and is_supported and _has_few_rows(attention)
     kernel = Kernel(attention.outer, attention.inner, attention.stores, ())
     return all(x.shared_bytes(x.tiling) <= gpu.shared_bytes for x in passes_of(kernel, gpu))
 
 
 def fuses_scores(dtype: DType, count: int, gpu: Gpu) -> bool:
     """On an older card, only the library's matmuls reach the tensor cores."""
-    return _multiplies(dtype, gpu) and (gpu.capability >= _FIRST_WITH_TILES or count >= tuning.TOO_MANY_TO_STORE)
+    return _multiplies(dtype, gpu) and (gpu.has_tensor_cores or count >= tuning.TOO_MANY_TO_STORE)
 
 
 def _multiplies(dtype: DType, gpu: Gpu) -> bool:
-    return dtype in (DType.FLOAT16, DType.FLOAT32) or (dtype is DType.BFLOAT16 and gpu.capability >= _FIRST_WITH_TILES)
+    return dtype in (DType.FLOAT16, DType.FLOAT32) or (dtype is DType.BFLOAT16 and gpu.has_tensor_cores)
 
 
 def _has_few_rows(attention: Attention) -> bool:
@@ -203,7 +201,7 @@ class Pass:
         else:
             table = _FORWARD if self.given.is_forward else _BY_KEYS if self.by_keys else _BY_QUERIES
             rows, columns, warps, stages = next(tiles for most, tiles in table.items() if widest <= most)
-            if self.gpu.capability < _FIRST_WITH_TILES:
+            if not self.gpu.has_tensor_cores:
                 rows, columns, warps, stages = _WITHOUT_TENSOR_CORES
             elif self.dtype is DType.FLOAT32:
                 rows, columns, warps, stages = next(tiles for most, tiles in _FLOAT32.items() if widest <= most)

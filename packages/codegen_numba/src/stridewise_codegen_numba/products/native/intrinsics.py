@@ -7,9 +7,11 @@ from typing import cast as assume
 
 from llvmlite import ir
 
+from stridewise_codegen_numba.machine import LINE_BYTES
 from stridewise_codegen_numba.products.geometry import LINE_FLOATS as LINE_FLOATS
 from stridewise_codegen_numba.vectors.annotations import Bytes, Floats, Int, Record, Words
 from stridewise_codegen_numba.vectors.arithmetic import cast
+from stridewise_codegen_numba.vectors.calls import parallel
 from stridewise_codegen_numba.vectors.extension import RecordValue, primitive
 from stridewise_codegen_numba.vectors.lanes import first_lanes
 from stridewise_codegen_numba.vectors.memory import address_of, atomic_add, atomic_or, load, scratch, store
@@ -19,7 +21,7 @@ from stridewise_codegen_numba.vectors.values import ADDRESS, Address, Code, Valu
 AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 FLOAT_SIZE = float32.size
-LINE_WORDS = 64 // int64.size
+LINE_WORDS = LINE_BYTES // int64.size
 
 
 def lanes_of(code: Code) -> int:
@@ -48,7 +50,7 @@ def as_floats(at: Bytes) -> Floats:
 
 
 @primitive
-def as_bytes(at: Floats) -> Bytes:
+def as_bytes(at: Address) -> Bytes:
     return Bytes(at.code, at.llvm, uint8)
 
 
@@ -66,6 +68,11 @@ def record_at(record: type[AnyRecord], at: Words) -> AnyRecord:
 def words_of(record: Record) -> Words:
     value = assume(RecordValue, record)
     return Words(value.code, value.llvm, int64)
+
+
+@primitive
+def in_parallel(pool: Int, body: Int, count: Int, record: Record) -> None:
+    parallel(pool, body, count, count.code.constant(1, count.element), words_of(record))
 
 
 @primitive
@@ -127,5 +134,5 @@ def static_words(count: Int) -> Words:
     code, module = count.code, count.builder.module
     if "static" not in module.globals:
         table = ir.GlobalVariable(module, ir.ArrayType(WORD, count.known), "static")
-        table.initializer, table.linkage, table.align = table.value_type(None), "internal", 64
+        table.initializer, table.linkage, table.align = table.value_type(None), "internal", LINE_BYTES
     return Words(code, code.builder.bitcast(module.globals["static"], ADDRESS), int64)

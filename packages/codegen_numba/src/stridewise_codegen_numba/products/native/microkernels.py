@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 from llvmlite import ir
 from numba.core import cgutils
 
+from stridewise_codegen_numba.machine import LINE_BYTES
 from stridewise_codegen_numba.products.geometry import DOT_ROWS, TALL, UNROLL, Geometry
 from stridewise_codegen_numba.products.native.intrinsics import as_floats, ceil_div, lanes_of, load_floats
 from stridewise_codegen_numba.products.native.records import Block
@@ -252,7 +253,7 @@ def dot_tile(block: Block, row: Int, column: Int, width: int, element: Element) 
             for total, x in zip(totals, down, strict=True):
                 total.set(pinned(fma(factor, x, total.get())))
 
-    per_line = 64 // element.size
+    per_line = LINE_BYTES // element.size
     whole, below = depth & -per_line, block.left_stride // element.size * DOT_ROWS
     with loop(0, whole, per_line) as k:
         for source in rows:

@@ -9,21 +9,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from stridewise_codegen_numba.products.native.intrinsics import (
+    as_bytes,
     ceil_div,
+    in_parallel,
     read_word,
     round_up,
     stack_words,
-    words_of,
     write_words,
 )
 from stridewise_codegen_numba.products.native.settings import ELEMENT, ELEMENT_SIZE
 from stridewise_codegen_numba.vectors.annotations import Bytes, Int, Record, Words
 from stridewise_codegen_numba.vectors.arithmetic import cast, maximum, minimum
-from stridewise_codegen_numba.vectors.calls import parallel
 from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.lanes import any_lane, fold, iota, item, lane
 from stridewise_codegen_numba.vectors.memory import load, pointer, store
-from stridewise_codegen_numba.vectors.values import Address, Element, Value, boolean, int64, uint8, uint64
+from stridewise_codegen_numba.vectors.values import Address, Element, Value, boolean, int64, uint64
 
 ALWAYS_RANKED, LONGEST_RANKED = 24, 256
 PASS_COST, KEY_COST = 650, 5
@@ -45,11 +45,6 @@ class Rows(Record):
     wanted: int
     length: int
     parts: int
-
-
-@primitive
-def _as_bytes(at: Address) -> Bytes:
-    return Bytes(at.code, at.llvm, uint8)
 
 
 @primitive
@@ -204,7 +199,7 @@ def select_row(row: Bytes, length: int, order: Words, wanted: int, scratch: Word
             ties += 1 if keys[position] == bound else 0
             count += 1
             found &= found - 1
-    sort_row(_as_bytes(candidates), count, order, wanted, scratch)
+    sort_row(as_bytes(candidates), count, order, wanted, scratch)
     for rank in range(wanted):
         write_words(order + rank, positions[order[rank]])
 
@@ -218,11 +213,6 @@ def sort_parts(begin: int, end: int, rows: Rows) -> None:
             select_row(row, length, order, wanted, scratch)
         else:
             sort_row(row, length, order, wanted, scratch)
-
-
-@primitive
-def _in_parallel(pool: Int, body: Int, count: Int, rows: Rows) -> None:
-    parallel(pool, body, count, count.code.constant(1, count.element), words_of(rows))
 
 
 def sort(
@@ -248,4 +238,4 @@ def sort(
         length=length,
         parts=parts,
     )
-    _in_parallel(pool, sort_parts, parts, rows)
+    in_parallel(pool, sort_parts, parts, rows)

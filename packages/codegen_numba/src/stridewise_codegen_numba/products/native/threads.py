@@ -9,23 +9,22 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from stridewise_codegen_numba.launching import LAUNCH_HEADER
 from stridewise_codegen_numba.products.native.intrinsics import (
     LINE_WORDS,
     ceil_div,
     fetch_add,
     fetch_or,
+    in_parallel,
     read_word,
     record_at,
     stack_words,
     static_words,
-    words_of,
     write_words,
 )
 from stridewise_codegen_numba.products.native.records import Generated, Launch, Scratch, Window, Work, Worker
 from stridewise_codegen_numba.products.native.scratch import release
-from stridewise_codegen_numba.vectors.annotations import Int, Record, Words
-from stridewise_codegen_numba.vectors.calls import parallel
-from stridewise_codegen_numba.vectors.extension import primitive
+from stridewise_codegen_numba.vectors.annotations import Record, Words
 
 SLOTS = 1024
 SLOT_WORDS = 2 * LINE_WORDS  # whether it is taken, and two `Scratch` records
@@ -34,7 +33,6 @@ TABLE_WORDS = SLOTS * SLOT_WORDS
 MOST_WORKERS = 256
 COUNTER_WORDS = LINE_WORDS * MOST_WORKERS
 NEIGHBOURS = 3
-LAUNCH_HEADER = 3  # runs, threads and faults
 FRONT = 0xFFFFFFFF
 
 
@@ -46,11 +44,6 @@ class Sharing(Record):
     units: int
     workers: int
     counters: Words
-
-
-@primitive
-def _in_parallel(pool: Int, body: Int, count: Int, sharing: Sharing) -> None:
-    parallel(pool, body, count, count.code.constant(1, count.element), words_of(sharing))
 
 
 def take_units(sharing: Sharing, worker: Worker, index: int) -> None:
@@ -110,7 +103,7 @@ def share(launch: Launch, threads: int, units: int, work: Work, described: Any) 
     for index in range(workers):
         write_words(counters + LINE_WORDS * index, 0)
     sharing = Sharing(launch=launch, work=work, described=described, units=units, workers=workers, counters=counters)
-    _in_parallel(launch.pool, run_worker, workers, sharing)
+    in_parallel(launch.pool, run_worker, workers, sharing)
 
 
 def run_tasks(launch: Launch, worker: Worker, first: int, last: int) -> None:

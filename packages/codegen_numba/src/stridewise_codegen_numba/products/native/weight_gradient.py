@@ -32,7 +32,7 @@ from stridewise_codegen_numba.vectors.annotations import Bytes, Floats, Record, 
 from stridewise_codegen_numba.vectors.memory import store
 
 CHUNK = 128
-LINE_WORDS = 5
+ENTRY_WORDS = 5
 COLLIDING_STRIDE = 512
 COPIED_FLOATS = 48 * 1024
 LEAST_WORK = 1 << 18
@@ -65,7 +65,7 @@ def fetch_chunk(problem: Matmul, block: Block, gradient: Bytes, first: int, line
         block.depth = min(across.places - x, count - done)
         source = gradient + image * problem.convolution.right_stride + y * down.right_stride + x * across.right_stride
         right.pack(block, source, across.right_stride, right.column_stride)
-        write_words(lines + LINE_WORDS * found, image, y, x, x + block.depth, done)
+        write_words(lines + ENTRY_WORDS * found, image, y, x, x + block.depth, done)
         found += 1
         done += block.depth
         x = 0
@@ -82,7 +82,7 @@ def fetch_image(problem: Matmul, image: Image, lines: Words, line_count: int, ch
     convolution = problem.convolution
     down = convolution.down
     across = convolution.across
-    last = lines + LINE_WORDS * (line_count - 1)
+    last = lines + ENTRY_WORDS * (line_count - 1)
     top = min(down.size, max(0, read_word(lines + 1) * down.stride - down.padding))
     bottom = max(
         0, min(down.size, read_word(last + 1) * down.stride - down.padding + (down.taps - 1) * down.dilation + 1)
@@ -117,7 +117,7 @@ def list_segments(
     high = ceil_div(max(0, across.size - before), across.stride)
     found = 0
     for number in range(line_count):
-        line = lines + LINE_WORDS * number
+        line = lines + ENTRY_WORDS * number
         y = read_word(line + 1) * down.stride + above
         start = max(low, read_word(line + 2))
         length = min(high, read_word(line + 3)) - start
@@ -172,7 +172,7 @@ def sum_part(plan: WeightGradient, worker: Worker, number: int) -> None:
     block.columns = min(plan.column_span, problem.columns - column)
     block.sums_stride = plan.column_span * (1 if plan.is_by_tap else taps)
     lines = as_words(block.panels + plan.column_span // PANEL * panel_stride)
-    segments = lines + LINE_WORDS * CHUNK
+    segments = lines + ENTRY_WORDS * CHUNK
     rows = segments + 3 * CHUNK
     patches = Patches(rows=rows, segments=segments, step=0)
     channels = min(plan.channel_span, problem.rows - channel)
@@ -220,7 +220,7 @@ def sum_part(plan: WeightGradient, worker: Worker, number: int) -> None:
 
 
 def sum_parts(plan: WeightGradient, worker: Worker, first: int, last: int) -> None:
-    table_words = (LINE_WORDS + 3) * CHUNK + 2 * plan.channel_span
+    table_words = (ENTRY_WORDS + 3) * CHUNK + 2 * plan.channel_span
     operands = COPIED_FLOATS + (CHUNK + LANES) * plan.column_span
     if reserve(worker, plan.unit_floats + finishing_floats(plan) + operands + 2 * table_words):
         for number in range(first, last):
