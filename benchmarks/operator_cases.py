@@ -152,6 +152,9 @@ REDUCTIONS = [
     "torch.isin(i, columns)",
     "torch.bucketize(x, edges)",
     "torch.searchsorted(edges, x)",
+    *each("x.sort(dim={}, stable=True)", "1 3"),
+    *each("i.{}.values", "sort() topk(2) kthvalue(2) median(-1)"),
+    "x.histc(8, -2, 2)",
 ]
 
 NORMS_AND_LOSSES = [

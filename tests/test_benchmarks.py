@@ -94,11 +94,11 @@ def test_a_wrong_result_gets_no_time(monkeypatch):
         timing.Race("column_sum", ["wrong"], "cpu")
 
 
-# Other spellings of what the cases time, what only tracing or a GPU makes, and operators that do no work.
+# Other spellings of what the cases time, what only tracing, a GPU or export makes, and operators that do no work.
 UNTIMED = re.compile(
     r"prims::|stridewise::|_foreach_|(?<!index)(?<!_to)_copy$|_functional$|::_(unsafe|native_batch|batch)_|cudnn|miopen"
     r"|_scaled_dot_product|jagged|_fused_rms|::(empty|batch_norm_backward|true_divide|_int_mm|_assert_async)"
-    r"|::_(addmm_activation|chunk_cat|safe_softmax|transformer)"
+    r"|::_(addmm_activation|chunk_cat|safe_softmax|transformer)|grouped_mm"
 )
 
 

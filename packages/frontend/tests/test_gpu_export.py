@@ -106,6 +106,21 @@ def test_kernels_the_library_and_state(device, tmp_path):
         run(ids.T.int())
 
 
+@pytest.mark.gpu
+def test_calls_on_two_streams_take_turns_with_the_state(tmp_path):
+    model, ids = Block().cuda().requires_grad_(False), torch.randint(50, (2, 9), device="cuda")
+    run = export(tmp_path, model, (ids,))
+    run(ids)
+    run.reset()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(1 << 28)
+        run(ids)
+    actual = run(ids)
+    model(ids)
+    torch.testing.assert_close(actual, model(ids), rtol=1e-3, atol=1e-3)
+
+
 class Step(nn.Module):
     def forward(self, weights, gradients, rate):
         torch._foreach_add_(weights, gradients, alpha=0.5)

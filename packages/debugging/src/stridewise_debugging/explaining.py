@@ -92,7 +92,8 @@ class _Frame:
             nonlocal at
             if at < 0:
                 parameters = [n for n, x in enumerate(args) if isinstance(x, torch.nn.Parameter)]
-                graphs.append(describe_graph(stages, measure_steps(stages, args), parameters))
+                with restoring():  # the function then draws what it would have drawn
+                    graphs.append(describe_graph(stages, measure_steps(stages, args), parameters))
                 at = len(graphs) - 1
             else:
                 graphs[at] = replace(graphs[at], calls=graphs[at].calls + 1)

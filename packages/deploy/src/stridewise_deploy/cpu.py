@@ -30,6 +30,9 @@ class Cpu:
     def entered(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def queue_after(self, queue: Any) -> None:
+        """A call's work is done when it returns."""
+
     def stored(self, declared: Mapping[str, Any]) -> Tensor:
         memory = np.frombuffer(self._archive.entry(declared["data"]), np.uint8)
         return Tensor(memory, address_of(memory), declared["dtype"], (*declared["shape"],), (*declared["strides"],))

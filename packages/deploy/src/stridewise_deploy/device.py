@@ -24,6 +24,9 @@ class Device(Protocol):
     def entered(self) -> AbstractContextManager[None]:
         """All else happens inside this."""
 
+    def queue_after(self, queue: Any) -> Any:
+        """This thread's queue of work, which now waits for what is in another one, unless that is None."""
+
     def stored(self, declared: Mapping[str, Any]) -> Tensor:
         """A tensor in the file, to be read."""
 

@@ -78,6 +78,12 @@ class Gpu:
             with torch.autocast(self._device.type, enabled=False):
                 yield
 
+    def queue_after(self, queue: Any) -> Any:
+        stream = torch.cuda.current_stream()
+        if queue is not None and queue != stream:
+            stream.wait_stream(queue)
+        return stream
+
     def stored(self, declared: Mapping[str, Any]) -> Tensor:
         device = "cpu" if declared.get("on_host") else self._device
         memory = torch.tensor(np.frombuffer(self._archive.entry(declared["data"]), np.uint8), device=device)

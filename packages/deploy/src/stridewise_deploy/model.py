@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
@@ -62,6 +63,7 @@ class Model:
         self._device, self._versions = device, program["versions"]
         self._chosen: dict[tuple[int, ...], Function] = {}
         self._turn, empty = Turn(), device.operations["empty"]
+        self._queue = None
         with device.entered():
             self._program = Program(program, device)
             self._state = [empty(x["dtype"], (*x["shape"],), (*x["strides"],)) for _, x in self._declared_state]
@@ -74,7 +76,7 @@ class Model:
 
     def reset(self) -> None:
         """Give the state the values that it was exported with."""
-        with self._turn.lock, self._device.entered():
+        with self._device.entered(), self._own_turn():
             for tensor, (_, declared) in zip(self._state, self._declared_state):
                 tensor.array()[...] = self._device.stored(declared).array() if declared["data"] else 0
 
@@ -82,8 +84,8 @@ class Model:
         """A model that shares this one's code, weights and threads, and has a copy of its state."""
         made = copy.copy(self)
         made._turn = Turn()
-        with self._turn.lock, self._device.entered():
-            made._state = [tensor.copy(tensor.strides) for tensor in self._state]
+        with self._device.entered(), self._own_turn():
+            made._state, made._queue = [tensor.copy(tensor.strides) for tensor in self._state], self._queue
         return made
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,8 +98,15 @@ class Model:
             for name, given, _ in arguments.arrays:
                 if any(self._device.shares_memory(tensor.owner, given) for tensor in self._state):
                     raise InputError(f"{name} shares memory with the model's state, which the call writes")
-            with self._turn.lock:
+            with self._own_turn():
                 return self._run(function, arguments)
+
+    @contextmanager
+    def _own_turn(self) -> Iterator[None]:
+        """The last turn may only have queued its work on the state, and on another stream."""
+        with self._turn.lock:
+            self._queue = self._device.queue_after(self._queue)
+            yield
 
     def _run(self, function: Function, arguments: Arguments) -> Any:
         results = function(*arguments.sizes, *arguments.tensors, *self._state)

@@ -14,7 +14,7 @@ from .options import Options
 _DEFAULTS = {"cpu": "numba", "cuda": "triton"}
 _INSTALL_TRITON = (
     "stridewise needs Triton to compile for a GPU. Install stridewise with its `gpu` extra "
-    "(pip install 'stridewise[gpu]'), or install the `triton` release that matches your torch."
+    "(in a clone, pip install '.[gpu]'), or install the `triton` release that matches your torch."
 )
 
 

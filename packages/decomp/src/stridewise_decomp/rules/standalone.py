@@ -106,7 +106,7 @@ def unique(x: Tensor, sorted: bool = True, return_inverse: bool = False, return_
 
 @replaces(aten.median.default)
 def median(x: Tensor) -> Tensor:
-    return x.flatten().median(0).values
+    return x.new_full((), torch.nan) if is_empty(x) and x.is_floating_point() else x.flatten().median(0).values
 
 
 @replaces(aten.isin.Tensor_Tensor)

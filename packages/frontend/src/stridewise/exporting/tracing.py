@@ -60,8 +60,9 @@ class _Refused(Exception):
 
 
 class Tracer:
-    def __init__(self, program: ExportedProgram, signature: Signature) -> None:
-        self._program, self._signature = program, signature
+    def __init__(self, program: ExportedProgram, signature: Signature, standalone: bool) -> None:
+        """A `standalone` program will run without ATen."""
+        self._program, self._signature, self._standalone = program, signature, standalone
         _check_reads_of_storage(program.graph_module)
         self._guards = exported.input_guards(program)
         distinct: dict[object, str] = {}
@@ -136,7 +137,7 @@ class Tracer:
         weights = [symbols.mode.from_tensor(value, static_shapes=True) for _, value in self._weights.values()]
         inputs = [*sizes, *(x for x in arguments if isinstance(x, Tensor)), *weights]
         try:
-            with symbols.trying(), faithful_tracing(standalone=True):
+            with symbols.trying(), faithful_tracing(standalone=self._standalone):
                 self._guards(*arguments)
                 _Examples(module).run(*inputs)
         except (AssertionError, RuntimeError, IndexError, ValueError) as error:
@@ -155,8 +156,8 @@ class Tracer:
             traced.append(graph)
             return aot.boxed(list)
 
-        with faithful_tracing(standalone=True):
-            aot.aot_autograd(module, inputs, keep, keep, decomposition_table(standalone=True))
+        with faithful_tracing(standalone=self._standalone):
+            aot.aot_autograd(module, inputs, keep, keep, decomposition_table(standalone=self._standalone))
         [graph] = traced
         _check_reads_of_storage(graph)
         placeholders = enumerate(graph.graph.find_nodes(op="placeholder"))

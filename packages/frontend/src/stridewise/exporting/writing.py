@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from importlib.metadata import packages_distributions, version
+from importlib.metadata import distributions
 from typing import Any
 
 import torch
@@ -56,7 +56,7 @@ def export(
         keeping_denormals(),
     ):
         results, wanted = signature.results(), list(map(signature.sizes_in, examples))
-        tracer = Tracer(program, signature)
+        tracer = Tracer(program, signature, standalone=not any(target.has_torch for target in targets.values()))
         versions = tracer.versions(wanted)
         contents = _Contents(file, signature, tracer.tensors, versions, host)
         sizes = [
@@ -65,7 +65,7 @@ def export(
         ]
         file.add_manifest(
             {
-                "writer": f"stridewise {version(packages_distributions().get('stridewise', ['stridewise'])[0])}",
+                "writer": f"stridewise {_release()}",
                 "signature": {
                     "sizes": sizes,
                     "parameters": signature.parameters,
@@ -171,3 +171,8 @@ class _Contents:
         stored = None if may_omit and not memory.any() else self._file.add(name, data)
         described = {"data": stored, "dtype": dtype_name(tensor), "shape": shape, "strides": strides}
         return described if str(tensor.device) == self._device else described | {"on_host": True}
+
+
+def _release() -> str:
+    """Of the bundle, or of the frontend where the packages are installed one by one."""
+    return next(x.version for name in ("stridewise", "stridewise-frontend") for x in distributions(name=name))
