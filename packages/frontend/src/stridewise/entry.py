@@ -91,7 +91,7 @@ def _compile_whole(
     if options.freezing:
         thaw_unwatchable_weights(graph, example_inputs)
     stored = None if observer or piece or is_logging() else StoredGraphs.of(graph, options, targets, expect_kernels)
-    if stored is None:
+    if stored is None and observer is None:  # a worker that is still starting would spoil `explain`'s times
         expect_kernels()
     entries = stored or (Unstored() if saving.is_compiling_ahead() else None)
     repair_writes(graph)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,7 @@ from stridewise_ir import (
     Expr,
     FloorDiv,
     Index,
+    Indirect,
     Kernel,
     Load,
     Mod,
@@ -30,6 +32,7 @@ from stridewise_ir import (
     masked,
     nonnegative,
     rewrite_stores,
+    smaller,
     stride_along,
     substitute,
     volume,
@@ -64,20 +67,31 @@ def unrolled(kernel: Kernel) -> Kernel | None:
 
 
 def jammed(kernel: Kernel) -> Kernel | None:
-    """Several rows of a reduction in one loop, where they load the same stencil, as the filters of a convolution do."""
+    """Several rows in one loop where they share work, as filters share a stencil, or channels the points of a warp."""
     folds = [node for node in kernel.nodes if isinstance(node, Reduce | Scan)]
-    if len(folds) != 1 or isinstance(folds[0], Scan) or kernel.serial is not None or kernel.limit is not None:
+    if len(folds) > 1 or any(isinstance(fold, Scan) for fold in folds) or len(kernel.outer) < 2:
+        return None
+    if kernel.serial is not None or kernel.limit is not None or kernel.batched:
         return None
     if any(s.scatters or s.combine or not s.axes.isdisjoint(kernel.inner) for s in kernel.stores):
         return None
-    loads = [x for x in walk(folds) if isinstance(x, Load) and kernel.outer and kernel.outer[-1] in x.axes]
+    moving = [x for x in (walk(folds) if folds else kernel.nodes) if kernel.outer[-1] in x.axes]
     for axis in kernel.outer[:-1]:
-        if isinstance(axis.extent, int) and sum(axis not in x.axes for x in loads) >= tuning.STENCIL_LOADS:
-            count = max(n for n in range(1, tuning.MOST_JAMMED + 1) if axis.extent % n == 0)
-            if count > 1 and count * len(kernel.nodes) <= tuning.MOST_UNROLLED_NODES:
-                groups = Axis(axis.number, axis.extent // count)
-                stores = tuple(s for n in range(count) for s in _at(kernel.stores, axis, groups * count + n))
-                return replace(kernel, outer=tuple(groups if a is axis else a for a in kernel.outer), stores=stores)
+        shared, rows = [x for x in moving if axis not in x.axes], max(hint(axis.extent), 1)
+        if folds and isinstance(axis.extent, int) and sum(isinstance(x, Load) for x in shared) >= tuning.STENCIL_LOADS:
+            count = max(n for n in range(1, tuning.MOST_JAMMED + 1) if rows % n == 0)
+            count = count if count * len(kernel.nodes) <= tuning.MOST_UNROLLED_NODES else 1
+        elif not folds and any(isinstance(x, Indirect) for x in shared):
+            most = tuning.MOST_UNROLLED_NODES // (1 + sum(axis in x.axes for x in kernel.nodes))
+            count = math.ceil(rows / math.ceil(rows / max(min(most, tuning.MOST_JAMMED), 1)))
+        else:
+            continue
+        if count > 1:
+            groups = Axis(axis.number, ceil_div(axis.extent, count))
+            # Past the end the last row is repeated, in the same turn: a mask would keep the rows from sharing.
+            places = (smaller(groups * count + n, axis.extent - 1) for n in range(count))
+            stores = tuple(s for place in places for s in rewrite_stores(kernel.stores, {axis: place}))
+            return replace(kernel, outer=tuple(groups if a is axis else a for a in kernel.outer), stores=stores)
     return None
 
 

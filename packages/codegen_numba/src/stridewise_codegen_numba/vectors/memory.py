@@ -189,6 +189,15 @@ def gather(source: Address, offsets: Value, mask: Value | None = None) -> Value:
     if lanes == 1:
         return load(source + offsets, 1, mask)
     zero = code.constant(0, source.stored, lanes)
+    if mask is None and code.machine.is_zen:
+        # LLVM too would load each lane, but from addresses that it extracts anew for every source.
+        result = zero.llvm
+        for number in range(lanes):
+            at = code.builder.sext(code.builder.extract_element(offsets.llvm, _I32(number)), int64.llvm())
+            place = (source + Value(code, at, int64)).llvm
+            loaded = code.builder.load(place, typ=source.stored.llvm(), align=source.stored.size)
+            result = code.builder.insert_element(result, loaded, _I32(number))
+        return _loaded(source, result, lanes)
     args = _addresses(source, offsets), _I32(zero.element.size), _lane_mask(code, mask, lanes), zero.llvm
     gathered = code.call(f"llvm.masked.gather.{zero.suffix}.v{lanes}p0", zero.llvm.type, *args)
     return _loaded(source, gathered, lanes)
