@@ -12,6 +12,7 @@ CONVOLUTIONS = {
     "strided": (lambda *x: F.conv2d(*x, stride=2, padding=1), (2, 10, 9, 8), (24, 10, 3, 3), 24),
     "grouped": (lambda *x: F.conv2d(*x, padding=(3, 0), dilation=2, groups=2), (2, 48, 6, 7), (64, 24, 3, 2), 64),
     "depthwise": (lambda *x: F.conv2d(*x, stride=2, padding=2, groups=20), (3, 20, 9, 10), (20, 1, 5, 5), 20),
+    "wide window": (lambda *x: F.conv2d(*x, padding=3, groups=35), (2, 35, 5, 14), (35, 1, 7, 7), 35),
     "few filters": (lambda *x: F.conv2d(*x, padding=(1, 2)), (2, 12, 6, 40), (4, 12, 3, 5), 4),
     "few channels": (lambda *x: F.conv_transpose2d(*x, padding=1, groups=3), (2, 3, 9, 10), (3, 1, 3, 4), 3),
     "long filter": (lambda *x: F.conv1d(*x, padding=9), (2, 1, 90), (2, 1, 33), 2),
@@ -48,6 +49,16 @@ def test_16_bit_floats_round_once(name, dtype):
     function, narrow = CONVOLUTIONS[name][0], operands(name, dtype)
     expected = results(function, [x.detach().double().requires_grad_() for x in narrow])
     torch.testing.assert_close(results(CPU.compile(function), narrow), [x.to(dtype) for x in expected])
+
+
+@pytest.mark.parametrize(("width", "stride"), [(3, 1), (5, 1), (14, 1), (28, 2)])
+def test_a_wide_depthwise_window_has_its_own_kernel_without_freezing(width, stride):
+    def function(x, weight, other):
+        return F.conv2d(x, weight, None, stride, 3, groups=35) * other[:, None, None] + other[: width // stride]
+
+    arguments = torch.randn(2, 35, 6, width), torch.randn(35, 1, 7, 7), torch.randn(35)
+    torch.testing.assert_close(CPU.compile(function)(*arguments), function(*arguments), rtol=1e-4, atol=1e-4)
+    assert any("direct_tile" in row.source for row in stridewise.explain(function, *arguments).graphs[0].rows)
 
 
 def test_a_network_trains_at_any_size():

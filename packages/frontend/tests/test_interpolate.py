@@ -58,3 +58,16 @@ def test_one_graph_gives_the_gradient_at_any_size(check, mode, antialias):
     calls = [(trainable(1, 3, 8, 9), torch.empty(n, n + 1)) for n in (5, 11)]
     with torch._dynamo.config.patch(error_on_recompile=True):
         check(resized, *calls, dynamic=True, native=not antialias)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_channels_share_the_points_of_a_warp(dynamic):
+    """They go in groups, of which the last is not full."""
+
+    def function(x, grid, total):
+        return total.add_(F.grid_sample(x, grid, align_corners=False))
+
+    compiled = torch.compile(function, backend="stridewise", dynamic=dynamic)
+    for channels in 19, 2, 11:
+        x, grid, total = torch.randn(3, channels, 20, 30), torch.randn(3, 40, 50, 2), torch.randn(3, channels, 40, 50)
+        torch.testing.assert_close(compiled(x, grid, total.clone()), function(x, grid, total), rtol=1e-4, atol=1e-4)

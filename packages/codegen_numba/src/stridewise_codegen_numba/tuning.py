@@ -37,7 +37,7 @@ MOST_UNROLLED_NODES = 600
 STENCIL_LOADS = 3
 """So many masked accesses make a stencil, and so many loads that rows have in common are worth sharing."""
 MOST_JAMMED = 8
-"""The most rows of a reduction that are computed together, to share such loads."""
+"""The most rows that are computed together, to share such loads or gathered positions."""
 SHORT_STENCIL_LINE = 32
 """A line this short is not cut into edges and an interior."""
 LONGEST_WHOLE_ROW = 32
@@ -137,11 +137,13 @@ SHORTEST_PART = 512
 FEW_FILTERS = 4
 """So few filters or channels leave most of a register tile empty."""
 MOST_SUMMED_TAPS = 9
-"""A convolution with one channel to a group, and up to so many taps, runs as a plain sum."""
+"""A convolution with one channel to a group, and up to so many taps, runs as a plain sum. Above, it is direct."""
 NARROWEST_GROUP = 24
 """Narrower groups use little of each line of the cache that they load."""
 SHALLOW_DEPTH = 64
 """Loads bound a tile of one vector. Beyond this depth, fusion does not make up for what it loses to the library."""
+RAGGED_LINE = 8
+"""A 1-d convolution goes to the library if more than one in so many of its places lies near a border."""
 MOST_PHASES = 16
 """With a longer stride, too few neighbouring places of a transposed convolution use the same taps."""
 MOST_DIRECT_WEIGHTS = 1 << 15

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from stridewise_codegen_numba import tuning
 from stridewise_codegen_numba.products.direct_plan import Line, cut_filters
 from stridewise_codegen_numba.products.geometry import LONGEST_COPIED_DEPTH, TALL, Geometry
-from stridewise_ir import Blocked, Convolution, Index, Placement, Product, hint
+from stridewise_ir import Blocked, Convolution, DType, Index, Placement, Product, hint
 
 _LONGEST_DEPTHWISE_LINE = 32
 """A depthwise tile is written out along a line, whose weights it keeps in registers."""
@@ -89,7 +89,8 @@ class _Sizes:
         # Each place near a border has taps of its own, and shares a tile only with its like in other lines and images.
         sides = zip(self.places, self.window, form.padding, strict=True)
         kinds = math.prod(min(places, taps, 1 + 2 * padding) for places, taps, padding in sides)
-        if max(self.window) > 3 and self.images * math.prod(self.places) < 2 * kinds and not self.is_packed:
+        is_ragged = self.images * math.prod(self.places) < (tuning.RAGGED_LINE if len(self.window) == 1 else 2) * kinds
+        if max(self.window) > 3 and is_ragged and not self.is_packed:
             return False
         if form.kind == "transposed" and form.stride[-1] > tuning.MOST_PHASES:
             return False
@@ -111,7 +112,9 @@ def place_convolution(
     filters, channels = (second, first // form.groups) if form.kind == "transposed" else (first // form.groups, second)
     (images, _, *pixels), places = map(hint, image.shape), list(map(hint, product.result.shape[2:]))
     depthwise = is_depthwise(form, shape)
-    is_direct = packs and (form.groups == 1 or depthwise)
+    # A long window repays laying out a depthwise weight on every call.
+    is_long = math.prod(window) > tuning.MOST_SUMMED_TAPS and image.dtype is DType.FLOAT32
+    is_direct = (packs or is_long) if depthwise else packs and form.groups == 1
     is_direct = is_direct and goes_direct(form, image.shape, shape, product.result.shape, geometry)
     is_packed = is_direct or (packs and form.groups == 1 and not is_gradient)
     sizes = _Sizes(form, filters, channels, window, images, pixels, places, is_packed)

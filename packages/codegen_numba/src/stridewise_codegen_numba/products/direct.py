@@ -17,7 +17,7 @@ from stridewise_codegen_numba.products.algorithms import goes_direct, is_depthwi
 from stridewise_codegen_numba.products.descriptions import strides_of
 from stridewise_codegen_numba.products.direct_plan import Columns, Line, TileShape, cut_filters, strip_of
 from stridewise_codegen_numba.products.entry import Parts
-from stridewise_codegen_numba.products.geometry import Geometry
+from stridewise_codegen_numba.products.geometry import LINE_FLOATS, Geometry
 from stridewise_codegen_numba.products.sides import in_two_dimensions, on_own_axes, one_stride, two_sides
 from stridewise_codegen_numba.products.sources import NATIVE, native_source
 from stridewise_ir import (
@@ -55,12 +55,13 @@ def direct(kernel: Kernel, geometry: Geometry, cores: int) -> Parts | None:
         return None
     form, x, weight = in_two_dimensions(kernel.head.form, *kernel.head.operands)
     result = two_sides([axis.extent for axis in kernel.outer])
-    is_channels_last = all(stride_along(store.address, kernel.outer[1]) == 1 for store in kernel.stores[:1])
     is_plain = x.pointer.dtype is DType.FLOAT32 and all(isinstance(n, int) for n in strides_of(x)[1:])
-    if not (is_channels_last and is_plain and goes_direct(form, x.shape, weight.shape, result, geometry)):
+    if not (is_plain and goes_direct(form, x.shape, weight.shape, result, geometry)):
         return None
-    source = _Direct(kernel, form, x, weight, result, geometry).source(cores)
-    return Parts(source, {"share_tasks": (native_source("threads", geometry), "share_tasks")}, {})
+    writer = _Direct(kernel, form, x, weight, result, geometry)
+    if not (writer.is_channels_last or writer.transposes):
+        return None
+    return Parts(writer.source(cores), {"share_tasks": (native_source("threads", geometry), "share_tasks")}, {})
 
 
 class _Direct:
@@ -83,6 +84,12 @@ class _Direct:
         self.counts = images, 1 if self.is_one_line else height, ceil_div(self.line.places, self.strip)
         self.sides = height, width
         self.depth = hint(product(weight.shape[1:]))
+        address = kernel.stores[0].address
+        self.is_channels_last = stride_along(address, kernel.outer[1]) == 1
+        is_planar = not self.is_channels_last and stride_along(address, kernel.outer[-1]) == 1
+        is_long = self.is_depthwise and self.depth > tuning.MOST_SUMMED_TAPS
+        self.transposes = is_planar and is_long and self.line.places % self.strip == 0
+        """A tile that takes long repays that, unless the last of a line would need masked stores."""
 
     def source(self, cores: int) -> str:
         strips, parts = hint(product(self.counts)), 1
@@ -92,7 +99,11 @@ class _Direct:
         part, *where = unflatten(task, [parts, *self.counts])
         code = kernel_emitter(self.kernel)
         most = max(columns.places * -(-columns.filters // self.geometry.lanes) for columns in self.tiles)
-        code.line(f"sums = scratch(float32, {most * self.geometry.lanes})")
+        floats = (self._planar_width if self.transposes else most) * self.geometry.lanes
+        code.line(f"sums = scratch(float32, {floats})")
+        if self.transposes:
+            code.line(f"planes = scratch(float32, {floats})")
+            code.line(f"fill(sums, full(0.0, float32, {self.geometry.lanes}), {floats})")  # rows that fill up a square
         with loop(code, task, (BEGIN, END), name="task"):
             for number, columns in enumerate(self.tiles):
                 span = (columns.count * part // parts, columns.count * (part + 1) // parts)
@@ -130,7 +141,31 @@ class _Direct:
             weights = code.place(self.weight.pointer, first // panel * panel * self.depth + first % panel)
             lines = code.index(top), code.index(bottom)
             code.line(call("direct_tile", shape, "sums", code.index(place), pixels, weights, *lines).text)
-            self._epilogue(code, columns, (image, first, y, place))
+            (self._planar_epilogue if self.transposes else self._epilogue)(code, columns, (image, first, y, place))
+
+    @property
+    def _planar_width(self) -> int:
+        return max(1 << (self.strip - 1).bit_length(), self.geometry.lanes)
+
+    def _stores_at(self, at: Sequence[Index], value: AnchorValue) -> tuple[Store, ...]:
+        changes: dict[Node, object] = dict(zip(self.kernel.outer, on_own_axes(self.kernel, at), strict=True))
+        return rewrite_stores(self.kernel.stores, changes | {AnchorValue(self.kernel.outer, DType.FLOAT32): value})
+
+    def _planar_epilogue(self, code: Emitter, columns: Columns, corner: Sequence[Index]) -> None:
+        image, first, y, place = corner
+        lanes, width = self.geometry.lanes, self._planar_width
+        code.line(call("copy_transposed", "planes", width, "sums", lanes, width, lanes).text)
+        row, lane = Axis(_FIRST_AXIS + 3, columns.filters), Axis(_FIRST_AXIS + 4, width)
+        value = AnchorValue((row, lane), DType.FLOAT32)
+        stores = self._stores_at((image, first + positions([row])[0], y, place + lane), value)
+        with loop(code, lane, (0, width), width):
+            code.lanes = Lanes(lane, width, Term(str(columns.places)) if columns.places < width else None)
+            with loop(code, row, (0, columns.filters), name="plane"):
+                sums = call("load", f"planes + ({code.index(row * width).text})", width)
+                code.define(value, code.variable(sums, "sum", code.depth))
+                code.store(stores)
+                self._prefetch(code, stores[0], image, first, y, place + positions([row])[0], 1)
+            code.lanes = None
 
     def _epilogue(self, code: Emitter, columns: Columns, corner: Sequence[Index]) -> None:
         image, first, y, place = corner
@@ -142,12 +177,8 @@ class _Direct:
         while left := columns.filters - done:
             width = max(lanes, 1 << left.bit_length() - 1)
             lane = Axis(_FIRST_AXIS + 4, width)
-            at = on_own_axes(self.kernel, (image, first + done + lane, y, x))
             value = AnchorValue((row, lane), DType.FLOAT32)
-            changes: dict[Node, object] = dict(zip(self.kernel.outer, at, strict=True))
-            stores = rewrite_stores(
-                self.kernel.stores, changes | {AnchorValue(self.kernel.outer, DType.FLOAT32): value}
-            )
+            stores = self._stores_at((image, first + done + lane, y, x), value)
             with loop(code, lane, (0, width), width):
                 code.lanes = Lanes(lane, width, Term(str(left)) if left < width else None)
                 with loop(code, row, (0, smaller(columns.places, self.line.places - place)), name="place"):
@@ -163,7 +194,8 @@ class _Direct:
     ) -> None:
         """For the same place in the next strip. A depthwise tile reads too far apart for the processor to follow."""
         step = stride_along(self.kernel.stores[0].address, self.kernel.outer[-1]) or 0
-        code.line(call("prefetch_to_write", code.place(store.target, store.address + self.strip * step), width).text)
+        ahead = LINE_FLOATS if self.transposes else self.strip * step
+        code.line(call("prefetch_to_write", code.place(store.target, store.address + ahead), width).text)
         if self.is_depthwise:
             (down, across), (image_stride, _, line_stride, pixel_stride) = self.form.stride, self.strides
             lowest = y * down - self.form.padding[0] + (self.weight.shape[2] - 1) * self.form.dilation[0]
