@@ -1,4 +1,4 @@
-"""Export models, and time them against ONNX Runtime in processes that cannot import torch."""
+"""Export models, and time them against ONNX Runtime and OpenVINO in processes that cannot import torch."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 BEGAN = time.perf_counter()
-CONTENDERS = "ONNX Runtime", "stridewise"
+CONTENDERS = "ONNX Runtime", "OpenVINO", "stridewise"
 PROCESSES, CALLS = 5, 21
 
 
@@ -27,6 +27,9 @@ def models():
     pictures = [m.normal(count, 3, 224, 224) for count in (2, 1, 5)]
     resnet = m.model("ResNetModel", layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
     yield "resnet18", resnet, {0: batch}, pictures
+    # With the usual random weights, its activations would shrink until they are denormal.
+    mobilenet = m.model("MobileNetV2Model", initializer_range=0.1)
+    yield "mobilenet", mobilenet, {0: batch}, pictures
 
 
 def write(folder: Path) -> None:
@@ -44,7 +47,7 @@ def write(folder: Path) -> None:
         place.mkdir(parents=True)
         program = torch.export.export(module, (example,), dynamic_shapes=(dynamic,))
         stridewise.export(program, place / "stridewise")
-        torch.onnx.export(program, f=place / "ONNX Runtime", external_data=False, verbose=False)
+        torch.onnx.export(program, f=place / "model.onnx", external_data=False, verbose=False)
         np.savez(place / "calls.npz", *(tensor.numpy() for x in timed for tensor in (x, module(x))))
 
 
@@ -57,10 +60,18 @@ def serve(path: Path) -> dict[str, float]:
         import stridewise_deploy
 
         run = stridewise_deploy.load(path)
+    elif path.name == "OpenVINO":
+        import openvino
+
+        exact = {"INFERENCE_PRECISION_HINT": "f32"}
+        model = openvino.Core().compile_model(path.with_name("model.onnx"), "CPU", exact)
+
+        def run(x):
+            return model(x)[0]
     else:
         import onnxruntime
 
-        session = onnxruntime.InferenceSession(path)
+        session = onnxruntime.InferenceSession(path.with_name("model.onnx"))
 
         def run(x):
             return session.run(None, {"x": x})[0]
@@ -75,13 +86,14 @@ def serve(path: Path) -> dict[str, float]:
 
 
 def table(folder: Path) -> None:
-    print(f"| Time, ms | {' | '.join(CONTENDERS)} | {' ÷ '.join(CONTENDERS)} |\n| --- | --: | --: | --: |")
+    print(f"| Time, ms | {' | '.join(CONTENDERS)} | The faster peer ÷ stridewise |\n| --- | --: | --: | --: | --: |")
     for place in sorted(folder.iterdir()):
         commands = [[sys.executable, "-m", __spec__.name, "--serve", place / name] for name in CONTENDERS]
         turns = [[json.loads(subprocess.check_output(command)) for command in commands] for _ in range(PROCESSES)]
         for row in turns[0][0]:
-            peer, ours = (1e3 * statistics.median(times[row] for times in own) for own in zip(*turns))
-            print(f"| {place.name}, {row} | {peer:.1f} | {ours:.1f} | {peer / ours:.2f}× |", flush=True)
+            medians = [1e3 * statistics.median(times[row] for times in own) for own in zip(*turns)]
+            cells = " | ".join(f"{median:.1f}" for median in medians)
+            print(f"| {place.name}, {row} | {cells} | {min(medians[:-1]) / medians[-1]:.2f}× |", flush=True)
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from stridewise_codegen_triton import tuning
 
 from .exported import Exported
 from .guards import guarded_allocations, verified_programs
+from .miniatures import MINIATURES, shrunken_tuning
 from .program import Call, Input
 
 GPU_ROUNDS = 4
@@ -27,6 +28,8 @@ class Setting:
     """Afterwards Dynamo is reset and the calls are made again, last first, so that they meet the graph cache."""
     vectors: bool = False
     """Triton's fast variants are written for small tensors too."""
+    miniature: bool = False
+    """The target takes small tensors for large ones."""
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -35,6 +38,7 @@ class Setting:
         torch.set_num_threads(self.threads)
         with (
             mock.patch.object(tuning, "FEWEST_FOR_VECTORS", fewest),
+            shrunken_tuning() if self.miniature else contextlib.nullcontext(),
             torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
         ):
             try:
@@ -98,7 +102,8 @@ def observe(function: Callable, calls: Sequence[Call], number: int, device: str)
 def run_compiled(
     function: Callable, calls: Sequence[Call], dynamic: bool | None, setting: Setting, backend: str | Callable
 ) -> list[Observation] | Mishap:
-    options = {"target": setting.target} if backend == "stridewise" else None
+    target = MINIATURES[setting.target] if setting.miniature else setting.target
+    options = {"target": target} if backend == "stridewise" else None
     seen = []
     try:
         with guarded_allocations() as guards_are_intact, verified_programs():

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from .compare import Reference
+from .miniatures import MINIATURES
 from .program import Input, Line, Program, names_in
 from .running import Mishap, Setting
 from .themes import random_program
@@ -76,6 +77,7 @@ def random_reference(seed: int, device: str, targets: Sequence[str]) -> Referenc
     source = random.Random(seed)
     [target] = source.choices(targets, [SHARES.get(target, 1) for target in targets])
     setting = Setting(device, target, 2 + seed % 2, source.random() < 0.4, target == "triton" and seed % 3 > 0)
+    setting = replace(setting, miniature=target in MINIATURES and seed % 5 < 2)
     while True:
         program = random_program(source, device)
         program = _without_gradients(program) if target == "export" else program

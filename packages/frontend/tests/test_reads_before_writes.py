@@ -112,3 +112,14 @@ def test_recomputed_dropout_sees_the_forward_mask(check):
     assert torch.equal(x.grad.mT, kept * 2.0)
     for events in kept, kept[1:] == kept[:-1], kept[:, 1:] == kept[:, :-1]:
         assert abs(events.float().mean() - 0.5) < 0.04
+
+
+def test_a_second_result_stays_apart_from_scratch_when_the_first_overwrites_an_operand():
+    def function(x, weight, other):
+        hidden = x @ weight
+        both = hidden + weight @ other
+        return both.sin() @ weight, (both * 2).cos() @ weight
+
+    arguments = torch.randn(256, 256), torch.randn(256, 256) / 16, torch.randn(256, 256)
+    actual = torch.compile(function, backend="stridewise")(*arguments)
+    torch.testing.assert_close(actual, function(*arguments), rtol=1e-3, atol=1e-3)

@@ -130,6 +130,7 @@ class Kernel:
     inner: tuple[Axis, ...]
     stores: tuple[Store, ...]
     pointers: tuple[Pointer, ...]
+    """Each has its position as its number, so a target may number its own from their count on."""
     numbers: tuple[Symbol | Scalar, ...] = ()
     serial: Axis | None = None
     """Partial results carried across a block of rows, as for the gradient of a norm's weight.
@@ -143,8 +144,7 @@ class Kernel:
     It depends on `outer[0]` alone, which counts blocks, and may be zero or less.
     """
     head: Anchor | None = None
-    """Its anchor, if it has one."""
-    """If present, the outer axes are the dimensions of its result, in order, and there are no inner axes.
+    """With an anchor, the outer axes are the dimensions of its result, in order, and there are no inner axes.
 
     Addresses in the stores and their loads are then affine in each axis.
     """

@@ -84,6 +84,7 @@ def _kernel_problems(kernel: Kernel) -> Iterator[str]:
         yield from attention_problems(Attention(kernel.outer, kernel.inner, kernel.stores))
     else:
         yield from _store_problems(kernel.stores, kernel.outer, kernel.inner, kernel.serial)
+    yield from (f"{p} is parameter {at}" for at, p in enumerate(kernel.pointers) if p.number != at)
     written = {store.target: store.address for store in kernel.stores}
     yield from (f"{p} is written but is not a parameter" for p in written if p not in kernel.pointers)
     for node in walk([*roots_of(kernel.stores), kernel.limit, *(a.extent for a in kernel.outer + kernel.inner)]):

@@ -5,7 +5,23 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from stridewise_ir import Buffer, Call, Launch, Load, Program, Step, Target, View, hint, map_leaves
+from stridewise_ir import (
+    Buffer,
+    Call,
+    Kernel,
+    Launch,
+    Load,
+    Pointer,
+    Program,
+    Step,
+    Target,
+    View,
+    hint,
+    load,
+    map_leaves,
+    rewrite,
+    rewrite_stores,
+)
 
 from .usage import Usage
 
@@ -77,11 +93,24 @@ def _share_pointer(launch: Launch, new: Buffer, dead: Collection[Buffer]) -> tup
         if view.buffer not in dead or sharing[view.buffer] > 1 or not alike:
             continue
         if {n.address for n in kernel.nodes if isinstance(n, Load) and n.source is pointer} == {store.address}:
-            kept = tuple(p for p in kernel.pointers if p is not store.target)
-            redirected = tuple(replace(s, target=pointer) if s is store else s for s in kernel.stores)
-            kernel = replace(kernel, stores=redirected, pointers=kept)
-            return replace(launch, kernel=kernel, rows=((*map(views.get, kept), *row[len(views) :]),)), view.buffer
+            at = store.target.number
+            rows = ((*row[:at], *row[at + 1 :]),)
+            return replace(launch, kernel=_merged(kernel, at, pointer), rows=rows), view.buffer
     return None
+
+
+def _merged(kernel: Kernel, dropped: int, kept: Pointer) -> Kernel:
+    """With `kept` in place of one pointer. Those after that one move up, but an anchor's come before it."""
+    others = [p for p in kernel.pointers if p.number != dropped]
+    moved: dict[Any, Any] = {p: Pointer(number, p.dtype) for number, p in enumerate(others)}
+    pointers, moved[kernel.pointers[dropped]] = tuple(moved.values()), moved[kept]
+
+    def move(node: Any) -> Any:
+        return load(moved[node.source], node.indices, node.mask) if isinstance(node, Load) else node
+
+    stores = tuple(replace(s, target=moved[s.target]) for s in rewrite_stores(kernel.stores, rule=move))
+    [limit] = rewrite([kernel.limit], rule=move)
+    return replace(kernel, stores=stores, pointers=pointers, limit=limit, workspace=moved.get(kernel.workspace))
 
 
 def _rehouse(tree: Any, homes: Mapping[Buffer, Buffer]) -> Any:
