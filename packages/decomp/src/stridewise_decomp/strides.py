@@ -37,6 +37,7 @@ _LIKE_POINTWISE = {
     *("getitem", "truediv", "floordiv", "floor_divide", "mod", "and_", "or_", "xor", "heaviside"),
     *("rpow", "rfloordiv", "rtruediv", "rmod"),
     *("special_xlogy", "special_xlog1py", "rrelu", "normal", "binary_cross_entropy", "index_fill"),
+    *("flip", "fliplr", "flipud"),
 }
 _KEEP_THE_FORMAT_ON_A_CPU = {
     *("roll", "channel_shuffle", "group_norm", "batch_norm"),
