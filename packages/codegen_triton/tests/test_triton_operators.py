@@ -30,10 +30,11 @@ def on_all_pairs(dtype, build):
     """A kernel that stores each of `build(a, b, c)`, and arguments for it."""
     a, b = np.array(list(itertools.product(special_values(dtype), repeat=2))).T.copy()
     i = Axis(0, len(a))
-    values = build(*(read(n, i, dtype) for n in range(3)))
-    kernel = kernel_of([i], [], [write(3 + n, i, value) for n, value in enumerate(values)])
+    inputs = [read(n, i, dtype) for n in range(3)]
+    values = build(*inputs)
+    kernel = kernel_of([i], [], [write(3 + n, i, value) for n, value in enumerate(values)], inputs=inputs)
     arrays = [a, b, np.roll(a, 5), *(np.zeros(len(a), storage_type(value.dtype)) for value in values)]
-    return kernel, [arrays[pointer.number] for pointer in kernel.pointers]
+    return kernel, arrays
 
 
 def applying(ops, dtype):

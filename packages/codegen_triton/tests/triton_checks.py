@@ -22,9 +22,9 @@ def write(number, address, value, **settings):
     return Store(Pointer(number, value.dtype), (address,), value, **settings)
 
 
-def kernel_of(outer, inner, stores, numbers=(), **settings):
+def kernel_of(outer, inner, stores, numbers=(), inputs=(), **settings):
     used = {node.source for node in walk(roots_of(stores)) if isinstance(node, Load)} | {s.target for s in stores}
-    pointers = tuple(sorted(used, key=lambda pointer: pointer.number))
+    pointers = tuple(sorted(used | {x.source for x in inputs}, key=lambda pointer: pointer.number))
     kernel = Kernel(tuple(outer), tuple(inner), tuple(stores), pointers, tuple(numbers), **settings)
     verify(kernel)
     return kernel

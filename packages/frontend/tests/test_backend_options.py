@@ -80,7 +80,7 @@ def test_a_class_serves_as_a_target():
 def test_a_missing_triton_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setitem(targets.installed(), "triton", SimpleNamespace(load=lambda: __import__("triton")))
-    with pytest.raises(ModuleNotFoundError, match=r"pip install 'stridewise\[gpu\]'"):
+    with pytest.raises(ModuleNotFoundError, match=r"pip install '\.\[gpu\]'"):
         targets.targets_for(["cuda:7"], Options())
 
 

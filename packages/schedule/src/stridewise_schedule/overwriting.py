@@ -93,7 +93,7 @@ def _share_pointer(launch: Launch, new: Buffer, dead: Collection[Buffer]) -> tup
         if view.buffer not in dead or sharing[view.buffer] > 1 or not alike:
             continue
         if {n.address for n in kernel.nodes if isinstance(n, Load) and n.source is pointer} == {store.address}:
-            at = store.target.number
+            at = kernel.pointers.index(store.target)
             rows = ((*row[:at], *row[at + 1 :]),)
             return replace(launch, kernel=_merged(kernel, at, pointer), rows=rows), view.buffer
     return None
