@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from stridewise_ir import Buffer, Call, Handle, Launch, Origin, Step, View, leaves
+from stridewise_ir import Buffer, Call, Handle, Launch, Step, View, leaves
 
 from . import _torch
 from .observing import Boxed, Stages
@@ -135,7 +135,7 @@ class Verifier:
         first = tuple(wrong.nonzero()[0].tolist())
         lines = [
             f"the kernel {name_of(culprit)} of the {self._stages.role} graph differs from eager",
-            *dict.fromkeys(map(_place, origins)),
+            *dict.fromkeys(f"  {origin}" for origin in origins),
             f"{int(wrong.sum())} of {wrong.numel()} elements of {node.name} are wrong. "
             f"At {list(first)} it has {actual[first].item()!r}, and eager has {expected[first].item()!r}.",
         ]
@@ -159,10 +159,6 @@ def _zeros_for(graph: Graph, absent: Collection[str], inputs: Mapping[Node, Any]
             shape = [_torch.evaluated(size, sizes) for size in traced.shape]
             zeros[node] = torch.zeros(shape, dtype=traced.dtype, device=traced.device)
     return zeros
-
-
-def _place(origin: Origin) -> str:
-    return f"  {origin.operator}" + (f" at {origin.file}:{origin.line}: {origin.code}" if origin.file else "")
 
 
 def _maker(node: Node) -> Node:

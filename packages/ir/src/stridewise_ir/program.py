@@ -33,6 +33,9 @@ class Origin:
     line: int = 0
     code: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.operator} at {self.file}:{self.line}: {self.code}" if self.file else self.operator
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Step:
@@ -357,7 +360,7 @@ class CompileError(RuntimeError):
 
     def __init__(self, stage: str, origins: tuple[Origin, ...], cause: object) -> None:
         self._arguments = stage, origins, str(cause)
-        places = [f"\n  {o.operator}" + (f" at {o.file}:{o.line}: {o.code}" if o.file else "") for o in origins]
+        places = [f"\n  {origin}" for origin in origins]
         super().__init__(f"stridewise failed in {stage}: {cause}" + "".join(list(dict.fromkeys(places))[:8]))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -103,7 +103,8 @@ def _merged(kernel: Kernel, dropped: int, kept: Pointer) -> Kernel:
     """With `kept` in place of one pointer. Those after that one move up, but an anchor's come before it."""
     others = [p for p in kernel.pointers if p.number != dropped]
     moved: dict[Any, Any] = {p: Pointer(number, p.dtype) for number, p in enumerate(others)}
-    pointers, moved[kernel.pointers[dropped]] = tuple(moved.values()), moved[kept]
+    pointers = tuple(moved.values())
+    moved[kernel.pointers[dropped]] = moved[kept]
 
     def move(node: Any) -> Any:
         return load(moved[node.source], node.indices, node.mask) if isinstance(node, Load) else node

@@ -183,7 +183,7 @@ def resolve_products(program: Program, placements: Mapping[str, Placement]) -> P
         if placement.layout and key not in blocked:
             steps.append(copy := _in_blocks(step, placement.layout))
             blocked[key] = copy.buffer
-        steps.append((_tiled if isinstance(step.form, Matmul) else _headed)(step, placement, blocked.get(key)))
+        steps.append((_tiled if isinstance(step.form, Matmul) else _anchored)(step, placement, blocked.get(key)))
     return replace(program, steps=tuple(steps))
 
 
@@ -201,7 +201,7 @@ def _tiled(product: Product, placement: Placement, weight: Buffer | None) -> Ste
     return Tiled(step.axes, store, step.inner, placement=placement, origins=step.origins)
 
 
-def _headed(product: Product, placement: Placement, weight: Buffer | None) -> Step:
+def _anchored(product: Product, placement: Placement, weight: Buffer | None) -> Step:
     axes = axes_for(product.result.shape)
     value = product.finished(AnchorValue(axes, product.accumulator), positions(axes))
     store = Store(product.result, positions(axes), value)

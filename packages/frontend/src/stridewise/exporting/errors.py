@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from stridewise_ir import Buffer, Call, Control, DType, Origin, Routine, Step, While
+from stridewise_ir import Buffer, Call, Control, DType, Routine, Step, While
 
 _DRAWS_INTEGERS = "torch.ops.aten.randint.low"
 _TORCHS_OWN = "torch.ops.aten.", "torch.ops.prims."
@@ -18,7 +18,7 @@ def check_calls(steps: Iterable[Step], has_torch: bool) -> None:
     refused: dict[str, None] = {}
     for call in steps:
         if isinstance(call, Call) and not _can_be_made(call, has_torch):
-            refused[f"\n  {place_of(call.origins[-1])}\n    {call.reason}"] = None
+            refused[f"\n  {call.origins[-1]}\n    {call.reason}"] = None
     if refused:
         lack = "with only torch's own operators, and these are not" if has_torch else "without torch, and these need it"
         more = f"\n  and {len(refused) - _MOST_LISTED} more" if len(refused) > _MOST_LISTED else ""
@@ -26,10 +26,6 @@ def check_calls(steps: Iterable[Step], has_torch: bool) -> None:
             f"an exported model runs {lack}:{''.join([*refused][:_MOST_LISTED])}{more}"
             "\nWrite them with other operators, or give them a `stridewise.register_decomposition`."
         )
-
-
-def place_of(origin: Origin) -> str:
-    return f"{origin.operator} at {origin.file}:{origin.line}: {origin.code}" if origin.file else origin.operator
 
 
 def _can_be_made(call: Call, has_torch: bool) -> bool:

@@ -27,7 +27,7 @@ from stridewise_ir import Formula, HostOp, Symbol
 from stridewise_lowering import lower_condition, origin_of
 
 from .._torch import aot, calls, exported, fakes
-from .errors import ExportError, place_of
+from .errors import ExportError
 from .signature import Signature, resolved
 
 _MOST_VERSIONS = 16
@@ -143,7 +143,7 @@ class Tracer:
         except (AssertionError, RuntimeError, IndexError, ValueError) as error:
             raise _Refused(str(error).partition("\n")[0]) from error
         if untraceable := sorted(untraceable_nodes(module)):
-            raise ExportError(f"cannot export a write to memory that several views share: {_place(untraceable[-1])}")
+            raise ExportError(f"cannot export a write to memory that several views share: {origin_of(untraceable[-1])}")
         repair_writes(module)
         repair_calls(module)
         settle_strides(module)
@@ -249,7 +249,9 @@ def _check_reads_of_storage(module: GraphModule) -> None:
                 has_start = any(start is not None for start in (*rest, node.kwargs.get("storage_offset")))
                 span = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride()))
                 if fakes.example_of(span - x.numel()) or (has_start and fakes.example_of(x.storage_offset())):
-                    raise ExportError(f"cannot export a read of the memory around a slice, so clone it: {_place(node)}")
+                    raise ExportError(
+                        f"cannot export a read of the memory around a slice, so clone it: {origin_of(node)}"
+                    )
 
 
 class _Examples(Interpreter):
@@ -269,7 +271,3 @@ def _example(node: dict[str, Any], sizes: Sequence[Any], device: str) -> Any:
 
 def _identity(weight: Tensor) -> object:
     return type(weight), *((x.data_ptr(), x.dtype, x.shape, x.stride()) for x in calls.plain_tensors(weight))
-
-
-def _place(node: Node) -> str:
-    return place_of(origin_of(node))

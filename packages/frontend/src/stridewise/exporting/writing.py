@@ -22,7 +22,7 @@ from ..caches import kernel_cache
 from ..denormals import keeping_denormals
 from ..options import Options
 from ..targets import device_type, targets_for
-from .errors import ExportError, check_calls, place_of
+from .errors import ExportError, check_calls
 from .host import Functions
 from .signature import Signature, dtype_name
 from .tracing import Tracer, Version
@@ -111,7 +111,7 @@ class _Contents:
         lowered = lower_graph(version.graph, devices=[kind], standalone=not has_torch, is_refused=is_refused)
         for step in (step for each in (*bodies_in(lowered), lowered) for step in each.steps):
             if isinstance(step, Compute) and step.buffer.device != self._device:
-                raise ExportError(f"the program runs on {self._device}, but not {place_of(step.origins[-1])}")
+                raise ExportError(f"the program runs on {self._device}, but not {step.origins[-1]}")
         return replace(lowered, inputs=tuple(lowered.inputs[at] for at in version.positions))
 
     def state(self) -> list[tuple[str, dict[str, Any]]]:
