@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from .workloads import ATTENTION, CLIFFS, DECODING, KERNELS, MODELS, PREFILL, TRAINING
+from .workloads import ATTENTION, AWKWARD, CLIFFS, DECODING, KERNELS, MODELS, PREFILL, TRAINING
 
 COPY = "copy"
 """The memory floor: a plain copy of as many bytes as the workload must move."""
@@ -45,6 +45,7 @@ def studies(device: str) -> dict[str, Study]:
     unpadded = "stridewise, no padding", "stridewise"
     return {
         "kernels": against_inductor(KERNELS, "µs", "reduce-overhead", floor=True),
+        "awkward": Study(list(AWKWARD), [COPY, *usual], [*gains, (COPY, "stridewise")], "µs"),
         "models": against_inductor(MODELS, "ms", "reduce-overhead"),
         "decode": against_inductor(DECODING, "ms", "max-autotune", floor=True),
         "prefill": against_inductor(PREFILL, "ms", "reduce-overhead"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from . import attention
+from . import attention, awkward
 from .language import Int4, Int8, Int8Activations, LanguageModel, Plain, Sizes
 
 
@@ -64,6 +64,10 @@ PREFILL: dict[str, Callable[[Maker], Job]] = {}
 ATTENTION: dict[str, Callable[[Maker], Job]] = {}
 TRAINING: dict[str, Callable[[Maker], Job]] = {}
 CLIFFS: dict[str, Callable[[Maker], Job]] = {}
+AWKWARD: dict[str, Callable[[Maker], Job]] = {
+    program.__name__: lambda m, program=program: Job(*program(m.normal, m.either(1, 64)))
+    for program in awkward.PROGRAMS
+}
 OTHERS: dict[str, Callable[[Maker], Job]] = {}
 
 
@@ -73,7 +77,9 @@ def among(group):
 
 def make(name: str, device: str) -> Job:
     torch.manual_seed(0)
-    return (KERNELS | MODELS | DECODING | PREFILL | ATTENTION | TRAINING | CLIFFS | OTHERS)[name](Maker(device))
+    return (KERNELS | MODELS | DECODING | PREFILL | ATTENTION | TRAINING | CLIFFS | AWKWARD | OTHERS)[name](
+        Maker(device)
+    )
 
 
 def training(function: Callable, *arguments: torch.Tensor) -> Job:
