@@ -77,9 +77,8 @@ def among(group):
 
 def make(name: str, device: str) -> Job:
     torch.manual_seed(0)
-    return (KERNELS | MODELS | DECODING | PREFILL | ATTENTION | TRAINING | CLIFFS | AWKWARD | OTHERS)[name](
-        Maker(device)
-    )
+    builders = KERNELS | MODELS | DECODING | PREFILL | ATTENTION | TRAINING | CLIFFS | AWKWARD | OTHERS
+    return builders[name](Maker(device))
 
 
 def training(function: Callable, *arguments: torch.Tensor) -> Job:

@@ -56,6 +56,17 @@ def test_a_launch_bound_graph_is_replayed_by_default_and_earlier_outputs_stay(re
     assert bool(replays) == replayed
 
 
+def test_scaled_products_of_float8_are_replayed(replays):
+    def linear(x, weight, scale):
+        small = x.to(torch.float8_e4m3fn)
+        return torch._scaled_mm(small, weight.t(), scale, scale, out_dtype=torch.bfloat16).relu()
+
+    compiled, weight, scale = always(linear), randn(48, 64).to(torch.float8_e4m3fn), randn().abs()
+    inputs = [randn(32, 64) for _ in range(CALLS)]
+    close([compiled(x, weight, scale) for x in inputs], [linear(x, weight, scale) for x in inputs])
+    assert replays
+
+
 def test_a_graph_that_the_device_bounds_is_not_captured_by_default(replays):
     compiled, x = torch.compile(lambda x: x.tanh(), backend="stridewise"), randn(1 << 24)
     for _ in range(CALLS):

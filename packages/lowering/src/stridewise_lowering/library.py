@@ -9,7 +9,8 @@ _S = TypeVar("_S", bound=Step)
 
 _ATTENTION = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")]
 _ROUTINES = {
-    **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "_addmm_activation", "_int_mm"), Routine.MATMUL),
+    **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "_addmm_activation"), Routine.MATMUL),
+    **dict.fromkeys(("_int_mm", "_scaled_mm", "_scaled_mm_v2"), Routine.MATMUL),
     **dict.fromkeys(("mv", "addmv", "dot"), Routine.VECTOR_PRODUCT),
     **dict.fromkeys(_ATTENTION, Routine.ATTENTION),
     **{f"{name}_backward": Routine.ATTENTION_GRADIENT for name in _ATTENTION},
