@@ -183,6 +183,38 @@ def test_cross_entropy_saves_its_input_and_row_statistics(dtype):
     assert count(graphs[1], aten.sum.dim_IntList) == 0
 
 
+@pytest.mark.parametrize(
+    ("before", "saved_images"),
+    [
+        (lambda x, gain: F.batch_norm(x, None, None, gain, gain, training=True), 1),
+        (lambda x, gain: F.group_norm(x, 2, gain, gain), 1),
+        (lambda x, gain: F.batch_norm(x, None, None, gain, gain, training=True) + x.flip(0).cumsum(0), 2),
+    ],
+)
+def test_a_relu_after_a_norm_is_gated_by_the_norms_input(before, saved_images):
+    def function(x, gain):
+        return before(x, gain).relu().sum(0)
+
+    args = torch.randn(4, 6, 8, 8, requires_grad=True), torch.randn(6, requires_grad=True)
+    run, graphs = compile_for_training(function)
+    tangent = torch.randn(6, 8, 8)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(*args), args, tangent) for f in (run, function)), rtol=1e-4, atol=1e-4
+    )
+    assert sum(value.numel() == args[0].numel() for value in saved(graphs[1])) == saved_images
+
+
+@pytest.mark.parametrize(("side", "dtype"), [(181, torch.int16), (182, torch.int32)])
+def test_the_positions_of_maxima_are_saved_as_narrow_as_the_plane_allows(side, dtype):
+    def function(x):
+        return F.max_pool2d(x, 3, 2, 1)
+
+    x = torch.randn(1, 2, side, side, requires_grad=True)
+    run, graphs = compile_for_training(function)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (run, function)))
+    assert [value.dtype for value in saved(graphs[1]) if not value.is_floating_point()] == [dtype]
+
+
 @pytest.mark.parametrize("convolve", [F.conv1d, F.conv_transpose1d])
 def test_freezing_makes_a_shift_the_bias_of_the_convolution(convolve):
     def function(x, weight, shift):

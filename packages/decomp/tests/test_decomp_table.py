@@ -110,6 +110,40 @@ def test_a_gpu_adds_the_bias_of_a_convolution_apart(layout, rank, transposed):
         torch.testing.assert_close(bias, aten.convolution_backward(*backward)[2])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_gpu_embeds_patches_by_a_matmul(layout, rank, has_bias):
+    def whole_numbers(*shape):
+        return layout(torch.randint(-1, 2, shape, device="cuda").half())
+
+    operands = whole_numbers(2, 3, *[9, 4, 7][:rank]), whole_numbers(5, 3, *[4, 2, 3][:rank])
+    settings = [4, 2, 3][:rank], [0] * rank, [1] * rank, False, [0] * rank, 1
+    args = *operands, whole_numbers(5) if has_bias else None, *settings
+    graph = traced(aten.convolution.default, args, {}, "fake")
+    assert not graph.graph.find_nodes(op="call_function", target=aten.convolution.default)
+    result = graph(*filter(torch.is_tensor, args))
+    assert_like_eager(aten.convolution.default, args, {}, result)
+
+    operands = whole_numbers(*result.shape), *operands
+    backward = *operands, [5], *settings, [has_bias, True, has_bias]
+    gradients = traced(aten.convolution_backward.default, backward, {}, "fake")(*operands)
+    torch.testing.assert_close(gradients[1], aten.convolution_backward(*backward)[1], rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.parametrize("padding", [-1, 7])
+@pytest.mark.parametrize("by_frequency", [False, True])
+def test_a_large_narrow_table_gets_wide_sums_only_for_the_rows_that_occur(padding, by_frequency):
+    grad, indices = torch.randn(3, 40, 64).bfloat16(), torch.randint(30, (3, 40), dtype=torch.int32) * 7
+    settings = 2**16, padding, by_frequency
+    graph = traced(aten.embedding_dense_backward.default, (grad, indices, *settings), {}, "fake")
+    values = [node.meta.get("val") for node in graph.graph.nodes]
+    assert {x.dtype for x in values if torch.is_tensor(x) and x.numel() == 2**22} == {torch.bfloat16}
+    expected = aten.embedding_dense_backward(grad.float(), indices, *settings).bfloat16()
+    torch.testing.assert_close(graph(grad, indices), expected)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_roll_is_traced_with_eagers_strides(layout):
     args = layout(torch.randn(3, 4, 2, 5)), [1, 2], [0, -1]

@@ -23,7 +23,7 @@ def execute(assembly: str, operands: Sequence[Any]) -> Sequence[Any] | None:
         case "" if "shared" in modifiers:
             _program.shared = np.full(int(re.findall(r"\[(\d+)]", assembly)[0]) // 4, np.nan, np.float32)
             return [np.zeros(1, np.int32)]
-        case "griddepcontrol" | "":
+        case "griddepcontrol" | "bar" | "":
             return None
         case "st":
             _program.shared[operands[0] // 4] = operands[1]

@@ -21,6 +21,12 @@ def admit_next_kernel():
 
 
 @triton.jit
+def await_other_threads():
+    """A barrier that Triton does not see, since it prefetches nothing in a loop that holds one."""
+    tl.inline_asm_elementwise("bar.sync 0; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def add(a, b):
     return a + b
 

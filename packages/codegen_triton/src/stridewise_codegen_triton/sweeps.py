@@ -142,7 +142,9 @@ class RowWriter:
                 values.text(root, piece)
         written = {store.target for store in stores}
         if any(isinstance(node, Load) and node.source in written for node in self.nest.nodes):
-            values.line("tl.debug_barrier()")  # several threads may read what one of them writes
+            # Several threads may read what one of them writes. In one pass down columns, no later turn reads it.
+            prefetches = self.nest.form is Pattern.COLUMNS and self.tiling.stages > 1
+            values.line("sw.await_other_threads()" if prefetches else "tl.debug_barrier()")
         for store in stores:
             if store.combine and (partial := self.carried.get((store, piece))):
                 self._accumulate(partial, store.combine, store.value, values.row_mask, piece)

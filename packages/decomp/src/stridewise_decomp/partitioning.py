@@ -11,6 +11,11 @@ from torch.utils.checkpoint import CheckpointPolicy
 from stridewise_decomp._torch import aten, is_backward, min_cut, packet
 from stridewise_decomp.cleanup import remove_repeats_and_dead_code, simplify
 from stridewise_decomp.effects import is_barrier, keep_in_their_pass
+from stridewise_decomp.gradients import (
+    gate_by_what_is_read_anyway,
+    narrow_positions_of_maxima,
+    skip_sums_of_one_hot_rows,
+)
 from stridewise_decomp.operators import restride, uniform
 from stridewise_decomp.saved_inputs import inputs_that_may_change, save_copies, saved_as_they_are
 from stridewise_decomp.seeds import seed_draws
@@ -57,8 +62,11 @@ def partition(
     if not fallback_random:
         # A draw that belongs to the backward pass gets a seed of its own, each time that pass runs.
         seed_draws(joint.graph, lambda node: not is_backward(node))
-    _skip_sums_of_one_hot_rows(joint.graph)
+    skip_sums_of_one_hot_rows(joint.graph)
     remove_repeats_and_dead_code(joint.graph, joint=True)
+    if not as_eager:
+        gate_by_what_is_read_anyway(joint.graph)
+        narrow_positions_of_maxima(joint.graph)
     _save_compared_sums(joint.graph)
     kinds = {"views": _VIEWS, "recomputable": _RECOMPUTABLE, "fusible": _FUSIBLE}
     changing = inputs_that_may_change(joint.graph, inputs, first_gradient=settings["num_fwd_outputs"])
@@ -85,21 +93,3 @@ def _save_compared_sums(graph: Graph) -> None:
         elif packet(node.target) not in _PRODUCTS:
             pending += [source for source in node.all_input_nodes if source not in seen]
             seen.update(node.all_input_nodes)
-
-
-def _skip_sums_of_one_hot_rows(graph: Graph) -> None:
-    """Make the gradient of cross entropy elementwise.
-
-    The gradient of `log_softmax` sums each row of that of `nll_loss`, which is zero but at the target.
-    """
-    for total in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
-        rows = total.args[0]
-        if rows.target is aten._to_copy.default and rows.kwargs == {"dtype": torch.float32}:
-            rows = rows.args[0]
-        origin = packet(rows.meta.get("original_aten"))
-        if rows.target is aten.where.self and origin in (aten.nll_loss_backward, aten.nll_loss2d_backward):
-            at_target, rank = rows.args[1], rows.meta["val"].ndim
-            dims, *keepdim = total.args[1:]
-            if rank > 1 and [d % rank for d in dims or ()] == [1] and keepdim == [True] and not total.kwargs:
-                total.target, total.args = aten._to_copy.default, (at_target,)
-                total.kwargs = {"dtype": total.meta["val"].dtype}

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise_decomp._torch import aten, untraced
+from stridewise_decomp._torch import aten, example_of, untraced
 from stridewise_decomp.operators import sum_of_bags
 from stridewise_decomp.registry import decomposes
 from stridewise_decomp.rules.common import cast, count_up_to, is_empty, positions, require, widen
 
 SUM, MEAN, MAX = range(3)
+_LARGE_TABLE = 1 << 22
+"""Elements: to fill and to round a smaller one costs less than three more kernels."""
 
 
 def _add_into_zeros(count: int, rows: Tensor, values: Tensor) -> Tensor:
@@ -28,7 +30,21 @@ def embedding_backward(grad: Tensor, indices: Tensor, count: int, padding_idx: i
         wide = wide / aten.index(frequencies, [indices]).unsqueeze(-1)
     if padding_idx >= 0:
         wide = wide.masked_fill((indices == padding_idx).unsqueeze(-1), 0)
+    if wide.dtype != grad.dtype and _is_mostly_unused(count, indices, grad.shape[-1]):
+        return _add_into_used_rows(count, cast(indices.flatten(), torch.int64), wide.flatten(0, -2), grad.dtype)
     return cast(_add_into_zeros(count, indices, wide), grad.dtype)
+
+
+def _is_mostly_unused(count: int, indices: Tensor, width: int) -> bool:
+    rows, tokens = example_of(count) or 0, example_of(indices.numel()) or 0
+    return indices.ndim > 0 and 0 < 2 * tokens < rows and rows * (example_of(width) or 0) >= _LARGE_TABLE
+
+
+def _add_into_used_rows(count: int, rows: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Only the rows that occur get wide sums: each at the last position that names it."""
+    places = aten.index(rows.new_zeros(count).scatter_reduce(0, rows, positions(rows, 0), "amax"), [rows])
+    sums = aten.index(_add_into_zeros(rows.shape[0], places, values), [places])
+    return values.new_zeros(count, values.shape[1], dtype=dtype).index_put((rows,), cast(sums, dtype))
 
 
 @decomposes(aten.embedding_renorm.default)

@@ -1,5 +1,6 @@
 """Products, as `mm`, `bmm`, `addmm` and plain convolutions, which a target may then place as it likes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stridewise_decomp._torch import aten
+from stridewise_decomp._torch import aten, untraced
+from stridewise_decomp.layouts import in_format_of
 from stridewise_decomp.registry import decomposes
-from stridewise_decomp.rules.common import cast, is_empty, times, widen
+from stridewise_decomp.rules.common import HALVES, cast, is_empty, times, widen
 
 # A matrix product of 16-bit floats would be rounded before the rest is added, so those stay whole.
 _UNROUNDED = (torch.float32, torch.float64)
+_HALVES_IN_A_VECTOR = 8
 
 
 def _blend(x: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
@@ -85,24 +88,62 @@ def addmm_activation(x: Tensor, a: Tensor, b: Tensor, *, use_gelu: bool = False,
     return F.gelu(result, approximate="tanh" if x.is_cuda else "none") if use_gelu else result.relu()
 
 
+def _embeds_patches(x: Tensor, weight: Tensor, *settings: Any) -> bool:
+    """Whether the windows tile the image, and have too few channels for cuDNN to use tensor cores well."""
+    stride, padding, dilation, transposed, _, groups = settings
+    channels, *window = weight.shape[1:]
+    if not all(isinstance(n, int) for n in (*weight.shape, *stride, *padding, *dilation, groups)):
+        return False
+    is_plain = not transposed and groups == 1 and not any(padding) and set(dilation) == {1} and x.ndim == weight.ndim
+    is_slow = x.dtype in HALVES and channels % _HALVES_IN_A_VECTOR != 0 and math.prod(window) > 1
+    return is_plain and is_slow and list(stride) == window and x.dtype == weight.dtype and not is_empty(x)
+
+
+def _patches(x: Tensor, weight: Tensor) -> Tensor:
+    """By image and place, each window as a row."""
+    for side, length in enumerate(weight.shape[2:], 2):
+        x = x.unfold(side, length, length)
+    return x.movedim(1, weight.ndim - 1).clone(memory_format=torch.contiguous_format).flatten(weight.ndim - 1)
+
+
 @decomposes(aten.convolution.default)
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     """On a GPU, eager adds the bias in a pass of its own. Taken out, it fuses with what follows."""
-    if bias is None or not x.is_cuda or bias.dtype != x.dtype or is_empty(weight):
+    if not x.is_cuda or is_empty(weight):
         return NotImplemented
-    return aten.convolution.default(x, weight, None, *settings) + bias.view(-1, *[1] * (weight.ndim - 2))
+    if bias is not None and bias.dtype == x.dtype:
+        return _without_bias(x, weight, *settings) + bias.view(-1, *[1] * (weight.ndim - 2))
+    if bias is None and _embeds_patches(x, weight, *settings):
+        return _without_bias(x, weight, *settings)
+    return NotImplemented
+
+
+def _without_bias(x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
+    if not _embeds_patches(x, weight, *settings):
+        return aten.convolution.default(x, weight, None, *settings)
+    patches = _patches(x, weight)
+    return patches.flatten(0, -2).mm(weight.flatten(1).t()).view(*patches.shape[:-1], len(weight)).movedim(-1, 1)
 
 
 @decomposes(aten.convolution_backward.default, own_layout=True)
 def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *arguments: Any) -> Any:
     """There, the gradient of the bias is a plain sum too."""
     *settings, wanted = arguments
-    if not wanted[2] or not grad.is_cuda or is_empty(weight):
+    if not grad.is_cuda or is_empty(weight):
         return NotImplemented
-    others = (None, None)
-    if any(wanted[:2]):
-        others = aten.convolution_backward.default(grad, x, weight, *settings, [*wanted[:2], False])[:2]
-    return *others, grad.sum([0, *range(2, grad.ndim)])
+    by_patches = wanted[1] and _embeds_patches(x, weight, *settings[1:])
+    if not (wanted[2] or by_patches):
+        return NotImplemented
+    gradients: list[Tensor | None] = [None, None, None]
+    if any(left := [wanted[0], wanted[1] and not by_patches, False]):
+        gradients[:] = aten.convolution_backward.default(grad, x, weight, *settings, left)
+    if by_patches:
+        rows = grad.movedim(1, -1).flatten(0, -2)
+        like = untraced(aten.convolution_backward.default, grad, x, weight, *settings, [False, True, False])[1]
+        gradients[1] = in_format_of(like, rows.t().mm(_patches(x, weight).flatten(0, -2)).view(weight.shape))
+    if wanted[2]:
+        gradients[2] = grad.sum([0, *range(2, grad.ndim)])
+    return tuple(gradients)
 
 
 @decomposes(aten._trilinear.default)
