@@ -33,11 +33,12 @@ class Setting:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        fewest = 0 if self.vectors else tuning.FEWEST_FOR_VECTORS
         before = torch.get_num_threads()
         torch.set_num_threads(self.threads)
         with (
-            mock.patch.object(tuning, "FEWEST_FOR_VECTORS", fewest),
+            mock.patch.multiple(tuning, FEWEST_FOR_VECTORS=0, FEWEST_TO_UNROLL=0)
+            if self.vectors
+            else contextlib.nullcontext(),
             shrunken_tuning() if self.miniature else contextlib.nullcontext(),
             torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
         ):

@@ -112,7 +112,7 @@ def test_a_gpu_adds_the_bias_of_a_convolution_apart(layout, rank, transposed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("rank", [2, 3])
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_a_gpu_embeds_patches_by_a_matmul(layout, rank, has_bias):
     def whole_numbers(*shape):

@@ -26,12 +26,14 @@ from stridewise_ir import (
     size_bound,
     smaller,
     stride_along,
+    substitute,
     unflatten,
     volume,
     walk,
 )
 
 from . import tuning
+from .unrolling import unrolled
 
 VECTOR_BYTES = 16
 _SECTOR_BYTES = 32
@@ -136,6 +138,12 @@ def axes_of(index: Index) -> frozenset[Axis]:
     return frozenset() if isinstance(index, int) else index.axes
 
 
+def is_next_to(access: Access, axis: Axis) -> bool:
+    """Whether the first two positions of an axis are neighbours in memory, even if it holds several flattened."""
+    origin = dict.fromkeys(access.axes, 0)
+    return bool(substitute(access.address, {**origin, axis: 1}) - substitute(access.address, origin) == 1)
+
+
 def is_atomic(store: Store) -> bool:
     """Whether the hardware has an instruction for this scatter."""
     return store.combine in (Op.ADD, Op.MINIMUM, Op.MAXIMUM) and store.value.dtype in _ATOMIC_TYPES
@@ -163,9 +171,11 @@ def nest_of(kernel: Kernel) -> GridNest:
         return _arrange(kernel, Pattern.ORDERED, blocks, outer[len(blocks) :], inner)
     folds = any(isinstance(node, Reduce | Scan) for node in kernel.nodes)
     along = all(store.scatters or not store.axes.isdisjoint(inner) for store in kernel.stores)
-    traffic = _contiguous_traffic(kernel.stores, outer + inner)
     if kernel.limit is None and not folds and (along or not inner):
-        return _arrange_pointwise(kernel, outer + inner, traffic)
+        kernel = unrolled(kernel)
+        axes = kernel.outer + kernel.inner
+        return _arrange_pointwise(kernel, axes, _contiguous_traffic(kernel.stores, axes))
+    traffic = _contiguous_traffic(kernel.stores, outer + inner)
     across, down = (max((traffic[axis] for axis in axes), default=0) for axes in (outer[len(blocks) :], inner))
     streams = any(not a.axes.isdisjoint(outer) and not a.axes.isdisjoint(inner) for a in _accesses(kernel.stores))
     is_pairing = not streams and typical(volume(inner)) >= tuning.LONG_PAIRING
@@ -200,10 +210,11 @@ def _arrange_pointwise(kernel: Kernel, axes: tuple[Axis, ...], traffic: Counter[
     busiest = [axis for axis, nbytes in traffic.most_common(2) if 8 * nbytes >= max(traffic.values())]
     if len(busiest) == 2:
         rows, columns = sorted(busiest, key=axes.index)
-        others = tuple(axis for axis in axes if axis not in busiest)
-        shorter, longer = sorted(typical(axis.extent) for axis in busiest)
+        others = [axis for axis in axes if axis not in busiest]
+        sides = [_lengthened(kernel, side, others) for side in (rows, columns)]
+        shorter, longer = sorted(typical(volume(side)) for side in sides)
         if shorter > tuning.INTERLEAVED and shorter * longer >= tuning.LONG_ROW // 4:
-            return _arrange(kernel, Pattern.TRANSPOSED, others, (rows,), (columns,))
+            return _arrange(kernel, Pattern.TRANSPOSED, tuple(others), *sides)
     last = tuple(busiest[:1]) or axes[-1:]
     order = (*(axis for axis in axes if axis not in last), *last)
     nest = _along(kernel, order, may_flatten=False)
@@ -215,6 +226,17 @@ def _arrange_pointwise(kernel: Kernel, axes: tuple[Axis, ...], traffic: Counter[
     if not any(stride in (None, 0) for stride in strides.values()):
         order = tuple(sorted(axes, key=lambda axis: -abs(hint(strides[axis]))))
     return _along(kernel, order, may_flatten=True)
+
+
+def _lengthened(kernel: Kernel, side: Axis, spare: list[Axis]) -> tuple[Axis, ...]:
+    """A side too short for a tile takes the axis that continues it in memory, as a norm's groups continue channels."""
+    if isinstance(side.extent, int) and side.extent < tuning.TRANSPOSED_SIDE:
+        walking = [access for access in _accesses(kernel.stores) if stride_along(access.address, side) == 1]
+        for axis in spare:
+            if walking and all(stride_along(access.address, axis) == side.extent for access in walking):
+                spare.remove(axis)
+                return axis, side
+    return (side,)
 
 
 def _along(kernel: Kernel, axes: tuple[Axis, ...], may_flatten: bool) -> GridNest:

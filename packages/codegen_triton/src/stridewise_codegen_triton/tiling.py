@@ -20,7 +20,7 @@ from stridewise_ir import (
 )
 
 from . import tuning
-from .nest import GridNest, Pattern, roomy, typical
+from .nest import GridNest, Pattern, is_next_to, roomy, typical
 
 WARP = 32
 
@@ -126,6 +126,10 @@ def _pointwise(nest: GridNest, enough: int, ragged: bool) -> Tiling:
         return Tiling(1, (tuning.BATCHED_BLOCK,), 4)
     if nest.scattered:
         return _scattered(nest, enough)
+    if len(nest.streams) - len({access.pointer for access in nest.streams}) >= tuning.MANY_WINDOW_LOADS:
+        # Whole vectors of each would not fit in registers.
+        block = _block(nest, enough, tuning.HEAVY_GATHER_BLOCK)
+        return _pointwise_tile(nest, block, block, most_warps=8)
     arrays = len(nest.streams if ragged else {access.pointer for access in nest.streams})
     vectors = 2 if arrays <= tuning.FEW_ARRAYS else 1
     block = widest = _block(nest, enough, 4 * WARP * min(nest.vector, 8) * vectors)
@@ -144,8 +148,11 @@ def _scattered(nest: GridNest, enough: int) -> Tiling:
     is_light = loads <= tuning.FEW_GATHERS and itemsize <= 4 and not any(store.combine for store in nest.stores)
     is_flat_gather = roomy(nest.rows.extent) == 1 and _gathers(nest)
     light_block = tuning.FLAT_GATHER_BLOCK if is_flat_gather else tuning.GATHER_BLOCK
+    if loads >= tuning.MANY_GATHERS and _gathers(nest):  # a wide program reads more of each line that it fetches
+        block = _block(nest, enough, tuning.GATHER_BLOCK)
+        return _pointwise_tile(nest, block, block, most_warps=16 if itemsize > 2 else 8)
     block = _block(nest, enough, light_block if is_light else tuning.HEAVY_GATHER_BLOCK)
-    return _pointwise_tile(nest, block, block, most_warps=8 if loads > 4 else 4)
+    return _pointwise_tile(nest, block, block, most_warps=8 if loads >= tuning.MANY_GATHERS else 4)
 
 
 def _pointwise_tile(nest: GridNest, block: int, widest: int, most_warps: int) -> Tiling:
@@ -204,14 +211,21 @@ def _columns(nest: GridNest, enough: int, length: int | None) -> Tiling:
     tiling = Tiling(rows, (width,), _clamp(rows * width // 128, 1, warps), loops=loops)
     is_one_pass = len(sweeps(nest.kernel)[0]) == 1 and not (nest.count(Scan) or _gathers(nest))
     is_long = typical(nest.columns.extent) >= 4 * width and typical(nest.rows.extent) % nest.vector == 0
-    ahead = _prefetching(nest, tiling)
-    return ahead if loops and is_one_pass and is_long and ahead.stages > 2 else tiling  # one turn ahead is slower
+    if not (loops and is_one_pass and is_long and _loads_only_vectors(nest)):
+        return tiling
+    ahead = _prefetching(nest, tiling, tuning.COLUMN_TURNS_AHEAD)
+    return ahead if ahead.stages > 2 else tiling  # one turn ahead is slower
 
 
-def _prefetching(nest: GridNest, tiling: Tiling) -> Tiling:
+def _loads_only_vectors(nest: GridNest) -> bool:
+    """Beside any other load, such as of a mask, Triton takes each prefetched tile apart element by element."""
+    return all(is_next_to(access, nest.rows) for access in nest.accesses if nest.columns in access.axes)
+
+
+def _prefetching(nest: GridNest, tiling: Tiling, most_turns: int) -> Tiling:
     """The loads of later turns wait in shared memory."""
     turns = tuning.SPARE_SHARED_BYTES // (tiling.rows * tiling.width * _bytes(nest))
-    return replace(tiling, stages=1 + min(turns, tuning.TURNS_AHEAD))
+    return replace(tiling, stages=1 + min(turns, most_turns))
 
 
 def _column_tile(nest: GridNest, enough: int, depth: int, is_contiguous: bool) -> tuple[int, int]:
@@ -232,7 +246,7 @@ def _thread_to_a_row(nest: GridNest) -> Tiling:
     length = nest.columns.extent
     longest = min(tuning.SHORT_COLUMN, tuning.MOST_UNROLLED_NODES // max(len(nest.nodes), 1))
     if isinstance(length, int) and 0 < length <= longest:
-        return Tiling(512, (1,) * length, 4)
+        return Tiling(512 if length <= tuning.SHORT_COLUMN // 2 else 256, (1,) * length, 4)
     return Tiling(512 if _gathers(nest) else 256, (1,), 4, loops=True)
 
 
@@ -254,6 +268,8 @@ def _looped_rows(nest: GridNest, enough: int, peels: bool) -> Tiling:
         per_thread = 32  # a scan within a thread is cheap
     elif any(nest.columns in store.axes for store in nest.stores):
         per_thread = 8  # few rows are then under way at once, and a second pass finds them in the cache
+        if nest.vector >= 8 and _held(nest) == 1 and typical(nest.columns.extent) >= 4 * width:
+            width, per_thread = 2 * width, 16  # narrow elements need more in flight, and take less of the cache
     elif is_busy and any(isinstance(node, Apply) and node.op is Op.EXP for node in nest.nodes):
         per_thread = 32  # the warps of an online softmax wait for each other on every turn
     elif not is_busy and len(nest.streams) == 1 and typical(nest.columns.extent) >= 8 * width:
@@ -275,8 +291,10 @@ def _held_rows(nest: GridNest, enough: int, length: int, peels: bool) -> Tiling:
             return _equal_pieces(nest, enough, aligned, min(nest.vector, 8), peels)
     if length <= tuning.LONGEST_SHARED_ROW:
         return _one_piece(nest, enough, length)
-    rows = 2 if length * _bytes(nest) <= tuning.FEWEST_BYTES and count >= tuning.CROWDED_WAVES * enough else 1
-    return Tiling(rows, widths, warps, peels=peels)
+    is_crowded = length * _bytes(nest) <= tuning.FEWEST_BYTES and count >= tuning.CROWDED_WAVES * enough
+    if is_crowded and peels and not nest.count(Scan):  # with one wide piece, Triton would transpose the two rows
+        return _equal_pieces(nest, enough, aligned, min(nest.vector, 8), peels)
+    return Tiling(2 if is_crowded else 1, widths, warps, peels=peels)
 
 
 def _carried(nest: GridNest, enough: int, length: int) -> Tiling:
@@ -288,7 +306,7 @@ def _carried(nest: GridNest, enough: int, length: int) -> Tiling:
         tiling = Tiling(1, _pieces(length, warps), warps)
     if tiling.rows == 1 and tiling.warps <= 2:
         tiling = replace(tiling, rows=2, warps=2 * tiling.warps)
-    return _prefetching(nest, tiling)
+    return _prefetching(nest, tiling, tuning.CARRIED_TURNS_AHEAD)
 
 
 def _per_thread(nest: GridNest, length: int) -> int:

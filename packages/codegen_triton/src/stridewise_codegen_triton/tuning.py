@@ -48,8 +48,18 @@ GATHER_BLOCK = 1024
 FLAT_GATHER_BLOCK = 2048
 FEW_GATHERS = 2
 """A gather's elements to a program: with more loads than these, 8-byte streams or atomics; without; and on one axis."""
+MANY_GATHERS = 7
+"""With so many scattered accesses, a thread takes half as many elements."""
+MANY_WINDOW_LOADS = 20
+"""From so many on, a kernel is bound by issuing its loads, and not by memory."""
+MOST_UNROLLED_CHANNELS = 4
+LEAST_SHARED_WORK = 0.3
+FEWEST_TO_UNROLL = 1 << 21
+"""A thread takes up to so many channels of a pixel, if they share this part of the work, and the points are so many."""
 TRANSPOSED_BLOCK = 1024
 """It doubles for each side that is whole vectors."""
+TRANSPOSED_SIDE = 32
+"""A shorter side is flattened with the axis that continues it."""
 LONG_ROW = 1024
 """A shorter row is flattened with its neighbours, unless it fills a tile. A transposed plane needs a quarter of it."""
 INTERLEAVED = 4
@@ -91,12 +101,15 @@ COLUMN_TILE_VECTORS = 256
 """The shape of a tile of long columns."""
 FEWEST_TO_SHARE = 1 << 17
 """A kernel of fewer elements is over before warps could meet, so a small tile gets one warp."""
-TURNS_AHEAD = 2
+COLUMN_TURNS_AHEAD = 4
+CARRIED_TURNS_AHEAD = 2
 SPARE_SHARED_BYTES = 48 << 10
 """The loads of so many later turns wait in up to this much shared memory."""
 
-# Matmuls
+# Products
 
+MOST_DIRECT_PRODUCTS = 256
+"""A convolution with up to so many for each pixel is a plain sum: cuDNN would pad its channels many times over."""
 NARROWEST_PADDED = 64
 LEAST_PADDED_WORK = 1 << 28
 """Rows that are not whole vectors make a matmul about six times slower. From these sizes on, that outweighs copies."""

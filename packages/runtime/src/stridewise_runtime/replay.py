@@ -40,6 +40,7 @@ _MEMORY_SHARE = {False: 1 / 16, True: 1 / 4}
 
 # Rough costs in seconds. The rates are for each multiprocessor.
 _LAUNCH, _CALL, _REPLAY, _OUTPUT, _DRAW = 10e-6, 30e-6, 50e-6, 3e-6, 45e-6
+_GAP = 1e-6  # between two kernels on the device, which a graph closes
 _BYTES_A_SECOND, _OPERATIONS_A_SECOND = 23e9, 4.5e12
 
 
@@ -58,7 +59,10 @@ def _is_launch_bound(workload: Workload, args: Iterable[Any]) -> bool:
     replay = _REPLAY + workload.outputs * _OUTPUT + workload.draws * _DRAW
     copying = 2 * copied / _BYTES_A_SECOND / processors
     # Hosts vary, and peaks are not met. So a graph is worth a try, unless it adds much to the device's work.
-    return host > replay and (device < 2 * host if copying < device / 10 else device + copying < host)
+    if copying < device / 10:
+        gaps = (workload.launches + workload.calls) * _GAP - copying
+        return host > replay and (device < 2 * host or gaps > device / 100)
+    return host > replay and device + copying < host
 
 
 class _Variant:

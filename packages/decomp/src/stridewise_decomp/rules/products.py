@@ -95,7 +95,7 @@ def _embeds_patches(x: Tensor, weight: Tensor, *settings: Any) -> bool:
     if not all(isinstance(n, int) for n in (*weight.shape, *stride, *padding, *dilation, groups)):
         return False
     is_plain = not transposed and groups == 1 and not any(padding) and set(dilation) == {1} and x.ndim == weight.ndim
-    is_slow = x.dtype in HALVES and channels % _HALVES_IN_A_VECTOR != 0 and math.prod(window) > 1
+    is_slow = x.dtype in HALVES and channels % _HALVES_IN_A_VECTOR != 0 and len(window) > 1 and math.prod(window) > 1
     return is_plain and is_slow and list(stride) == window and x.dtype == weight.dtype and not is_empty(x)
 
 
@@ -118,7 +118,7 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) 
     return NotImplemented
 
 
-def _without_bias(x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
+def _without_bias(x: Tensor, weight: Tensor, *settings: Any) -> Any:
     if not _embeds_patches(x, weight, *settings):
         return aten.convolution.default(x, weight, None, *settings)
     patches = _patches(x, weight)

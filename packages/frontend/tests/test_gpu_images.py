@@ -1,0 +1,63 @@
+"""What the Triton target does to images: channels share a thread, and tiny convolutions are plain sums."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from stridewise_codegen_triton import nest, tuning
+
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def agrees(function, *arguments, tolerance=1e-4):
+    torch._dynamo.reset()
+    compiled = torch.compile(function, backend="stridewise", fullgraph=True, options={"target": "triton"})
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = function(*arguments)
+        torch.testing.assert_close(compiled(*arguments), expected, rtol=tolerance, atol=tolerance, check_stride=True)
+
+
+@pytest.fixture
+def nests(monkeypatch):
+    """Those that are arranged, with small kernels treated as large ones."""
+    monkeypatch.setattr(tuning, "FEWEST_TO_UNROLL", 0)
+    seen, arrange = [], nest._arrange
+    monkeypatch.setattr(nest, "_arrange", lambda *args: seen.append(arrange(*args)) or seen[-1])
+    return seen
+
+
+@on_each_device
+@pytest.mark.parametrize(("channels", "together"), [(8, 4), (3, 3), (10, 2), (7, 1)])
+def test_channels_that_gather_at_the_same_places_share_a_thread(device, nests, channels, together):
+    x, grid = torch.randn(2, channels, 9, 11, device=device), torch.randn(2, 6, 13, 2, device=device)
+    agrees(lambda x, grid: F.grid_sample(x, grid, align_corners=False), x, grid)
+    assert max(len(x.stores) for x in nests) == together
+
+
+@on_each_device
+@pytest.mark.parametrize(("channels", "filters", "taps"), [(1, 8, 5), (3, 3, 3), (2, 5, 1)])
+@pytest.mark.parametrize(("layout", "width"), [(torch.contiguous_format, 12), (torch.channels_last, 13)])
+def test_a_convolution_of_few_channels_is_a_plain_sum(device, nests, channels, filters, taps, layout, width):
+    x = torch.randn(2, channels, 9, width, device=device).contiguous(memory_format=layout)
+    weight, bias = torch.randn(filters, channels, taps, taps, device=device), torch.randn(filters, device=device)
+    agrees(lambda *operands: F.conv2d(*operands, (2, 1), taps // 2), x, weight, bias)
+    assert any("convolution" in x.kernel.name for x in nests)
+
+
+@on_each_device
+def test_groups_lengthen_the_short_side_of_a_transposition(device, nests):
+    def scaled(x, scale):
+        return (x.unflatten(2, (6, 5)) * scale[:, None, :, None]).flatten(2).mT.contiguous()
+
+    agrees(scaled, torch.randn(2, 70, 30, device=device), torch.randn(2, 6, device=device))
+    assert [{x.rows.extent, x.columns.extent} for x in nests if x.form is nest.Pattern.TRANSPOSED][-1] == {30, 70}
+
+
+@pytest.mark.gpu
+def test_a_prefetching_sum_down_columns_may_overwrite_what_it_reads():
+    def gated(x, weight, gate):
+        kept = torch.where(gate > 0, x @ weight, 0)
+        return kept @ weight.t(), kept.float().sum(0)
+
+    shapes = (40000, 32), (32, 512), (40000, 512)
+    agrees(gated, *(torch.randint(-1, 2, shape, device="cuda").half() for shape in shapes), tolerance=0)
