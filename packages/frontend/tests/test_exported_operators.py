@@ -251,3 +251,8 @@ def test_language_models(agrees, kind):
             return self.model(tokens).last_hidden_state
 
     agrees(Model(), (torch.randint(99, (2, 11)),), tolerance=1e-4)
+
+
+def test_a_convolution_whose_window_changes_its_length(agrees):
+    calls = [(torch.randn(1, 2, 20), torch.randn(3, 2, taps)) for taps in (5, 7, 3)]
+    agrees(lambda x, weight: F.conv1d(x, weight), *calls, dynamic=(None, {2: ANY}))

@@ -45,6 +45,14 @@ def test_a_convolution_of_few_channels_is_a_plain_sum(device, nests, channels, f
 
 
 @on_each_device
+def test_a_window_may_change_its_length(device):
+    compiled = torch.compile(lambda x, weight: F.conv1d(x, weight), backend="stridewise", options={"target": "triton"})
+    for taps in 3, 5, 7, 4:
+        x, weight = (torch.randint(5, (1, 1, n), device=device).float() for n in (20, taps))
+        assert torch.equal(compiled(x, weight), F.conv1d(x, weight))
+
+
+@on_each_device
 def test_groups_lengthen_the_short_side_of_a_transposition(device, nests):
     def scaled(x, scale):
         return (x.unflatten(2, (6, 5)) * scale[:, None, :, None]).flatten(2).mT.contiguous()

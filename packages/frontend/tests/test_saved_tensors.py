@@ -121,3 +121,21 @@ def test_float64_attention_saves_float64_statistics():
     eager = F.scaled_dot_product_attention
     compiled = torch.compile(lambda *x: eager(*x), backend="stridewise", options={"target": "interpreter"})
     assert_close(*(torch.autograd.grad(f(*inputs).square().sum(), inputs) for f in (compiled, eager)))
+
+
+@pytest.mark.parametrize("activation", [torch.nn.ReLU, torch.nn.SiLU, torch.nn.ReLU6])
+@pytest.mark.parametrize("training", [False, True])
+def test_activations_that_are_computed_again_see_the_norm_as_it_was(activation, training):
+    def gradient(compile):
+        torch.manual_seed(0)
+        norm, x = torch.nn.BatchNorm2d(4), torch.randn(4, 3, 8, 8, requires_grad=True)
+        model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), norm, activation(), torch.nn.Conv2d(4, 2, 3))
+        result = compile(model.train(training))(x)
+        model.train()(torch.randn(4, 3, 8, 8) * 3 + 5)
+        norm.weight.data.neg_()
+        norm.bias.data.add_(1)
+        return torch.autograd.grad(result.square().sum(), x)
+
+    torch._dynamo.reset()
+    ours = gradient(lambda model: torch.compile(model, backend="stridewise"))
+    assert_close(ours, gradient(lambda model: model), rtol=1e-4, atol=1e-4)

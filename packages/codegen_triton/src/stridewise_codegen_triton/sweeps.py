@@ -43,6 +43,7 @@ class RowWriter:
         self.carried: dict[tuple[Store, Piece | None], str] = {}
         """The variables that take these stores instead of memory."""
         self.held: list[Piece] = []
+        self._hides_barriers = self.nest.form is Pattern.COLUMNS and self.tiling.stages > 1
         # The row is `head` elements, an aligned `body`, and a tail.
         stop, vector, variant = self.nest.column_stop, self.nest.vector, values.variant
         self._head: Index = 0
@@ -122,6 +123,7 @@ class RowWriter:
     def write_rows(self, stores: Sequence[Store]) -> None:
         nest = self.nest
         passes, once = sweeps(Kernel((nest.rows,), (nest.columns,), tuple(stores), ()))
+        assert len(passes) <= 1 or not self._hides_barriers, "a prefetch could overtake an earlier pass's store"
         self._load_early(stores, self.held)
         online = self._online_sums(passes)
         totals: dict[Reduce, str] = {}
@@ -142,9 +144,8 @@ class RowWriter:
                 values.text(root, piece)
         written = {store.target for store in stores}
         if any(isinstance(node, Load) and node.source in written for node in self.nest.nodes):
-            # Several threads may read what one of them writes. In one pass down columns, no later turn reads it.
-            prefetches = self.nest.form is Pattern.COLUMNS and self.tiling.stages > 1
-            values.line("sw.await_other_threads()" if prefetches else "tl.debug_barrier()")
+            # Several threads may read what one of them writes.
+            values.line("sw.await_other_threads()" if self._hides_barriers else "tl.debug_barrier()")
         for store in stores:
             if store.combine and (partial := self.carried.get((store, piece))):
                 self._accumulate(partial, store.combine, store.value, values.row_mask, piece)

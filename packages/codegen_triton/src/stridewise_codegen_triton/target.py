@@ -116,8 +116,9 @@ class TritonTarget:
         if isinstance(product.form, Convolution):
             if product.form.kind == "forward" and product.operands[1].shape[1:] == (1, 1, 1):
                 return Placement(as_sum=True)  # torch keeps one cuDNN plan for both layouts of such a result
-            weights = math.prod(map(hint, product.operands[1].shape))
-            if product.form.kind == "forward" and product.form.groups == 1 and weights <= tuning.MOST_DIRECT_PRODUCTS:
+            weights: Index = math.prod(product.operands[1].shape)
+            is_tiny = isinstance(weights, int) and weights <= tuning.MOST_DIRECT_PRODUCTS
+            if product.form.kind == "forward" and product.form.groups == 1 and is_tiny:
                 return Placement(as_sum=True)
             uses_tf32 = dtype is DType.FLOAT32 and product.form.groups == 1
             return Placement(channels_last=(dtype.is_half or uses_tf32) and self._index is not None)

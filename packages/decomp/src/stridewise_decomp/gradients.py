@@ -76,7 +76,8 @@ def narrow_positions_of_maxima(graph: Graph) -> None:
         for gradient in graph.find_nodes(op="call_function", target=operator):
             plane, positions = gradient.args[1].meta["val"].shape[-sides:], gradient.args[-1]
             is_static = all(isinstance(n, int) for n in plane)
-            if is_static and math.prod(plane) < 2**31 and positions.op != "placeholder" and not is_backward(positions):
+            is_private = positions.op != "placeholder" and graph.output_node() not in positions.users
+            if is_static and math.prod(plane) < 2**31 and is_private and not is_backward(positions):
                 with graph.inserting_after(positions):
                     narrow = _cast(positions, torch.int16 if math.prod(plane) < 2**15 else torch.int32, positions)
                 with graph.inserting_before(gradient):

@@ -17,7 +17,7 @@ from stridewise_decomp.gradients import (
     skip_sums_of_one_hot_rows,
 )
 from stridewise_decomp.operators import restride, uniform
-from stridewise_decomp.saved_inputs import inputs_that_may_change, save_copies, saved_as_they_are
+from stridewise_decomp.saved_inputs import inputs_that_may_change, pin_vectors, save_copies, saved_as_they_are
 from stridewise_decomp.seeds import seed_draws
 from stridewise_decomp.written_out import recompute_scores
 
@@ -72,6 +72,7 @@ def partition(
     changing = inputs_that_may_change(joint.graph, inputs, first_gradient=settings["num_fwd_outputs"])
     if not as_eager:
         recompute_scores(joint.graph, fuses_scores)
+        pin_vectors(joint.graph, changing)
     in_order = any(map(is_backward, barriers))
     halves = min_cut(joint, inputs, eager_stream=fallback_random, in_order=in_order, **kinds, **settings)
     live = saved_as_they_are(halves[0]) if as_eager else set()

@@ -3,9 +3,11 @@
 from collections.abc import Collection
 from typing import Any
 
+from torch import Tag
 from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
-from stridewise_decomp._torch import aten, example_of, fake_mode, is_backward, is_plain_fake
+from stridewise_decomp._torch import aten, example_of, fake_mode, is_backward, is_plain_fake, is_view
 from stridewise_decomp.cleanup import memory_owners
 from stridewise_decomp.operators import restride
 from stridewise_decomp.writes import may_overlap_itself
@@ -38,6 +40,39 @@ def inputs_that_may_change(joint: Graph, inputs: Any, first_gradient: int) -> se
         if node.meta["val"].untyped_storage() in storages
         or (node not in saved_by_eager and node not in trained and _is_state(node.meta["val"]))
     }
+
+
+def pin_vectors(joint: Graph, copied: Collection[str]) -> None:
+    """What is computed again from a norm's or a layer's vectors sees them as the forward pass did.
+
+    Batch norm's own update of its statistics, and a write through `.data`, change those without autograd's notice.
+    """
+
+    def elements(node: Node) -> int:
+        return example_of(node.meta["val"].numel()) or 0 if is_plain_fake(node.meta.get("val")) else 0
+
+    largest = max(map(elements, joint.nodes), default=0)
+    inputs = [x for x in joint.find_nodes(op="placeholder") if x.name not in copied and 0 < elements(x) < largest]
+    pending = [x for x in inputs if x.meta["val"].ndim == 1 and x.meta["val"].is_floating_point()]
+    for vector in pending:
+        users = [
+            x for x in vector.users if x.op == "call_function" and not is_backward(x) and "recompute" not in x.meta
+        ]
+        pending += [x for x in users if is_view(x.target) and is_plain_fake(x.meta.get("val"))]
+        for user in filter(_is_pointwise, users):
+            saved = user
+            if elements(user) > elements(vector):
+                with joint.inserting_before(user):
+                    saved = joint.call_function(aten.clone.default, (vector,))
+                with fake_mode(vector.meta["val"]):
+                    saved.meta = {**user.meta, "val": vector.meta["val"].clone()}
+                saved.meta.pop("tensor_meta", None)
+                user.replace_input_with(vector, saved)
+            saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _is_pointwise(node: Node) -> bool:
+    return node.target is aten._to_copy.default or Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def saved_as_they_are(forward: GraphModule) -> set[int]:

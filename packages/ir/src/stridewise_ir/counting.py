@@ -42,8 +42,7 @@ def _of_call(call: Call) -> tuple[Index, DType] | None:
     is_transposed = any(x is True for x in call.args)
     match call.routine:
         case Routine.MATMUL:
-            # A bias comes before the operands, but the scales of bytes come after them.
-            left, right = views[:2] if views[0].dtype.itemsize == 1 else views[-2:]
+            left, right = views[-2:] if len(views) <= 3 else views[:2]  # after a bias, or before two scales
             return product(left.shape) * right.shape[-1], right.dtype
         case Routine.CONVOLUTION:
             count = product((views[0] if is_transposed else results[0]).shape + views[1].shape[1:])

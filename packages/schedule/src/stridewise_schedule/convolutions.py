@@ -56,9 +56,12 @@ def convolution_as_sum(step: Product, form: Convolution, is_given: bool) -> list
         weight = laid_out(weight, (first, *range(2, len(weight.shape)), last), "taps")
 
     lines = [_live_taps(step, form, side) for side in range(len(form.stride))]
-    written = [(tap,) for tap in lines.pop()] if len(lines[-1]) <= _LONGEST_WRITTEN_LINE else [()]
+    start, count = lines[-1]
+    written: list[tuple[int, ...]] = [()]
+    if isinstance(count, int) and count <= _LONGEST_WRITTEN_LINE:
+        lines, written = lines[:-1], [(start + n,) for n in range(count)]
     axes = axes_for(result.shape)
-    inner = axes_for([*map(len, lines), channels], len(axes))
+    inner = axes_for([*(count for _, count in lines), channels], len(axes))
     image, filter_, *place = positions(axes)
     *down, member = positions(inner)
     channel, dtype = filter_ // filters * channels + member, step.accumulator
@@ -76,7 +79,7 @@ def convolution_as_sum(step: Product, form: Convolution, is_given: bool) -> list
 
     line: Expr = const(0, dtype)
     for tap in written:
-        line = plus_tap(line, *(taps.start + n for taps, n in zip(lines, down, strict=True)), *tap)
+        line = plus_tap(line, *(first + n for (first, _), n in zip(lines, down, strict=True)), *tap)
     inner = tuple(axis for axis in inner if axis.extent != 1)
     total = Reduce(Op.ADD, inner, line) if inner else line
     store = Store(result, positions(axes), step.finished(total, positions(axes)))
@@ -88,11 +91,11 @@ def _pixel(form: Convolution, side: int, place: Index, tap: Index) -> Index:
     return place * form.stride[side] + reach if form.kind == "forward" else (place - reach) // form.stride[side]
 
 
-def _live_taps(step: Product, form: Convolution, side: int) -> range:
-    """The taps of a side, without those at either end that only ever fall on the padding."""
+def _live_taps(step: Product, form: Convolution, side: int) -> tuple[int, Index]:
+    """The first tap of a side and their count, without those at either end that only ever fall on the padding."""
     size, taps, places = (view.shape[2 + side] for view in (*step.operands, step.result))
-    every = range(hint(taps))
-    if not isinstance(size, int) or not isinstance(places, int):
-        return every
-    live = [t for t in every if hint(_pixel(form, side, places - 1, t)) >= 0 and hint(_pixel(form, side, 0, t)) < size]
-    return range(live[0], live[-1] + 1) if live else every
+    if not (isinstance(size, int) and isinstance(places, int) and isinstance(taps, int)):
+        return 0, taps
+    ends = [(hint(_pixel(form, side, 0, tap)), hint(_pixel(form, side, places - 1, tap))) for tap in range(taps)]
+    live = [tap for tap, (first, last) in enumerate(ends) if last >= 0 and first < size]
+    return (live[0], live[-1] + 1 - live[0]) if live else (0, taps)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stridewise_decomp._torch import aten, untraced
+from stridewise_decomp._torch import aten, example_of, untraced
 from stridewise_decomp.layouts import in_format_of
 from stridewise_decomp.registry import decomposes
 from stridewise_decomp.rules.common import HALVES, cast, is_empty, times, widen
@@ -96,6 +96,7 @@ def _embeds_patches(x: Tensor, weight: Tensor, *settings: Any) -> bool:
         return False
     is_plain = not transposed and groups == 1 and not any(padding) and set(dilation) == {1} and x.ndim == weight.ndim
     is_slow = x.dtype in HALVES and channels % _HALVES_IN_A_VECTOR != 0 and len(window) > 1 and math.prod(window) > 1
+    is_slow = is_slow and (example_of(x.shape[-1]) or 0) >= 2 * window[-1]
     return is_plain and is_slow and list(stride) == window and x.dtype == weight.dtype and not is_empty(x)
 
 
