@@ -148,9 +148,10 @@ def _scattered(nest: GridNest, enough: int) -> Tiling:
     is_light = loads <= tuning.FEW_GATHERS and itemsize <= 4 and not any(store.combine for store in nest.stores)
     is_flat_gather = roomy(nest.rows.extent) == 1 and _gathers(nest)
     light_block = tuning.FLAT_GATHER_BLOCK if is_flat_gather else tuning.GATHER_BLOCK
-    if loads >= tuning.MANY_GATHERS and _gathers(nest):  # a wide program reads more of each line that it fetches
-        block = _block(nest, enough, tuning.GATHER_BLOCK)
-        return _pointwise_tile(nest, block, block, most_warps=16 if itemsize > 2 else 8)
+    if loads > tuning.FEW_GATHERS and _gathers(nest):  # a wide program reads more of each line that it fetches
+        is_many = loads >= tuning.MANY_GATHERS
+        block = _block(nest, enough, tuning.GATHER_BLOCK if is_many else tuning.FLAT_GATHER_BLOCK)
+        return _pointwise_tile(nest, block, block, most_warps=8 if is_many and itemsize <= 2 else 16)
     block = _block(nest, enough, light_block if is_light else tuning.HEAVY_GATHER_BLOCK)
     return _pointwise_tile(nest, block, block, most_warps=8 if loads >= tuning.MANY_GATHERS else 4)
 
@@ -292,9 +293,8 @@ def _held_rows(nest: GridNest, enough: int, length: int, peels: bool) -> Tiling:
     if length <= tuning.LONGEST_SHARED_ROW:
         return _one_piece(nest, enough, length)
     is_crowded = length * _bytes(nest) <= tuning.FEWEST_BYTES and count >= tuning.CROWDED_WAVES * enough
-    if is_crowded and peels and not nest.count(Scan):  # with one wide piece, Triton would transpose the two rows
-        return _equal_pieces(nest, enough, aligned, min(nest.vector, 8), peels)
-    return Tiling(2 if is_crowded else 1, widths, warps, peels=peels)
+    rows = 2 if is_crowded and not peels else 1  # Triton would move two peeled rows through shared memory
+    return Tiling(rows, widths, warps, peels=peels)
 
 
 def _carried(nest: GridNest, enough: int, length: int) -> Tiling:

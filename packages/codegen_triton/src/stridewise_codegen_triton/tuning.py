@@ -56,6 +56,8 @@ MOST_UNROLLED_CHANNELS = 4
 LEAST_SHARED_WORK = 0.3
 FEWEST_TO_UNROLL = 1 << 21
 """A thread takes up to so many channels of a pixel, if they share this part of the work, and the points are so many."""
+LONGEST_SHARED_TABLE = 4096
+"""More positions than these may lie anywhere in a plane, and several planes would push each other out of the cache."""
 TRANSPOSED_BLOCK = 1024
 """It doubles for each side that is whole vectors."""
 TRANSPOSED_SIDE = 32

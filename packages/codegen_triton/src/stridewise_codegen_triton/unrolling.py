@@ -16,7 +16,9 @@ def unrolled(kernel: Kernel) -> Kernel:
         return kernel
     lanes = next((axis for axis in kernel.outer if stride_along(kernel.stores[0].address, axis) == 1), None)
     work = [node for node in kernel.nodes if lanes in node.axes]
-    gathers, loads = (sum(isinstance(node, kind) for node in work) for kind in (Indirect, Load))
+    gathers, loads = [node for node in work if isinstance(node, Indirect)], sum(isinstance(x, Load) for x in work)
+    if any(hint(volume(node.axes)) > tuning.LONGEST_SHARED_TABLE for node in gathers):
+        return kernel
     if hint(volume(kernel.outer)) < tuning.FEWEST_TO_UNROLL or not (gathers or loads >= tuning.MANY_WINDOW_LOADS):
         return kernel
 
