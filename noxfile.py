@@ -229,7 +229,8 @@ def emulated(session: nox.Session, guest: str, *tests: str) -> None:
     """The guest's Python is kept in the session's environment. Arguments replace the selection of tests."""
     common = "README.md", "packages/frontend/tests/test_platforms.py", "packages/runtime/tests", "packages/deploy/tests"
     install(session, *groups("emulate"))
-    folder = Path(session.virtualenv.location, "guest")
+    # Any nearer to the environment's top, that Python would take itself for the environment's own.
+    folder = Path(session.virtualenv.location, "guest", guest)
     session.run_install("python", "tools/emulated_python.py", guest, folder, "--editable=.", *groups("test"))
     arguments = "-m", "pytest", "-q", *(session.posargs or ["--one-case", *common, *tests])
     session.run(folder / "python", *arguments, env={"OMP_WAIT_POLICY": "passive"}, external=True)

@@ -1,5 +1,6 @@
 """Every operator on every dtype, on special values, in vector bodies and in tails."""
 
+import mpmath
 import numpy as np
 import pytest
 
@@ -109,6 +110,10 @@ def test_error_bounds_over_the_whole_range(dtype):
     columns = [sample(), rng.permutation(sample())]
     results = evaluate(columns, dtype, lambda a, b: [defined(op, a, b) for op in ULPS])
     for (op, ulps), (actual, expected) in zip(ULPS.items(), results):
+        if op is Op.EXPM1:  # NumPy's own is off by more than a unit on Windows
+            near = (abs(columns[0]) < 2) & (dtype is DType.FLOAT64)
+            with mpmath.workprec(100):
+                expected[near] = [float(mpmath.expm1(x)) for x in columns[0][near].tolist()]
         assert_within(actual, expected, ulps, op.label)
 
 

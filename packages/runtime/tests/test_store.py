@@ -115,7 +115,11 @@ def test_racing_writers_and_readers_see_whole_entries(store):
         return {(own.put("shared", bytes([n]) * 50_000), own.get("shared"))[1] for _ in range(30)}
 
     with ThreadPoolExecutor(4) as threads:
-        assert set().union(*threads.map(race, range(4))) <= {bytes([n]) * 50_000 for n in range(4)}
+        seen = set().union(*threads.map(race, range(4)))
+    if os.name == "nt":  # a file that is being replaced cannot be opened there, which is a miss
+        seen.discard(None)
+    assert seen
+    assert seen <= {bytes([n]) * 50_000 for n in range(4)}
 
 
 def test_settings_come_from_the_environment(monkeypatch, tmp_path):

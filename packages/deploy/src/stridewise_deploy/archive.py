@@ -88,7 +88,8 @@ class Archive:
         for helper in helpers:
             helper.join()
         if errors:
-            raise errors[0]
+            del errors[1:]
+            raise errors.pop()  # left in the list, it would keep the file mapped through its traceback
 
     def json(self, name: str) -> Any:
         text = bytes(self.checked(name))
