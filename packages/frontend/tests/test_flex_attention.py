@@ -105,6 +105,14 @@ def test_dynamic_batch_and_lengths(check, trains):
     assert set(kernels) == set(fused(trains))
 
 
+def test_a_captured_row_of_dynamic_length_is_checked_only_where_it_is_read(check):
+    def biased(q, k, v, table, row):
+        return flex_attention(q, k, v, lambda s, b, h, i, j: s + table[(i - j).clamp(-4, 4)] + row[b, j])
+
+    sizes = (2, 3), (8, 4)
+    check(biased, *[(*heads(False, queries, keys), torch.randn(9), torch.randn(1, keys)) for queries, keys in sizes])
+
+
 @pytest.mark.parametrize("queries", [1, 3])
 def test_few_queries_read_only_the_blocks_that_are_shown(check, queries):
     mask = with_mask(check, lambda b, h, i, j: (j < 10) | ((j > 600) & (j <= 900 + i)), queries, 1500, 128)

@@ -192,6 +192,12 @@ def test_views_keep_their_gradient_beside_a_detached_base(check, function):
     check(function, (trainable(7),))
 
 
+@pytest.mark.parametrize("view", [torch.t, lambda y: y[1:], lambda y: y[1], lambda y: y.expand(2, 4, 4)])
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_detached_twin_of_a_view_is_not_viewed_twice(check, view, order):
+    check(lambda x: [(y := view(x.sin())), y.detach()][::order], (trainable(4, 4),))
+
+
 def test_a_result_and_its_detached_twin_are_two_objects():
     first, second = torch.compile(lambda x: ((y := x * 2), y.detach()), backend="stridewise")(torch.ones(3))
     assert second.requires_grad_() is not first and not first.requires_grad

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from stridewise_decomp._torch import is_known_contiguous, is_permuted, is_plain_fake
+from stridewise_decomp._torch import is_channels_last, is_known_contiguous, is_permuted, is_plain_fake
 from stridewise_decomp.calls import name_of, tensors_of
 from stridewise_decomp.writes import Aliases, is_elementwise_write, is_plain_diagonal_fill
 
@@ -50,7 +50,11 @@ def _loses_strides(call: Node, aliases: Aliases) -> bool:
 def _may_change_format(target: Tensor, call: Node) -> bool:
     """Of an image with one channel or one pixel, another operand would decide whether it counts as channels-last."""
     lone = [type(n) is int and n == 1 for n in target.shape]
-    if target.ndim not in (4, 5) or not (lone[1] or all(lone[2:])) or call.kwargs.get("out") is not None:
+    if target.ndim not in (4, 5) or call.kwargs.get("out") is not None:
+        return False
+    if any(lone) and is_permuted(target) and not is_channels_last(target):  # only a lone side's stride may deny it
+        return True
+    if not (lone[1] or all(lone[2:])):
         return False
     return any(str(x.stride()) != str(target.stride()) for node in call.all_input_nodes for x in tensors_of(node))
 

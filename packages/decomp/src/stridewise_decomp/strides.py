@@ -209,9 +209,10 @@ def _tried(function: Callable[..., Any], args: Any, kwargs: Any, layout: Callabl
         return None
     if any(None in (*_sizes(x), _order_of(x)) or x.ndim > 8 for x in tensors):
         return None
-    if is_subscript:
-        args = args[0], tuple(map(_within_reach, args[1])) if isinstance(args[1], tuple) else args[1]
     layouts = {id(x): (layout(x), x.dtype) for x in tensors}
+    if is_subscript and isinstance(args[1], tuple):
+        layouts[id(args[0])] = layout(_sliced(*args)), args[0].dtype
+        args = args[0], tuple(map(_within_reach, args[1]))
 
     def stand_in(x: Any) -> Any:
         if not isinstance(x, Tensor):
@@ -230,6 +231,21 @@ def _tried(function: Callable[..., Any], args: Any, kwargs: Any, layout: Callabl
 
 def _sizes(x: Tensor) -> list[Any]:
     return list(map(example_of, x.shape))
+
+
+def _sliced(x: Tensor, subscript: tuple[Any, ...]) -> Tensor:
+    """With the layout that the slices alone leave."""
+    slices: list[Any] = []
+    for index in subscript:
+        if isinstance(index, slice):
+            parts = index.start, index.stop, index.step
+            slices.append(slice(*(None if isinstance(n, Tensor) else example_of(n) for n in parts)))
+        elif index is Ellipsis:
+            slices.append(index)
+        elif not (index is None or isinstance(index, bool)):
+            slices += [slice(None)] * (index.ndim if isinstance(index, Tensor) and index.dtype == torch.bool else 1)
+    with plain_eager():
+        return torch.empty_strided(*_true_layout(x), device="meta")[tuple(slices)]
 
 
 def _within_reach(index: Any) -> Any:

@@ -20,6 +20,7 @@ from stridewise_ir import (
     Mod,
     Node,
     NonNegative,
+    Require,
     Store,
     hint,
     is_nonnegative,
@@ -65,7 +66,14 @@ def find_regions(
         is_short_line = (
             is_stencil and isinstance(axis.extent, int) and reached - first < axis.extent <= tuning.SHORT_STENCIL_LINE
         )
-        if probe.decided and reached - first >= shortest and not is_short_line:
+        # A check that no longer varies would be made before the loop, and so even where the region is empty.
+        checks = (
+            node
+            for node in walk(roots_of(simpler), settled.__contains__)
+            if isinstance(node, Require) and axis not in node.axes
+        )
+        hoists_check = any(node not in nodes and node not in settled for node in checks)
+        if probe.decided and reached - first >= shortest and not (is_short_line or hoists_check):
             regions.append(Region(probe.start, probe.stop, reached - first, simpler))
     return regions
 

@@ -10,6 +10,7 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 from torch._dynamo.utils import GmWrapper, counters, flatten_graph_inputs
+from torch._functorch._aot_autograd import collect_metadata_analysis
 from torch._functorch._aot_autograd.runtime_wrappers import AOTSyntheticBaseWrapper
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
@@ -59,7 +60,7 @@ def aot_autograd(
     settings: dict[str, Any] = {"guess_tangent_strides_as_outputs": _tangents_may_follow_outputs(graph)}
     if _config.backward_pass_autocast == "same_as_forward":
         settings["backward_pass_autocast"] = "off"  # eager's backward pass keeps the dtypes of its forward pass
-    with _config.patch(settings), _inputs_apart(), mended_functions(), noting_autograd_nodes():
+    with _config.patch(settings), _inputs_apart(), _twins_by_layout(), mended_functions(), noting_autograd_nodes():
         return aot_module_simplified(
             graph,
             example_inputs,
@@ -80,6 +81,18 @@ def _inputs_apart() -> AbstractContextManager[Any]:
         return function, args, descriptions, fw_metadata
 
     return patch.object(AOTSyntheticBaseWrapper, "pre_compile", unchanged)
+
+
+def _twins_by_layout() -> AbstractContextManager[Any]:
+    """Torch makes `y.detach()` again from the result `y`, and would take on that the views that led to `y`."""
+    describe: Any = vars(collect_metadata_analysis)["OutputAliasInfo"]
+
+    def without_views(**facts: Any) -> Any:
+        if facts["output_type"].name == "alias_of_intermediate_base_is_user_output" and not facts["requires_grad"]:
+            facts["view_meta_sequence"] = None
+        return describe(**facts)
+
+    return patch.object(collect_metadata_analysis, "OutputAliasInfo", without_views)
 
 
 def is_boxed(example_inputs: Sequence[Any]) -> bool:
