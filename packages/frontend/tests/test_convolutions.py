@@ -51,6 +51,14 @@ def test_16_bit_floats_round_once(name, dtype):
     torch.testing.assert_close(results(CPU.compile(function), narrow), [x.to(dtype) for x in expected])
 
 
+@pytest.mark.parametrize(("channels", "filters", "width", "stride"), [(1, 8, 28, 1), (3, 6, 32, 2), (4, 5, 5, 1)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_one_vector_of_filters_over_a_few_channels(channels, filters, width, stride, layout):
+    x = torch.randn(3, channels, 7, width).contiguous(memory_format=layout)
+    arguments = x, torch.randn(filters, channels, 5, 5) / 5, torch.randn(filters)
+    CPU(lambda *operands: F.conv2d(*operands, stride, 2).relu(), arguments)
+
+
 @pytest.mark.parametrize(("width", "stride"), [(3, 1), (5, 1), (14, 1), (28, 2)])
 def test_a_wide_depthwise_window_has_its_own_kernel_without_freezing(width, stride):
     def function(x, weight, other):

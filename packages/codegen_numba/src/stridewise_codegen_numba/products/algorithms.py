@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stridewise_codegen_numba import tuning
-from stridewise_codegen_numba.products.direct_plan import Line, cut_filters
+from stridewise_codegen_numba.products.direct_plan import Line, cut_filters, whole_places
 from stridewise_codegen_numba.products.geometry import LONGEST_COPIED_DEPTH, TALL, Geometry
 from stridewise_ir import Blocked, Convolution, DType, Index, Placement, Product, hint
 
@@ -112,9 +112,11 @@ def place_convolution(
     filters, channels = (second, first // form.groups) if form.kind == "transposed" else (first // form.groups, second)
     (images, _, *pixels), places = map(hint, image.shape), list(map(hint, product.result.shape[2:]))
     depthwise = is_depthwise(form, shape)
-    # A long window repays laying out a depthwise weight on every call.
+    # A long window repays laying out a small weight on every call: a depthwise one, or one vector of filters.
     is_long = math.prod(window) > tuning.MOST_SUMMED_TAPS and image.dtype is DType.FLOAT32
-    is_direct = (packs or is_long) if depthwise else packs and form.groups == 1
+    is_narrow = filters <= geometry.lanes and channels <= tuning.FEW_FILTERS and not is_gradient
+    is_narrow = is_narrow and whole_places(line_of(form, image.shape, shape, product.result.shape)) > 0
+    is_direct = (packs or is_long) if depthwise else (packs or (is_long and is_narrow)) and form.groups == 1
     is_direct = is_direct and goes_direct(form, image.shape, shape, product.result.shape, geometry)
     is_packed = is_direct or (packs and form.groups == 1 and not is_gradient)
     sizes = _Sizes(form, filters, channels, window, images, pixels, places, is_packed)

@@ -87,7 +87,7 @@ class _Direct:
         address = kernel.stores[0].address
         self.is_channels_last = stride_along(address, kernel.outer[1]) == 1
         is_planar = not self.is_channels_last and stride_along(address, kernel.outer[-1]) == 1
-        is_long = self.is_depthwise and self.depth > tuning.MOST_SUMMED_TAPS
+        is_long = (self.is_depthwise or hint(filters) <= geometry.lanes) and self.depth > tuning.MOST_SUMMED_TAPS
         self.transposes = is_planar and is_long and self.line.places % self.strip == 0
         """A tile that takes long repays that, unless the last of a line would need masked stores."""
 

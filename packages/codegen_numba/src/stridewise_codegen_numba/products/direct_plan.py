@@ -68,10 +68,17 @@ class TileShape:
     panel_stride: int
 
 
+def whole_places(line: Line) -> int:
+    """For a tile of one vector: as many as keep the multipliers busy and leave none over in a line, or 0."""
+    return next((n for n in (8, 7, 6, 5) if line.places % n == 0), 0)
+
+
 def cut_filters(line: Line, filters: int, is_depthwise: bool, geometry: Geometry) -> list[Columns]:
     """Tiles that fill the registers, and then one of the filters that are left."""
     if is_depthwise:  # the weights of a line stay in registers too
         width, places = geometry.lanes, even_span(line.places, geometry.registers - line.taps - 2, 1)
+    elif filters <= geometry.lanes and (places := whole_places(line)):
+        width = geometry.lanes
     else:
         places = min(TALL, line.places)
         width = geometry.panel * max(1, SHORT // places)
