@@ -67,6 +67,20 @@ def test_scaled_products_of_float8_are_replayed(replays):
     assert replays
 
 
+def test_the_body_of_a_loop_is_replayed(replays):
+    def loop(x, w):
+        start = torch.zeros((), dtype=torch.int64, device="cuda")
+        return torch.while_loop(lambda turn, _: turn < CALLS, lambda turn, x: (turn + 1, layers(x, w)), (start, x))[1]
+
+    x, w = randn(4, 16), randn(16, 16) / 16
+    expected = x
+    for _ in range(CALLS):
+        expected = layers(expected, w)
+    compiled = always(loop)
+    close([compiled(x, w) for _ in range(3)], [expected] * 3)
+    assert replays
+
+
 def test_a_graph_that_the_device_bounds_is_not_captured_by_default(replays):
     compiled, x = torch.compile(lambda x: x.tanh(), backend="stridewise"), randn(1 << 24)
     for _ in range(CALLS):
