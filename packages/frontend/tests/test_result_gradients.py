@@ -198,6 +198,22 @@ def test_the_detached_twin_of_a_view_is_not_viewed_twice(check, view, order):
     check(lambda x: [(y := view(x.sin())), y.detach()][::order], (trainable(4, 4),))
 
 
+@pytest.mark.parametrize("base", [torch.sin, lambda x: x, lambda x: x.sin().t()])
+@pytest.mark.parametrize("later", [lambda y: y, lambda y: y.chunk(2, 1)[1]])
+def test_no_gradient_passes_a_view_that_was_taken_under_no_grad(base, later):
+    def function(x):
+        y = base(x)
+        with torch.no_grad():
+            target = y[1:]
+        return y * 2, later(target)
+
+    x = trainable(4, 4)
+    torch._dynamo.reset()
+    ours, eagers = torch.compile(function, backend="stridewise")(x), function(x)
+    assert [y.requires_grad for y in ours] == [y.requires_grad for y in eagers]
+    torch.testing.assert_close(*(torch.autograd.grad(a.sum() + b.square().sum(), x) for a, b in (ours, eagers)))
+
+
 def test_a_result_and_its_detached_twin_are_two_objects():
     first, second = torch.compile(lambda x: ((y := x * 2), y.detach()), backend="stridewise")(torch.ones(3))
     assert second.requires_grad_() is not first and not first.requires_grad

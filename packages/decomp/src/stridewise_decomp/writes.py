@@ -77,7 +77,7 @@ def written_inputs(module: GraphModule) -> list[Node]:
 
 
 def untraceable_nodes(module: GraphModule, overlapping: Collection[int] = ()) -> set[Node]:
-    """The nodes that touch a tensor whose writes AOTAutograd would get wrong. Most graphs have none.
+    """The nodes that touch a tensor whose writes or views AOTAutograd would get wrong. Most graphs have none.
 
     `overlapping` are the positions of inputs that share memory, which AOTAutograd takes to be apart.
     """
@@ -92,7 +92,23 @@ def untraceable_nodes(module: GraphModule, overlapping: Collection[int] = ()) ->
         if isinstance(body := getattr(module, str(node.target), None), GraphModule) and untraceable_nodes(body):
             owners.add(node)
     calls = (node for node in module.graph.nodes if node.op != "output")
-    return {node for node in calls if any(aliases.owner(x) in owners for x in node.all_input_nodes)}
+    touching = {node for node in calls if any(aliases.owner(x) in owners for x in node.all_input_nodes)}
+    return touching | _views_without_history(module, aliases)
+
+
+def _views_without_history(module: GraphModule, aliases: Aliases) -> set[Node]:
+    """The way to each returned view from one that was taken under `no_grad`. AOTAutograd would give it a history."""
+    is_enabled, cut, found = torch.is_grad_enabled(), set(), set()
+    for node in module.graph.nodes:
+        if name_of(node) == "_set_grad_enabled":
+            is_enabled = bool(node.args[0])
+        is_view = aliases.owner(node) is not node and node not in aliases.writes
+        if is_view and not is_enabled and any(x.requires_grad and x._is_view() for x in tensors_of(node)):
+            cut.add(node)
+    for result in module.graph.output_node().all_input_nodes if is_enabled else ():
+        way = list(aliases.lineage(result))
+        found.update(way[: max((at + 1 for at, x in enumerate(way) if x in cut), default=0)])
+    return found
 
 
 def _untraceable_owners(module: GraphModule, aliases: Aliases) -> set[Node]:
