@@ -214,6 +214,20 @@ def test_no_gradient_passes_a_view_that_was_taken_under_no_grad(base, later):
     torch.testing.assert_close(*(torch.autograd.grad(a.sum() + b.square().sum(), x) for a, b in (ours, eagers)))
 
 
+@pytest.mark.parametrize("reshape", [torch.Tensor.t_, lambda y: y.unsqueeze_(0).transpose_(1, 2)])
+def test_a_view_keeps_its_gradient_when_its_base_is_reshaped_in_place(reshape):
+    def function(x):
+        y = x + 1
+        rows = y[1:]
+        reshape(y)
+        return rows.square().sum() + y.sin().sum()
+
+    x = trainable(3, 3)
+    torch._dynamo.reset()
+    compiled = torch.compile(function, backend="stridewise")
+    torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled, function)))
+
+
 def test_a_result_and_its_detached_twin_are_two_objects():
     first, second = torch.compile(lambda x: ((y := x * 2), y.detach()), backend="stridewise")(torch.ones(3))
     assert second.requires_grad_() is not first and not first.requires_grad

@@ -19,10 +19,8 @@ _ASSIGNMENTS = {
     *("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow"),
     *("iand", "ior", "ixor", "ilshift", "irshift"),
 }
-_LEAVE_THE_DATA = {
-    *("t_", "transpose_", "squeeze_", "unsqueeze_", "swapaxes_", "swapdims_", "detach_", "requires_grad_"),
-    *("and_", "or_", "not_", "is_"),
-}
+_RESHAPE_IN_PLACE = "t_", "transpose_", "squeeze_", "unsqueeze_", "swapaxes_", "swapdims_"
+_LEAVE_THE_DATA = {*_RESHAPE_IN_PLACE, "detach_", "requires_grad_", "and_", "or_", "not_", "is_"}
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm")
 _ADDRESS_THE_STORAGE = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "fill_diagonal_")
 _REPLACE_THE_STORAGE = ("set_", "shallow_copy_data_")
@@ -83,6 +81,7 @@ def untraceable_nodes(module: GraphModule, overlapping: Collection[int] = ()) ->
     """
     aliases, inputs = Aliases(module), module.graph.find_nodes(op="placeholder")
     owners = _untraceable_owners(module, aliases) | {inputs[at] for at in overlapping}
+    owners.update(aliases.owner(node) for node in module.graph.nodes if _reshapes_under_a_view(node, aliases))
     for result in module.graph.output_node().all_input_nodes:
         # AOTAutograd may take the view again by `as_strided`, whose gradient is spread over elements that overlap.
         is_view_of_input = result.op != "placeholder" and (owner := aliases.owner(result)).op == "placeholder"
@@ -94,6 +93,14 @@ def untraceable_nodes(module: GraphModule, overlapping: Collection[int] = ()) ->
     calls = (node for node in module.graph.nodes if node.op != "output")
     touching = {node for node in calls if any(aliases.owner(x) in owners for x in node.all_input_nodes)}
     return touching | _views_without_history(module, aliases)
+
+
+def _reshapes_under_a_view(node: Node, aliases: Aliases) -> bool:
+    """Tracing would route the gradient of an earlier view, that is used later, by its base's new layout."""
+    if name_of(node) not in _RESHAPE_IN_PLACE or not any(x.requires_grad for x in tensors_of(node)):
+        return False
+    earlier = (x for x in node.graph.nodes if x < node and aliases.owner(x) is aliases.owner(node))
+    return any(x is not node.args[0] and any(user > node for user in x.users) for x in earlier)
 
 
 def _views_without_history(module: GraphModule, aliases: Aliases) -> set[Node]:
