@@ -228,6 +228,26 @@ def test_a_view_keeps_its_gradient_when_its_base_is_reshaped_in_place(reshape):
     torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled, function)))
 
 
+def test_a_write_to_a_view_that_was_transposed_in_place():
+    def function(x, w):
+        return x.sin().t().t_().mul_(w)
+
+    inputs, tangent = (trainable(4, 4), trainable(4)), torch.randn(4, 4)
+    compiled = torch.compile(function, backend="stridewise")
+    torch.testing.assert_close(*(torch.autograd.grad(f(*inputs), inputs, tangent) for f in (compiled, function)))
+
+
+def test_a_view_keeps_the_memory_that_its_base_gives_up():
+    def function(x):
+        rows = x[1:]
+        x.data = x.data * 2
+        return rows, x + 1
+
+    x = trainable(3, 3)
+    torch._dynamo.reset()
+    torch.testing.assert_close(torch.compile(function, backend="stridewise")(x * 1), function(x * 1))
+
+
 def test_a_result_and_its_detached_twin_are_two_objects():
     first, second = torch.compile(lambda x: ((y := x * 2), y.detach()), backend="stridewise")(torch.ones(3))
     assert second.requires_grad_() is not first and not first.requires_grad

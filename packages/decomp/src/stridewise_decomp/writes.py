@@ -81,7 +81,7 @@ def untraceable_nodes(module: GraphModule, overlapping: Collection[int] = ()) ->
     """
     aliases, inputs = Aliases(module), module.graph.find_nodes(op="placeholder")
     owners = _untraceable_owners(module, aliases) | {inputs[at] for at in overlapping}
-    owners.update(aliases.owner(node) for node in module.graph.nodes if _reshapes_under_a_view(node, aliases))
+    owners.update(aliases.owner(x.all_input_nodes[0]) for x in module.graph.nodes if _parts_from_its_views(x, aliases))
     for result in module.graph.output_node().all_input_nodes:
         # AOTAutograd may take the view again by `as_strided`, whose gradient is spread over elements that overlap.
         is_view_of_input = result.op != "placeholder" and (owner := aliases.owner(result)).op == "placeholder"
@@ -95,12 +95,17 @@ def untraceable_nodes(module: GraphModule, overlapping: Collection[int] = ()) ->
     return touching | _views_without_history(module, aliases)
 
 
-def _reshapes_under_a_view(node: Node, aliases: Aliases) -> bool:
-    """Tracing would route the gradient of an earlier view, that is used later, by its base's new layout."""
-    if name_of(node) not in _RESHAPE_IN_PLACE or not any(x.requires_grad for x in tensors_of(node)):
+def _parts_from_its_views(node: Node, aliases: Aliases) -> bool:
+    """Whether a call changes a tensor's layout or memory, while other views of it must not follow."""
+    name, needs_gradient = name_of(node), any(x.requires_grad for x in tensors_of(node))
+    if not (name in _REPLACE_THE_STORAGE or (needs_gradient and name in _RESHAPE_IN_PLACE)):
         return False
-    earlier = (x for x in node.graph.nodes if x < node and aliases.owner(x) is aliases.owner(node))
-    return any(x is not node.args[0] and any(user > node for user in x.users) for x in earlier)
+    target = node.all_input_nodes[0]
+    owner = aliases.owner(target)
+    if name in _RESHAPE_IN_PLACE and target is not owner and owner in aliases.written_owners():
+        return True
+    earlier = (x for x in node.graph.nodes if x < node and x is not target and aliases.owner(x) is owner)
+    return any(user > node for x in earlier for user in x.users)
 
 
 def _views_without_history(module: GraphModule, aliases: Aliases) -> set[Node]:
