@@ -132,6 +132,13 @@ def test_a_gpu_embeds_patches_by_a_matmul(layout, rank, has_bias):
     torch.testing.assert_close(gradients[1], aten.convolution_backward(*backward)[1], rtol=0, atol=0, check_stride=True)
 
 
+@pytest.mark.parametrize(("rows", "mode", "stays"), [(2**15, 0, True), (2**15, 1, False), (2**10, 0, False)])
+def test_plain_sums_from_a_large_table_stay_with_aten_on_a_cpu(rows, mode, stays):
+    operator = aten._embedding_bag_forward_only.default
+    args = torch.randn(rows, 64), torch.randint(rows, (9,)), torch.tensor([0, 4]), False, mode
+    assert bool(traced(operator, args, {}, "fake").graph.find_nodes(op="call_function", target=operator)) == stays
+
+
 @pytest.mark.parametrize("padding", [-1, 7])
 @pytest.mark.parametrize("by_frequency", [False, True])
 def test_a_large_narrow_table_gets_wide_sums_only_for_the_rows_that_occur(padding, by_frequency):

@@ -93,7 +93,8 @@ def next_tile(
     """What to fetch in a tile of a transposition: the next one, whose short runs are all far apart."""
     accesses: list[Node | Store] = [*kernel.nodes, *kernel.stores]
     mirrored = {axis: starts[axis] + across - starts[across], across: starts[across] + axis - starts[axis]}
-    last = next(other for other in reversed(kernel.outer) if other in (axis, across))
+    tiled = [other for other in kernel.outer if other in (axis, across)]
+    last = ([other for other in tiled if sides[other] != other.extent] or tiled)[-1]  # along which the next tile lies
     return [
         Stream(stream.pointer, substitute(stream.address + sides[last] * step, turn))
         for along, turn, least_bytes in (

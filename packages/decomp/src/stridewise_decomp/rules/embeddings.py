@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise_decomp._torch import aten, example_of, untraced
+from stridewise_decomp._torch import aten, example_of, is_known_contiguous, untraced
 from stridewise_decomp.operators import sum_of_bags
-from stridewise_decomp.registry import decomposes
+from stridewise_decomp.registry import STANDALONE, decomposes
 from stridewise_decomp.rules.common import cast, count_up_to, is_empty, positions, require, widen
 
 SUM, MEAN, MAX = range(3)
+_TABLE_BEYOND_TLB = 1 << 21
 _LARGE_TABLE = 1 << 22
 """Elements: to fill and to round a smaller one costs less than three more kernels."""
 
@@ -130,9 +131,18 @@ def embedding_bag_for_training(*args: Any) -> Any:
     return embedding_bag(aten._embedding_bag.default, *args)
 
 
-@decomposes(aten._embedding_bag_forward_only.default, own_layout=True)
-def embedding_bag_for_inference(*args: Any) -> Any:
+@decomposes(aten._embedding_bag_forward_only.default, table=STANDALONE, own_layout=True)
+def embedding_bag_without_aten(*args: Any) -> Any:
     return embedding_bag(aten._embedding_bag_forward_only.default, *args)
+
+
+@decomposes(aten._embedding_bag_forward_only.default, own_layout=True)
+def embedding_bag_for_inference(table: Tensor, *args: Any) -> Any:
+    """Plain sums from a large table wait for its pages. ATen's shorter loop on a CPU has more of those in flight."""
+    _, _, _, mode, _, weights, _, padding = *args, *(False, SUM, False, None, False, -1)[len(args) - 2 :]
+    is_plain = mode == SUM and weights is None and padding < 0 and table.dtype == torch.float32
+    is_large = table.is_cpu and (example_of(table.numel()) or 0) >= _TABLE_BEYOND_TLB and is_known_contiguous(table)
+    return NotImplemented if is_plain and is_large else embedding_bag_without_aten(table, *args)
 
 
 @decomposes(aten._embedding_bag_backward.default)
