@@ -228,6 +228,49 @@ def test_a_view_keeps_its_gradient_when_its_base_is_reshaped_in_place(reshape):
     torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled, function)))
 
 
+def view_after_a_transposition(x):
+    y = x * 2
+    y.t_()
+    return y, y[1]
+
+
+def view_as_gradients_go_off(x):
+    y = x * 2
+    torch.set_grad_enabled(False)
+    return y, y[1:]
+
+
+def view_in_inference_mode(x):
+    with torch.inference_mode():
+        rows = x[1:]
+    return x * 2, rows
+
+
+@pytest.mark.parametrize("function", [view_after_a_transposition, view_as_gradients_go_off, view_in_inference_mode])
+def test_a_returned_view_has_eagers_layout_and_history(function):
+    def observe(function):
+        with torch.enable_grad():
+            whole, view = function(x)
+        return view.detach(), torch.autograd.grad(whole.sum() + view.square().sum(), x)
+
+    x = trainable(4, 4)
+    torch._dynamo.reset()
+    torch.testing.assert_close(observe(torch.compile(function, backend="stridewise")), observe(function))
+
+
+def test_ordinary_reshapes_and_detached_views_stay_compiled(check):
+    def function(x):
+        y = x * 2
+        y += 1
+        y.unsqueeze_(0)
+        z = y.sin()
+        with torch.no_grad():
+            part = z[0, 1:].detach()
+        return z.cos(), part
+
+    check(function, (trainable(4, 4),))
+
+
 def test_a_write_to_a_view_that_was_transposed_in_place():
     def function(x, w):
         return x.sin().t().t_().mul_(w)

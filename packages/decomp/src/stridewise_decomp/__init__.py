@@ -1,5 +1,6 @@
 """ATen graphs to smaller ATen graphs: decompositions, clean-up, partitioning and freezing."""
 
+from stridewise_decomp.aliases import written_inputs
 from stridewise_decomp.attention import lift_query_masks
 from stridewise_decomp.cleanup import simplify
 from stridewise_decomp.complex_pairs import split_complex
@@ -12,7 +13,7 @@ from stridewise_decomp.single_calls import repair_calls
 from stridewise_decomp.strides import settle_strides
 from stridewise_decomp.table import decomposition_table, register_decomposition, user_decompositions
 from stridewise_decomp.tracing import faithful_tracing
-from stridewise_decomp.writes import may_overlap_itself, untraceable_nodes, written_inputs
+from stridewise_decomp.writes import may_overlap_itself, untraceable_nodes
 
 __all__ = [
     "decomposition_table",

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from stridewise_decomp._torch import aten
+from stridewise_decomp.aliases import written_by
 from stridewise_decomp.layouts import tensors_in
-from stridewise_decomp.writes import written_by
 
 
 class _Parts(NamedTuple):

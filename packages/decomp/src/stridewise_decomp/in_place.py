@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from stridewise_decomp._torch import is_channels_last, is_known_contiguous, is_permuted, is_plain_fake
+from stridewise_decomp.aliases import Aliases
 from stridewise_decomp.calls import name_of, tensors_of
-from stridewise_decomp.writes import Aliases, is_elementwise_write, is_plain_diagonal_fill
+from stridewise_decomp.writes import is_elementwise_write, is_plain_diagonal_fill
 
 # Functionalisation puts `y = y.tril()` for `y.tril_()`. These give a contiguous result whatever `y` was.
 _REWRITE_ALL = {

@@ -58,8 +58,10 @@ def pin_vectors(joint: Graph, copied: Collection[str]) -> None:
         users = [
             x for x in vector.users if x.op == "call_function" and not is_backward(x) and "recompute" not in x.meta
         ]
-        pending += [x for x in users if is_view(x.target) and is_plain_fake(x.meta.get("val"))]
-        for user in filter(_is_pointwise, users):
+        views = [x for x in users if is_view(x.target) and is_plain_fake(x.meta.get("val"))]
+        pending += [x for x in views if elements(x) <= elements(vector)]
+        spreads = [x for x in views if x.target is aten.expand.default and elements(x) > elements(vector)]
+        for user in (*filter(_is_pointwise, users), *spreads):
             saved = user
             if elements(user) > elements(vector):
                 with joint.inserting_before(user):

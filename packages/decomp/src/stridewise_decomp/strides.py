@@ -24,9 +24,9 @@ from stridewise_decomp._torch import (
     plain_eager,
     was_written,
 )
+from stridewise_decomp.aliases import written_by
 from stridewise_decomp.calls import is_pointwise, is_torchs_own, name_of, pass_through, storages_of, told
 from stridewise_decomp.layouts import Order, format_of
-from stridewise_decomp.writes import written_by
 
 EagerOrder = Callable[[Tensor, Any, Any], Order | None]
 """From a call's result, `args` and `kwargs` to the order in memory that eager gives the result, if that is known."""

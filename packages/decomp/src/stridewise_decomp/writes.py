@@ -1,9 +1,8 @@
-"""Finds the tensors that a graph of Dynamo's writes, and the writes that functionalisation would get wrong."""
+"""Finds the writes in a graph of Dynamo's that functionalisation would get wrong."""
 
-import inspect
 import operator
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -12,66 +11,13 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
-from stridewise_decomp._torch import example_of, real_tensors, written_arguments
+from stridewise_decomp._torch import example_of, real_tensors
+from stridewise_decomp.aliases import ASSIGNMENTS, REPLACE_THE_STORAGE, Aliases
 from stridewise_decomp.calls import is_pointwise, name_of, storages_of, tensors_of
+from stridewise_decomp.views import owners_that_leave_their_views, views_without_history
 
-_ASSIGNMENTS = {
-    *("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow"),
-    *("iand", "ior", "ixor", "ilshift", "irshift"),
-}
-_RESHAPE_IN_PLACE = "t_", "transpose_", "squeeze_", "unsqueeze_", "swapaxes_", "swapdims_"
-_LEAVE_THE_DATA = {*_RESHAPE_IN_PLACE, "detach_", "requires_grad_", "and_", "or_", "not_", "is_"}
-_UPDATE_STATISTICS = ("batch_norm", "instance_norm")
 _ADDRESS_THE_STORAGE = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "fill_diagonal_")
-_REPLACE_THE_STORAGE = ("set_", "shallow_copy_data_")
 _MOST_CANDIDATES = 1000
-
-
-def written_by(node: Node) -> list[Node]:
-    """The operands whose elements a call changes."""
-    if node.op not in ("call_method", "call_function"):
-        return []
-    name, named = name_of(node), dict(node.kwargs)
-    if getattr(node.target, "__module__", None) == "torch.nn.functional" and inspect.isfunction(node.target):
-        named = inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments
-    written = [named.get("out"), *written_arguments(node)]
-    if (name.endswith("_") and name not in _LEAVE_THE_DATA) or name in _ASSIGNMENTS or named.get("inplace"):
-        written.append(node.args[0] if node.args else next(iter(node.kwargs.values()), None))
-    if name in _UPDATE_STATISTICS and (named.get("training") or named.get("use_input_stats")):
-        written += [named.get("running_mean"), named.get("running_var")]
-    found: list[Node] = []
-    map_arg(written, found.append)
-    return [x for x in dict.fromkeys(found) if storages_of(x)]
-
-
-class Aliases:
-    """For each node, the views that lead to it from the node which owns its memory. Each input is an owner."""
-
-    def __init__(self, module: GraphModule) -> None:
-        self.writes = {node: written for node in module.graph.nodes if (written := written_by(node))}
-        self._parents: dict[Node, Node] = {}
-        self._owners: dict[Node, Node] = {}
-        for node in module.graph.nodes:
-            storages = storages_of(node)
-            operands = (*self.writes.get(node, ()), *node.all_input_nodes)
-            if parent := next((x for x in operands if storages & storages_of(x)), None):
-                self._parents[node] = parent
-            self._owners[node] = self._owners[parent] if parent else node
-
-    def owner(self, node: Node) -> Node:
-        return self._owners[node]
-
-    def lineage(self, node: Node | None) -> Iterator[Node]:
-        while node is not None:
-            yield node
-            node = self._parents.get(node)
-
-    def written_owners(self) -> set[Node]:
-        return {self.owner(x) for written in self.writes.values() for x in written}
-
-
-def written_inputs(module: GraphModule) -> list[Node]:
-    return [owner for owner in Aliases(module).written_owners() if owner.op == "placeholder"]
 
 
 def untraceable_nodes(module: GraphModule, overlapping: Collection[int] = ()) -> set[Node]:
@@ -81,7 +27,7 @@ def untraceable_nodes(module: GraphModule, overlapping: Collection[int] = ()) ->
     """
     aliases, inputs = Aliases(module), module.graph.find_nodes(op="placeholder")
     owners = _untraceable_owners(module, aliases) | {inputs[at] for at in overlapping}
-    owners.update(aliases.owner(x.all_input_nodes[0]) for x in module.graph.nodes if _parts_from_its_views(x, aliases))
+    owners |= owners_that_leave_their_views(module, aliases)
     for result in module.graph.output_node().all_input_nodes:
         # AOTAutograd may take the view again by `as_strided`, whose gradient is spread over elements that overlap.
         is_view_of_input = result.op != "placeholder" and (owner := aliases.owner(result)).op == "placeholder"
@@ -92,35 +38,7 @@ def untraceable_nodes(module: GraphModule, overlapping: Collection[int] = ()) ->
             owners.add(node)
     calls = (node for node in module.graph.nodes if node.op != "output")
     touching = {node for node in calls if any(aliases.owner(x) in owners for x in node.all_input_nodes)}
-    return touching | _views_without_history(module, aliases)
-
-
-def _parts_from_its_views(node: Node, aliases: Aliases) -> bool:
-    """Whether a call changes a tensor's layout or memory, while other views of it must not follow."""
-    name, needs_gradient = name_of(node), any(x.requires_grad for x in tensors_of(node))
-    if not (name in _REPLACE_THE_STORAGE or (needs_gradient and name in _RESHAPE_IN_PLACE)):
-        return False
-    target = node.all_input_nodes[0]
-    owner = aliases.owner(target)
-    if name in _RESHAPE_IN_PLACE and target is not owner and owner in aliases.written_owners():
-        return True
-    earlier = (x for x in node.graph.nodes if x < node and x is not target and aliases.owner(x) is owner)
-    return any(user > node for x in earlier for user in x.users)
-
-
-def _views_without_history(module: GraphModule, aliases: Aliases) -> set[Node]:
-    """The way to each returned view from one that was taken under `no_grad`. AOTAutograd would give it a history."""
-    is_enabled, cut, found = torch.is_grad_enabled(), set(), set()
-    for node in module.graph.nodes:
-        if name_of(node) == "_set_grad_enabled":
-            is_enabled = bool(node.args[0])
-        is_view = aliases.owner(node) is not node and node not in aliases.writes
-        if is_view and not is_enabled and any(x.requires_grad and x._is_view() for x in tensors_of(node)):
-            cut.add(node)
-    for result in module.graph.output_node().all_input_nodes if is_enabled else ():
-        way = list(aliases.lineage(result))
-        found.update(way[: max((at + 1 for at, x in enumerate(way) if x in cut), default=0)])
-    return found
+    return touching | views_without_history(module, aliases)
 
 
 def _untraceable_owners(module: GraphModule, aliases: Aliases) -> set[Node]:
@@ -134,7 +52,7 @@ def _untraceable_owners(module: GraphModule, aliases: Aliases) -> set[Node]:
                 found.add(aliases.owner(target))
     # AOTAutograd refuses to both replace an input's memory, as assigning to `.data` does, and write to it.
     counts = Counter(aliases.owner(x) for targets in aliases.writes.values() for x in targets)
-    replaced = (targets[0] for node, targets in aliases.writes.items() if name_of(node) in _REPLACE_THE_STORAGE)
+    replaced = (targets[0] for node, targets in aliases.writes.items() if name_of(node) in REPLACE_THE_STORAGE)
     found.update(x for x in replaced if x.op == "placeholder" and counts[x] > 1)
     writes_inputs = any(owner.op == "placeholder" for owner in written)
     for node in module.graph.nodes:
@@ -155,7 +73,7 @@ def _untraceable_owners(module: GraphModule, aliases: Aliases) -> set[Node]:
 
 def is_elementwise_write(node: Node) -> bool:
     name = name_of(node)
-    return name in _ASSIGNMENTS - {"setitem"} or is_pointwise(name.removeprefix("_foreach_").removesuffix("_"))
+    return name in ASSIGNMENTS - {"setitem"} or is_pointwise(name.removeprefix("_foreach_").removesuffix("_"))
 
 
 def is_plain_diagonal_fill(node: Node) -> bool:

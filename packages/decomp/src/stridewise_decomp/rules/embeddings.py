@@ -1,5 +1,6 @@
 """The gradient of an embedding, and bags of embeddings."""
 
+import inspect
 import math
 from typing import Any
 
@@ -139,8 +140,9 @@ def embedding_bag_without_aten(*args: Any) -> Any:
 @decomposes(aten._embedding_bag_forward_only.default, own_layout=True)
 def embedding_bag_for_inference(table: Tensor, *args: Any) -> Any:
     """Plain sums from a large table wait for its pages. ATen's shorter loop on a CPU has more of those in flight."""
-    _, _, _, mode, _, weights, _, padding = *args, *(False, SUM, False, None, False, -1)[len(args) - 2 :]
-    is_plain = mode == SUM and weights is None and padding < 0 and table.dtype == torch.float32
+    given = inspect.signature(embedding_bag).bind(None, table, *args).arguments
+    is_plain = given.get("mode", SUM) == SUM and given.get("per_sample_weights") is None
+    is_plain = is_plain and given.get("padding_idx", -1) < 0 and table.dtype == torch.float32
     is_large = table.is_cpu and (example_of(table.numel()) or 0) >= _TABLE_BEYOND_TLB and is_known_contiguous(table)
     return NotImplemented if is_plain and is_large else embedding_bag_without_aten(table, *args)
 
