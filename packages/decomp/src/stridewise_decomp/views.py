@@ -20,8 +20,11 @@ def owners_that_leave_their_views(module: GraphModule, aliases: Aliases) -> set[
         if reshapes or name_of(node) in REPLACE_THE_STORAGE:
             target = node.all_input_nodes[0]
             owner = aliases.owner(target)
-            if any(user > node for x in earlier[owner] if x is not target for user in x.users):
-                found.add(owner)
+            # Torch 2.11 shows a tensor with its new memory from the start, and so apart from its earlier views.
+            taken = (x for x in target.users if x < node and (_is_view(x) or name_of(x) == "detach"))
+            owners = {owner, *map(aliases.owner, taken)}
+            if any(user > node for each in owners for x in earlier[each] if x is not target for user in x.users):
+                found |= owners
             if reshapes and (returned[owner] > 1 or (owner in written and _is_view(target))):
                 found.add(owner)
         earlier[aliases.owner(node)].append(node)

@@ -1,6 +1,7 @@
 """What the key of a stored graph must hold of its nodes, inputs and symbols."""
 
 from functools import cache
+from types import MethodDescriptorType
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ def is_pinned_by_name(node: Node) -> bool:
     if isinstance(target, OpOverload | OpOverloadPacket):
         return is_builtin_operator(target)
     if callable(target) and (getattr(target, "__module__", None) or "torch").split(".")[0] not in _BUILTIN_MODULES:
+        return False
+    if isinstance(target, MethodDescriptorType):  # as for an assignment to `.data`, on which 2.11's own check raises
         return False
     try:
         _cache.check_node_safe(node)
