@@ -51,6 +51,17 @@ def test_16_bit_floats_round_once(name, dtype):
     torch.testing.assert_close(results(CPU.compile(function), narrow), [x.to(dtype) for x in expected])
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_gradient_of_an_embedding_of_patches(layout, dynamic):
+    images = (torch.randn(shape).contiguous(memory_format=layout) for shape in ((2, 3, 9, 10), (3, 3, 13, 6)))
+    model = torch.nn.Conv2d(3, 20, (4, 3), (4, 3)).to(memory_format=layout)
+    compiled = CPU.compile(model, dynamic=dynamic)
+    for x in images:
+        gradients = (torch.autograd.grad(f(x).square().sum(), model.parameters()) for f in (compiled, model))
+        torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4, check_stride=True)
+
+
 @pytest.mark.parametrize(("channels", "filters", "width", "stride"), [(1, 8, 28, 1), (3, 6, 32, 2), (4, 5, 5, 1)])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_one_vector_of_filters_over_a_few_channels(channels, filters, width, stride, layout):

@@ -15,7 +15,7 @@ from stridewise_decomp.rules.common import HALVES, cast, is_empty, times, widen
 
 # A matrix product of 16-bit floats would be rounded before the rest is added, so those stay whole.
 _UNROUNDED = (torch.float32, torch.float64)
-_HALVES_IN_A_VECTOR = 8
+_VECTOR_LANES = 8
 
 
 def _blend(x: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
@@ -89,13 +89,14 @@ def addmm_activation(x: Tensor, a: Tensor, b: Tensor, *, use_gelu: bool = False,
 
 
 def _embeds_patches(x: Tensor, weight: Tensor, *settings: Any) -> bool:
-    """Whether the windows tile the image, and have too few channels for cuDNN to use tensor cores well."""
+    """Whether the windows tile the image, and have too few channels to fill a convolution's vectors."""
     stride, padding, dilation, transposed, _, groups = settings
     channels, *window = weight.shape[1:]
     if not all(isinstance(n, int) for n in (*weight.shape, *stride, *padding, *dilation, groups)):
         return False
     is_plain = not transposed and groups == 1 and not any(padding) and set(dilation) == {1} and x.ndim == weight.ndim
-    is_slow = x.dtype in HALVES and channels % _HALVES_IN_A_VECTOR != 0 and len(window) > 1 and math.prod(window) > 1
+    is_fast_as_matmul = x.dtype in HALVES if x.is_cuda else x.dtype == torch.float32
+    is_slow = is_fast_as_matmul and channels % _VECTOR_LANES != 0 and len(window) > 1 and math.prod(window) > 1
     is_slow = is_slow and (example_of(x.shape[-1]) or 0) >= 2 * window[-1]
     return is_plain and is_slow and list(stride) == window and x.dtype == weight.dtype and not is_empty(x)
 
@@ -128,12 +129,10 @@ def _without_bias(x: Tensor, weight: Tensor, *settings: Any) -> Any:
 
 @decomposes(aten.convolution_backward.default, own_layout=True)
 def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *arguments: Any) -> Any:
-    """There, the gradient of the bias is a plain sum too."""
+    """There, the bias's gradient is a plain sum too. That of a weight over patches is a matmul on any device."""
     *settings, wanted = arguments
-    if not grad.is_cuda or is_empty(weight):
-        return NotImplemented
-    by_patches = wanted[1] and _embeds_patches(x, weight, *settings[1:])
-    if not (wanted[2] or by_patches):
+    by_patches = wanted[1] and not is_empty(weight) and _embeds_patches(x, weight, *settings[1:])
+    if not (by_patches or (wanted[2] and grad.is_cuda and not is_empty(weight))):
         return NotImplemented
     gradients: list[Tensor | None] = [None, None, None]
     if any(left := [wanted[0], wanted[1] and not by_patches, False]):
