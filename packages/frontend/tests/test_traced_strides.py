@@ -36,6 +36,12 @@ CASES = {
         strided((2, 1), (1, 2), torch.int64),
         strided((2, 1), (1, 1), torch.int64),
     ),
+    "computed-index": (
+        lambda x, i, j: x[1:4, (i * 3 + 1) % 2, 2::3, j],
+        strided((5, 2, 3, 2), (3, 30, 1, 15)),
+        strided((2, 1), (1, 2), torch.int64),
+        strided((2, 1), (1, 1), torch.int64),
+    ),
     "written-column": (lambda x: F.adaptive_avg_pool2d(x.add_(1), [2, 5]), strided((3, 5, 4, 1), (20, 1, 5, 20))),
     "index-fill": (lambda x, i: x.index_fill(1, i, 1), strided((2, 5, 3), (4, 8, 1)), torch.tensor([0, 3])),
     "one-column": (lambda x: F.pad(x.clamp(max=0.5), [1, 0, 0, 2]), strided((2, 3, 4, 1), (30, 1, 6, 1))),

@@ -45,6 +45,7 @@ _KEEP_THE_FORMAT_ON_A_CPU = {
 }
 _CONVOLUTIONS = {"convolution", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}
 _CHANGE_STRIDES_IN_PLACE = {"t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_", "set_", "resize_"}
+_INDICES = torch.int64, torch.int32
 _SMALL = 3
 
 
@@ -139,6 +140,8 @@ def _fits(x: Tensor, order: Order | None) -> bool:
     long = [example_of(n) != 1 for n in x.shape]
     if [dim for dim in own if long[dim]] != [dim for dim in order if long[dim]]:
         return False
+    if x.dtype in _INDICES and own != order:  # those of a subscript's other dimensions decide its result's order
+        return False
     if all(long) or x.ndim not in (4, 5) or None in (sizes := _sizes(x)):
         return True
     with plain_eager():  # the strides of its other dimensions decide whether later operators see it as channels-last
@@ -205,7 +208,9 @@ def _tried(function: Callable[..., Any], args: Any, kwargs: Any, layout: Callabl
     tensors: list[Tensor] = []
     map_aggregate((args, kwargs), lambda x: tensors.append(x) if isinstance(x, Tensor) else None)
     is_subscript = function is operator.getitem
-    if all(map(is_known_contiguous, tensors)) and not (is_subscript and any(1 in _sizes(x) for x in tensors)):
+    has_odd_indices = any(x.dtype in _INDICES and _order_of(x) != tuple(range(x.ndim)) for x in tensors)
+    is_doubtful = has_odd_indices or (is_subscript and any(1 in _sizes(x) for x in tensors))
+    if all(map(is_known_contiguous, tensors)) and not is_doubtful:
         return None
     if any(None in (*_sizes(x), _order_of(x)) or x.ndim > 8 for x in tensors):
         return None
