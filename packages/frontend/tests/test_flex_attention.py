@@ -113,6 +113,16 @@ def test_a_captured_row_of_dynamic_length_is_checked_only_where_it_is_read(check
     check(biased, *[(*heads(False, queries, keys), torch.randn(9), torch.randn(1, keys)) for queries, keys in sizes])
 
 
+def test_a_graph_that_runs_in_pieces_may_hold_it():
+    def function(q, k, v, bias, counts):
+        result = flex_attention(q, k, v, lambda s, b, h, i, j: s + bias[j])
+        counts.as_strided([2, 2], [2, 1]).add_(1)
+        return result
+
+    arguments = *heads(False), torch.randn(100), torch.zeros(4)
+    torch.testing.assert_close(torch.compile(function, backend="stridewise")(*arguments), function(*arguments))
+
+
 @pytest.mark.parametrize("queries", [1, 3])
 def test_few_queries_read_only_the_blocks_that_are_shown(check, queries):
     mask = with_mask(check, lambda b, h, i, j: (j < 10) | ((j > 600) & (j <= 900 + i)), queries, 1500, 128)

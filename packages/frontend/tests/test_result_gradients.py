@@ -271,6 +271,12 @@ def test_ordinary_reshapes_and_detached_views_stay_compiled(check):
     check(function, (trainable(4, 4),))
 
 
+def test_a_detached_input_gets_the_history_of_what_is_written_to_it():
+    weight = trainable(4)
+    result = torch.compile(lambda x, weight: x.detach().copy_(weight), backend="stridewise")(trainable(4), weight)
+    assert torch.equal(torch.autograd.grad(result.sum(), weight)[0], torch.ones(4))
+
+
 def test_a_write_to_a_view_that_was_transposed_in_place():
     def function(x, w):
         return x.sin().t().t_().mul_(w)

@@ -50,6 +50,11 @@ def _untraceable_owners(module: GraphModule, aliases: Aliases) -> set[Node]:
         for target in targets:
             if any(map(_cannot_be_inverted, aliases.lineage(target))) or _meets_an_operand(node, target, aliases):
                 found.add(aliases.owner(target))
+            # A detached input that is given a history would come back without it.
+            is_detached = any(name_of(x) in ("detach", "_get_data_attr") for x in aliases.lineage(target))
+            gains_history = is_detached and any(x.requires_grad for x in tensors_of(target))
+            if gains_history and aliases.owner(target).op == "placeholder":
+                found.add(aliases.owner(target))
     # AOTAutograd refuses to both replace an input's memory, as assigning to `.data` does, and write to it.
     counts = Counter(aliases.owner(x) for targets in aliases.writes.values() for x in targets)
     replaced = (targets[0] for node, targets in aliases.writes.items() if name_of(node) in REPLACE_THE_STORAGE)

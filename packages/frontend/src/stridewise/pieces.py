@@ -113,7 +113,9 @@ def _split(module: GraphModule, backend: Callable[..., Any], left: Collection[No
     position = {node: at for at, node in enumerate(nodes)}
     made_on: dict[Node, tuple[int | None, int]] = {}
     switches = 0  # calls of `set_stream` so far
-    compiled = set(filter(_computes, nodes)) - _cuts(module) - set(left)
+    # Dynamo cannot trace its own form of this call again.
+    flex = module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.flex_attention)
+    compiled = set(filter(_computes, nodes)) - _cuts(module) - {*left, *flex}
     for (is_compiled, stream), members in groupby(nodes, lambda node: (node in compiled, streams.stream_of(node))):
         group = dict.fromkeys(members)
         end = max(map(position.__getitem__, group))
