@@ -207,6 +207,21 @@ def is_plain_fake(value: object) -> TypeGuard[Tensor]:
     return type(value) is torch._subclasses.FakeTensor and value.layout is torch.strided and not value.is_nested
 
 
+def elements_of(node: Node) -> int:
+    """At the sizes that were traced. 0 if it is no plain tensor, or if that depends on data."""
+    value = node.meta.get("val")
+    return (example_of(value.numel()) or 0) if is_plain_fake(value) else 0
+
+
+def call_beside(beside: Node, operator: OpOverload, source: Node, **settings: Any) -> Node:
+    """A new call on `source`, in the same pass of the joint graph as `beside`, and from the same line."""
+    node = source.graph.call_function(operator, (source,), settings)
+    with fake_mode(source.meta["val"]):
+        node.meta = {**beside.meta, "val": operator(source.meta["val"], **settings)}
+    node.meta.pop("tensor_meta", None)
+    return node
+
+
 def is_permuted(x: Tensor) -> bool:
     """Whether the traced strides are out of row-major order. Asking adds no guard."""
     steps = [step for n, step in zip(x.shape, x.stride()) if not isinstance(n, int) or n != 1]

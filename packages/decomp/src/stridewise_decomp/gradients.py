@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from stridewise_decomp._torch import aten, example_of, fake_mode, is_backward, is_plain_fake, is_view, packet
+from stridewise_decomp._torch import (
+    aten,
+    call_beside,
+    elements_of,
+    is_backward,
+    is_view,
+    packet,
+)
 
 _POOLING_GRADIENTS = {
     aten.max_pool2d_with_indices_backward.default: 2,
@@ -52,14 +59,10 @@ def gate_by_what_is_read_anyway(graph: Graph) -> None:
 
 def _large_sources(root: Node) -> set[Node]:
     """The tensors of its own size from which cheap arithmetic makes it."""
-
-    def elements(node: Node) -> int | None:
-        return example_of(node.meta["val"].numel()) if is_plain_fake(node.meta.get("val")) else None
-
     sources, pending, seen = set(), [root], {root}
     while pending:
         node = pending.pop()
-        operands = [x for x in node.all_input_nodes if elements(x) == elements(root)]
+        operands = [x for x in node.all_input_nodes if elements_of(x) == elements_of(root)]
         is_cheap = packet(node.target) in _OF_A_NORM or is_view(node.target)
         if is_cheap and operands and not any(map(is_backward, node.users)):
             pending += [x for x in operands if x not in seen]
@@ -78,15 +81,9 @@ def narrow_positions_of_maxima(graph: Graph) -> None:
             is_static = all(isinstance(n, int) for n in plane)
             is_private = positions.op != "placeholder" and graph.output_node() not in positions.users
             if is_static and math.prod(plane) < 2**31 and is_private and not is_backward(positions):
+                dtype = torch.int16 if math.prod(plane) < 2**15 else torch.int32
                 with graph.inserting_after(positions):
-                    narrow = _cast(positions, torch.int16 if math.prod(plane) < 2**15 else torch.int32, positions)
+                    narrow = call_beside(positions, aten._to_copy.default, positions, dtype=dtype)
                 with graph.inserting_before(gradient):
-                    gradient.update_arg(len(gradient.args) - 1, _cast(narrow, torch.int64, gradient))
-
-
-def _cast(source: Node, dtype: torch.dtype, beside: Node) -> Node:
-    node = source.graph.call_function(aten._to_copy.default, (source,), {"dtype": dtype})
-    with fake_mode(source.meta["val"]):
-        node.meta = {**beside.meta, "val": source.meta["val"].to(dtype)}
-    node.meta.pop("tensor_meta", None)
-    return node
+                    wide = call_beside(gradient, aten._to_copy.default, narrow, dtype=torch.int64)
+                gradient.update_arg(len(gradient.args) - 1, wide)

@@ -7,7 +7,16 @@ from torch import Tag
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from stridewise_decomp._torch import aten, example_of, fake_mode, is_backward, is_plain_fake, is_view
+from stridewise_decomp._torch import (
+    aten,
+    call_beside,
+    elements_of,
+    example_of,
+    fake_mode,
+    is_backward,
+    is_plain_fake,
+    is_view,
+)
 from stridewise_decomp.cleanup import memory_owners
 from stridewise_decomp.operators import restride
 from stridewise_decomp.writes import may_overlap_itself
@@ -47,28 +56,21 @@ def pin_vectors(joint: Graph, copied: Collection[str]) -> None:
 
     Batch norm's own update of its statistics, and a write through `.data`, change those without autograd's notice.
     """
-
-    def elements(node: Node) -> int:
-        return example_of(node.meta["val"].numel()) or 0 if is_plain_fake(node.meta.get("val")) else 0
-
-    largest = max(map(elements, joint.nodes), default=0)
-    inputs = [x for x in joint.find_nodes(op="placeholder") if x.name not in copied and 0 < elements(x) < largest]
+    largest = max(map(elements_of, joint.nodes), default=0)
+    inputs = [x for x in joint.find_nodes(op="placeholder") if x.name not in copied and 0 < elements_of(x) < largest]
     pending = [x for x in inputs if x.meta["val"].ndim == 1 and x.meta["val"].is_floating_point()]
     for vector in pending:
         users = [
             x for x in vector.users if x.op == "call_function" and not is_backward(x) and "recompute" not in x.meta
         ]
         views = [x for x in users if is_view(x.target) and is_plain_fake(x.meta.get("val"))]
-        pending += [x for x in views if elements(x) <= elements(vector)]
-        spreads = [x for x in views if x.target is aten.expand.default and elements(x) > elements(vector)]
+        pending += [x for x in views if elements_of(x) <= elements_of(vector)]
+        spreads = [x for x in views if x.target is aten.expand.default and elements_of(x) > elements_of(vector)]
         for user in (*filter(_is_pointwise, users), *spreads):
             saved = user
-            if elements(user) > elements(vector):
+            if elements_of(user) > elements_of(vector):
                 with joint.inserting_before(user):
-                    saved = joint.call_function(aten.clone.default, (vector,))
-                with fake_mode(vector.meta["val"]):
-                    saved.meta = {**user.meta, "val": vector.meta["val"].clone()}
-                saved.meta.pop("tensor_meta", None)
+                    saved = call_beside(user, aten.clone.default, vector)
                 user.replace_input_with(vector, saved)
             saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
