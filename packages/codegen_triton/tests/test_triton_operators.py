@@ -196,3 +196,13 @@ def test_negated_operands_of_a_chain_of_minima(device, dtype):
     kernel, arguments = on_all_pairs(dtype, chains)
     check(kernel, device, arguments, tolerance=0)
     assert not any("neg.s" in ptx for ptx in TritonTarget("cpu").assembly(kernel))
+
+
+@on_each_device
+def test_16_bit_integers_are_not_added_in_pairs(device):
+    i = Axis(0, 1 << 16)
+    kernel = kernel_of(
+        [i], [], [write(1, i, apply(Op.MAXIMUM, read(0, i, DType.INT16) + 1031, const(-3, DType.INT16)))]
+    )
+    check(kernel, device, [np.arange(1 << 16).astype(np.int16), np.zeros(1 << 16, np.int16)], tolerance=0)
+    assert not any("16x2" in ptx for ptx in TritonTarget("cpu").assembly(kernel))

@@ -156,6 +156,15 @@ def test_a_function_that_is_not_pointwise_runs_in_torch(check):
     assert not kernels
 
 
+@pytest.mark.parametrize(
+    "score_mod",
+    [lambda s, b, h, i, j: torch.where(j <= i - 2, s, -math.inf), lambda s, b, h, i, j: (j - i) / 8],
+    ids=["all_hidden", "positions_only"],
+)
+def test_scores_that_ignore_the_queries_and_keys(check, score_mod):
+    check(lambda q, k, v: flex_attention(q, k, v, score_mod), heads(False, queries=1), native=False)
+
+
 def test_verify_passes_it_and_finds_a_fault(check, trains):
     def f(q, k, v):
         return flex_attention(q, k, v, lambda s, b, h, i, j: s + (j - i) / 8, mask).float().sum(-1)

@@ -69,3 +69,30 @@ def test_a_prefetching_sum_down_columns_may_overwrite_what_it_reads():
 
     shapes = (40000, 32), (32, 512), (40000, 512)
     agrees(gated, *(torch.randint(-1, 2, shape, device="cuda").half() for shape in shapes), tolerance=0)
+
+
+@on_each_device
+def test_a_transposition_whose_indices_fit_16_bits(device, monkeypatch):
+    monkeypatch.setattr(tuning, "FEWEST_FOR_VECTORS", 0)
+
+    def shifted(x):
+        y = F.pad(x.T, [2, 0, -1, 1]).roll(3).float()
+        return y, y.sin()
+
+    agrees(shifted, torch.randint(-9, 9, (1032, 33), dtype=torch.int32, device=device))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [[False], [True, False]])
+def test_an_outlier_spreads_no_further_than_in_eager_once_tf32_is_off(settings):
+    def convolved(x, weight):
+        return F.conv2d(x + 1, weight, padding=1)
+
+    x, weight = (torch.randint(-2, 3, shape, device="cuda").float() for shape in ((1, 64, 50, 51), (16, 64, 3, 3)))
+    x[0, 0, 25, 25] = -1e9
+    torch._dynamo.reset()
+    compiled = torch.compile(convolved, backend="stridewise", fullgraph=True)
+    for allowed in settings:
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+            result, expected = compiled(x, weight), convolved(x, weight)
+    assert torch.equal(result, expected)

@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction
 
+from .ptx import avoiding_assembler_faults
 from .source import Source
 
 LANGUAGE_LOCK = threading.RLock()
@@ -60,7 +61,7 @@ def compile_stages(source: Source, capability: int) -> dict[str, Any]:
         if name == "ttgir" and "sw.multiply_tiles" in source.text:
             _require_an_element_for_each_thread(str(module), source.warps)
         if name == "ptx":
-            module = _without_negations(module)
+            module = avoiding_assembler_faults(module)
             if source.resident:  # or ptxas saves registers by starting each load just before its use
                 module = re.sub(r"\.reqntid.*", rf"\g<0>\n.minnctapersm {source.resident}", module)
         if name in ("ptx", "cubin"):
@@ -74,17 +75,6 @@ def _require_an_element_for_each_thread(ttgir: str, warps: int) -> None:
     for layout in set(re.findall(r"mma\.sync.*tensor<\d+xf32, (#[^>]*)>", ttgir)):
         if f"{layout} = {plain}" not in ttgir:
             raise RuntimeError(f"Triton chose the layout {layout} for a matrix instruction")
-
-
-def _without_negations(ptx: str) -> str:
-    """Subtract from a zero that ptxas cannot see, our grid's second axis.
-
-    It drops the negation of an operand when it fuses two integer minima or maxima (pytorch/pytorch#190973).
-    """
-    if not re.search(r"\b(min|max)\.[su](16|32)", ptx):
-        return ptx
-    hidden = r"{ .reg .b32 y; .reg .b\1 zero; mov.u32 y, %ctaid.y; cvt.u\1.u32 zero, y; sub.s\1 \2, zero, \3; }"
-    return re.sub(r"(?m)^\s*neg\.s(16|32)\s+([%\w]+), ([%\w]+);", hidden, ptx)
 
 
 def interpreter() -> Any:

@@ -120,7 +120,9 @@ class TritonTarget:
             is_tiny = isinstance(weights, int) and weights <= tuning.MOST_DIRECT_PRODUCTS
             if product.form.kind == "forward" and product.form.groups == 1 and is_tiny:
                 return Placement(as_sum=True)
-            uses_tf32 = dtype is DType.FLOAT32 and product.form.groups == 1
+            # Without tensor cores, cuDNN may transform a channels-last image in a way that spreads an outlier.
+            uses_tf32 = dtype is DType.FLOAT32 and product.allows_tf32 and product.form.groups == 1
+            uses_tf32 = uses_tf32 and self._gpu.has_tensor_cores
             return Placement(channels_last=(dtype.is_half or uses_tf32) and self._index is not None)
         batch, *sizes = *product.operands[0].shape, product.result.shape[2]
         if 1 in sizes:

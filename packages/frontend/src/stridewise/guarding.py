@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from stridewise_decomp import untraceable_nodes, written_inputs
+from stridewise_lowering import convolutions_allow_tf32
 from stridewise_runtime import OverlapError, overlapping_tensors
 
 from ._torch import calls, fakes
@@ -21,6 +22,7 @@ Function: TypeAlias = Callable[..., Any]
 Backend: TypeAlias = Callable[[GraphModule, Sequence[Any]], Function]
 
 _log = logging.getLogger("stridewise.pieces")
+_CONVOLUTION = re.compile("conv2d|convolution")
 _NO_GRADIENT = re.compile("(the )?derivative for .* is not implemented|one of the variables needed for gradient")
 """Autograd's own errors. Tracing meets them at once, and eager only if that backward pass is ever run."""
 
@@ -38,6 +40,7 @@ def compile_guarded(
     hollow = [] if is_piece_of_ddp else [at for at, x in enumerate(example_inputs) if calls.lacks_memory(x)]
     sensitive = _trace_with_grad_dtypes(graph, example_inputs)
     traced_dtypes = [_grad_dtype(example_inputs[at]) for at in sensitive]
+    needs_tf32 = convolutions_allow_tf32() and _convolves_float32_on_a_gpu(graph)
     try:
         compiled = compile_whole(graph, example_inputs)
     except RuntimeError as error:
@@ -46,7 +49,7 @@ def compile_guarded(
         _log.warning("a graph is not compiled, since its backward pass would fail: %s", str(error).partition(". ")[0])
         return detours.uncompiled
 
-    return _Checks(sources, hollow, sensitive, traced_dtypes, is_piece_of_ddp).around(compiled, detours)
+    return _Checks(sources, hollow, sensitive, traced_dtypes, needs_tf32, is_piece_of_ddp).around(compiled, detours)
 
 
 class _Checks(NamedTuple):
@@ -54,10 +57,12 @@ class _Checks(NamedTuple):
     hollow: list[int]
     sensitive: list[int]
     traced_dtypes: list[torch.dtype | None]
+    needs_tf32: bool
+    """Its convolutions are laid out for tensor cores, and would be less exact than eager's without them."""
     is_piece_of_ddp: bool
 
     def around(self, compiled: Function, detours: "_Detours") -> Function:
-        sources, hollow, sensitive, traced_dtypes, is_piece_of_ddp = self
+        sources, hollow, sensitive, traced_dtypes, needs_tf32, is_piece_of_ddp = self
 
         def call(*args: Any) -> Any:
             if calls.has_tangents(args) or (hollow and any(calls.lacks_memory(args[at]) for at in hollow)):
@@ -66,6 +71,8 @@ class _Checks(NamedTuple):
                 return detours.uncompiled(*args)
             if sensitive and (dtypes := [_grad_dtype(args[at]) for at in sensitive]) != traced_dtypes:
                 return detours.compiled_again(tuple(dtypes))(*args)
+            if needs_tf32 and not convolutions_allow_tf32():
+                return detours.compiled_again(("without TF32",))(*args)
             try:
                 results = compiled(*args)
             except OverlapError:
@@ -131,6 +138,12 @@ def _written_inside_subclasses(graph: GraphModule) -> list[int]:
 def _overlapping_inputs(args: Sequence[Any]) -> frozenset[int]:
     parts = [(at, part) for at, x in enumerate(args) for part in calls.plain_tensors(x)]
     return frozenset(parts[n][0] for n in overlapping_tensors([part for _, part in parts]))
+
+
+def _convolves_float32_on_a_gpu(graph: GraphModule) -> bool:
+    nodes = (node for module in graph.modules() if isinstance(module, GraphModule) for node in module.graph.nodes)
+    results = (node.meta.get("example_value") for node in nodes if _CONVOLUTION.search(str(node.target)))
+    return any(isinstance(x, Tensor) and x.is_cuda and x.dtype is torch.float32 for x in results)
 
 
 def _grad_dtype(tensor: Tensor) -> torch.dtype | None:

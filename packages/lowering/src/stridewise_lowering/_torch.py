@@ -122,6 +122,11 @@ def layout_need(target: Any) -> Any:
     return get_layout_constraint_tag(target)
 
 
+def convolutions_allow_tf32() -> bool:
+    """As cuDNN is told. The public switches raise once the old and the new ones have both been set."""
+    return bool(torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32")
+
+
 # Tracing
 
 

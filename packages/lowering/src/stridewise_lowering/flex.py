@@ -23,6 +23,7 @@ from stridewise_ir import (
     apply,
     ceil_div,
     const,
+    has_dot,
     index_value,
     is_nonnegative,
     leaves,
@@ -59,6 +60,8 @@ def lower_flex(draft: Draft, node: GraphNode, args: Sequence[Any], handles: Sequ
     library = draft.steps.pop()
     assert isinstance(library, Call)
     sums = flex.backward(results) if function.endswith("backward") else flex.forward(results)
+    if not any(has_dot(mix.left) for mix in flex.scores.attention.mixes):
+        raise Unsupported("its scores do not depend on the queries and keys")
     first = len(draft.steps)
     draft.steps.append(Attend(flex.scores.attention, origins=draft.origins))
     for target, parts in sums:

@@ -6,7 +6,7 @@ from typing import Any
 
 from stridewise_ir import Call, Convolution, Op, Product, View
 
-from .._torch import aten
+from .._torch import aten, convolutions_allow_tf32
 from ..builder import Builder, read
 from ..calls import lower_call
 from ..registry import Unsupported, lowers
@@ -44,7 +44,8 @@ def convolution(b: Builder, x: View, weight: View, bias: View | None, *settings:
     if bias is not None:
         strides = 0, bias.strides[0], *(0 for _ in form.stride)
         bias = View(bias.buffer, result.shape, strides, bias.offset, bias.dtype)
-    b.draft.steps.append(Product(form, (x, weight), result, library, bias, origins=origins))
+    allows_tf32 = convolutions_allow_tf32()
+    b.draft.steps.append(Product(form, (x, weight), result, library, bias, allows_tf32=allows_tf32, origins=origins))
     if not is_plain:
         b.decompose_last_call(position)
     return result
