@@ -127,6 +127,8 @@ TRANSPOSE_CYCLES = 0.3
 """To pack an element, where a cycle does two vectors of multiply-adds."""
 SCORES_BEYOND_CACHES = 1 << 25
 """Storing so many scores costs more than widening 16-bit floats does."""
+SUMS_PER_CORE = 1 << 15
+"""A result this large is shared out as it is, however deep the product."""
 DEEP_RATIO = 16
 NARROWEST_SIDE = 16
 SHORTEST_PART = 512

@@ -260,7 +260,7 @@ class _Backward(_Pass):
             launch=entry.launch(self.windows.epilogue(epilogues[0]), planes=PLANES),
             multiply=multiplier(entry, _FLOATS),
             copy_floats=entry.link("packing", "copy", DType.FLOAT32),
-            pack_floats=entry.link("packing", "pack", DType.FLOAT32),
+            pack_and_multiply=entry.link("packing_tiles", "pack_and_multiply"),
             sequences=self.batch.extent,
             groups=self.group.extent,
             members=self.member.extent,

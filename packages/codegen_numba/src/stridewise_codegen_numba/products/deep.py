@@ -92,13 +92,14 @@ class _Units:
         return self.channel_span * self.taps * self.column_span
 
 
-def _deep_operands(kernel: Kernel) -> tuple[Matrix, Matrix] | None:
+def _deep_operands(kernel: Kernel, cores: int) -> tuple[Matrix, Matrix] | None:
     """The operands of a deep matmul, as images of one line. The one that fills the lanes comes second."""
     [contraction], (batch, row, column), [depth] = kernel.contractions, kernel.outer, kernel.inner
     sizes = [n for n in (row.extent, column.extent) if isinstance(n, int) and n >= tuning.NARROWEST_SIDE]
     if (
         batch.extent != 1
         or len(sizes) < 2
+        or math.prod(sizes) >= tuning.SUMS_PER_CORE * cores
         or hint(depth.extent) < max(tuning.DEEP_RATIO * max(sizes), 2 * tuning.SHORTEST_PART)
     ):
         return None
@@ -116,7 +117,7 @@ def _deep_operands(kernel: Kernel) -> tuple[Matrix, Matrix] | None:
 def _units(kernel: Kernel, cores: int) -> _Units | None:
     if kernel.head and isinstance(form := kernel.head.form, Convolution) and form.kind == "weight_gradient":
         return _Units.of(form, [axis.extent for axis in kernel.outer], kernel.head.operands[1], cores)
-    if len(kernel.contractions) == 1 and len(kernel.inner) == 1 and (operands := _deep_operands(kernel)):
+    if len(kernel.contractions) == 1 and len(kernel.inner) == 1 and (operands := _deep_operands(kernel, cores)):
         return _Units.of(_POINTWISE, [operands[1].shape[1], operands[0].shape[1]], operands[1], cores)
     return None
 
@@ -130,7 +131,7 @@ def workspace(kernel: Kernel, cores: int) -> Index:
 def matmul(entry: Entry, cores: int) -> Parts | None:
     """None unless the kernel's contraction is deep."""
     kernel = entry.kernel
-    if not (operands := _deep_operands(kernel)) or not (units := _units(kernel, cores)):
+    if not (operands := _deep_operands(kernel, cores)) or not (units := _units(kernel, cores)):
         return None
     along_rows = stride_along(kernel.stores[0].address, kernel.outer[1]) == 1
     sides = [axis.extent for axis in kernel.outer[1:]]

@@ -59,7 +59,12 @@ def multiplier(entry: Entry, cells: Cells) -> str:
 
 
 def routines_record(
-    entry: Entry, cells: Cells, dtype: DType, multiply_patches: str | None = None, gathers_panels: bool = False
+    entry: Entry,
+    cells: Cells,
+    dtype: DType,
+    multiply_patches: str | None = None,
+    gathers_panels: bool = False,
+    tiles_copy: bool = False,
 ) -> str:
     """`dtype` is that of the left operand in memory."""
     return entry.record(
@@ -67,6 +72,7 @@ def routines_record(
         multiply=multiplier(entry, cells),
         dots=entry.link("packing", "dots", dtype),
         copy_floats=entry.link("packing", "copy", DType.FLOAT32),
+        pack_and_multiply=entry.link("packing_tiles", "pack_and_multiply") if tiles_copy else None,
         multiply_patches=multiply_patches,
         gather_panels=entry.link("convolution", "gather_panels") if gathers_panels else None,
     )

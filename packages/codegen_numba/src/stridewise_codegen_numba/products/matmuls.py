@@ -38,6 +38,12 @@ def _plain(operand: Computed) -> Matrix | None:
     return in_memory(operand) if dtype.is_half or dtype is DType.FLOAT32 else None
 
 
+def _runs_along_side(operand: Computed) -> bool:
+    """Whether it is float32 in memory, and contiguous across the depth. Register tiles can copy such an operand."""
+    matrix = _plain(operand)
+    return matrix is not None and operand.value.dtype is DType.FLOAT32 and matrix.strides[1] == 1
+
+
 def _in_cells(operand: Computed, cells: Cells) -> Matrix | None:
     """A left operand of integers, if memory holds it as whole cells."""
     matrix = in_memory(operand)
@@ -116,10 +122,12 @@ def matmul(entry: Entry, machine: Machine) -> Parts:
     left, right = (b, a) if swapped else (a, b)
     operands = _Operands(entry, epilogue, ways[swapped])
     left_record, right_record = operands.left(left), operands.right(right, prepacked)
+    dtype = left.value.dtype if _plain(left) else DType.FLOAT32
+    tiles_copy = _runs_along_side(left) or (_runs_along_side(right) and not prepacked)
     problem = entry.record(
         "Matmul",
         launch=entry.launch(epilogue, operands.more_numbers),
-        routines=routines_record(entry, operands.cells, left.value.dtype if _plain(left) else DType.FLOAT32),
+        routines=routines_record(entry, operands.cells, dtype, tiles_copy=tiles_copy),
         left=left_record,
         right=right_record,
         batches=batches,

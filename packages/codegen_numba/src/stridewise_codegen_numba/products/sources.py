@@ -14,6 +14,7 @@ _EXPORTS = {
     "depthwise": ["multiply_lines"],
     "matmul": ["matmul", "multiply_part"],
     "packing": ["copy", "pack", "dots"],
+    "packing_tiles": ["pack_and_multiply"],
     "patch_tiles": ["multiply_tiles"],
     "sorting": ["sort"],
     "threads": ["share", "share_tasks"],

@@ -20,7 +20,15 @@ from stridewise_codegen_numba.products.native.intrinsics import (
     splat_float,
     write_words,
 )
-from stridewise_codegen_numba.products.native.records import AttentionBackward, Block, Dot, Mix, Operand, Worker
+from stridewise_codegen_numba.products.native.records import (
+    AttentionBackward,
+    Block,
+    Dot,
+    Mix,
+    Operand,
+    Unpacked,
+    Worker,
+)
 from stridewise_codegen_numba.products.native.scratch import reserve
 from stridewise_codegen_numba.products.native.settings import LANES, PANEL
 from stridewise_codegen_numba.products.native.windows import run_on
@@ -127,13 +135,23 @@ def mix_queries(sweep: Sweep, mix: Mix, which: int, head: int, top: int, rows: i
     operand = mix.operand
     block = Block(sums=sweep.packed + (3 + which) * sweep.room * STRIDE, sums_stride=STRIDE, accumulate=True)
     describe(block, sweep.panels, QUERY_SPAN * PANEL, rows, count)
-    problem.pack_floats(block, as_bytes(sweep.planes + mix.plane * PLANE_FLOATS), FLOAT_SIZE * STRIDE, FLOAT_SIZE)
     source = at(operand, sweep.sequence, head, top)
-    operand.copy(sweep.staged, TRANSPOSED_STRIDE, source, operand.column_stride, operand.row_stride, mix.size, rows)
+    unpacked = Unpacked(
+        multiply=problem.multiply,
+        copy=problem.copy_floats,
+        has_left=operand.column_stride == operand.element_size == FLOAT_SIZE,
+        left=source,
+        left_stride=operand.row_stride,
+        has_right=True,
+        right=as_bytes(sweep.planes + mix.plane * PLANE_FLOATS),
+        right_stride=FLOAT_SIZE * STRIDE,
+    )
+    if not unpacked.has_left:
+        operand.copy(sweep.staged, TRANSPOSED_STRIDE, source, operand.column_stride, operand.row_stride, mix.size, rows)
     block.left = as_bytes(sweep.staged)
     block.left_stride = FLOAT_SIZE * TRANSPOSED_STRIDE
     block.rows = mix.size
-    problem.multiply(block)
+    problem.pack_and_multiply(block, unpacked)
 
 
 def finish_keys(sweep: Sweep, worker: Worker, mix: Mix, which: int, begin: int, count: int) -> None:

@@ -18,7 +18,7 @@ from stridewise_codegen_numba.products.native.intrinsics import (
     round_up,
     splat_float,
 )
-from stridewise_codegen_numba.products.native.records import Block, Generated, Matmul, Worker
+from stridewise_codegen_numba.products.native.records import Block, Generated, Matmul, Unpacked, Worker
 from stridewise_codegen_numba.products.native.scratch import reserve
 from stridewise_codegen_numba.products.native.settings import FEW_COLUMNS, LANES, PANEL, PANEL_FLOATS, WIDEST_PANEL
 from stridewise_codegen_numba.products.native.tiles import plan_prefetch, prefetch_operand
@@ -34,6 +34,7 @@ STRIP = 48
 ROW_UNIT = 24
 NARROWEST_UNIT = 32
 NARROWEST_BLOCK = 64
+COPYING_BLOCK = 192  # columns that repay a copy of the left operand
 WIDEST_BLOCK = 1024
 WIDEST_PATCH_BLOCK = 256
 LONGEST_DEPTH = 4096
@@ -58,6 +59,9 @@ class Blocking(Record):
     uses_dots: bool = False
     left_in_place: bool = False
     right_in_place: bool = False
+    tiles_copy_left: bool = False
+    tiles_copy_right: bool = False
+    unpacked: Unpacked
     strip_rows: int = 0
     row_span: int = 0
     column_span: int = 0
@@ -89,7 +93,8 @@ def plan_blocks(problem: Matmul, blocking: Blocking, block: Block, rows: int, co
     # Panels that stream share the cache with the next ones. A block is wide if its rows are copied
     # for it, or if its width is the length of the runs that it is read in.
     room = PANEL_FLOATS if problem.rows >= problem.columns else PANEL_FLOATS // 2
-    least = NARROWEST_BLOCK if left_in_place and right.column_stride != right.element_size else 2 * NARROWEST_BLOCK
+    least = NARROWEST_BLOCK if right.column_stride != right.element_size else 2 * NARROWEST_BLOCK
+    least = least if left_in_place else COPYING_BLOCK
     widest = WIDEST_PATCH_BLOCK if has_patches else WIDEST_BLOCK
     column_span = even_span(columns, min(widest, max(least, room // depth)), width)
     longest = LONGEST_DEPTH if left_in_place else LONGEST_COPIED_DEPTH
@@ -105,6 +110,10 @@ def plan_blocks(problem: Matmul, blocking: Blocking, block: Block, rows: int, co
     blocking.uses_dots = uses_dots
     blocking.left_in_place = left_in_place
     blocking.right_in_place = right_in_place
+    tiles_copy = bool(problem.routines.pack_and_multiply) and width == PANEL and not (uses_dots or right_in_place)
+    is_transposed = left.row_stride == left.element_size == FLOAT_SIZE and not left.compute
+    blocking.tiles_copy_left = tiles_copy and is_transposed and not left_in_place
+    blocking.tiles_copy_right = tiles_copy and along_lanes
     blocking.strip_rows = strip = PATCH_STRIP if has_patches or problem.rows_per_head else STRIP
     blocking.row_span = even_span(rows, SUMS_FLOATS // block.sums_stride, strip) if depth > depth_span else rows
     blocking.column_span = column_span
@@ -181,6 +190,9 @@ def fetch_panels(problem: Matmul, worker: Worker, blocking: Blocking, block: Blo
         compute_panels(problem, worker, blocking, block, right.compute, column, k)
     elif gather_panels:
         gather_panels(problem, block, start, k, blocking.strip)
+    elif blocking.tiles_copy_right:
+        blocking.unpacked.has_right = True
+        blocking.unpacked.right = source
     else:
         right.pack(block, source, right.row_stride, right.column_stride)
 
@@ -198,6 +210,9 @@ def fetch_rows(problem: Matmul, worker: Worker, blocking: Blocking, block: Block
     block.left_stride = FLOAT_SIZE * blocking.padded_depth
     if left.compute:
         run_on(left.compute, worker, blocking.strip, blocking.padded_depth, row, block.rows, k, block.depth)
+    elif blocking.tiles_copy_left:
+        blocking.unpacked.has_left = True
+        blocking.unpacked.left = source
     else:
         left.copy(
             blocking.strip, blocking.padded_depth, source, left.row_stride, left.column_stride, block.rows, block.depth
@@ -238,13 +253,18 @@ def multiply_strips(
     batch = worker.window.batch
     is_last = k + block.depth >= problem.depth
     height = SHORT if block.panel_width > PANEL else TALL
-    turns = ceil_div(block.columns, block.panel_width) * (block.depth // UNROLL)
+    turns = (ceil_div(block.columns, block.panel_width) - blocking.tiles_copy_left) * (block.depth // UNROLL)
     if problem.rows < problem.columns:
         prefetch_panels(problem, blocking, block, batch, column, k, turns * ceil_div(bottom - top, height))
+    # Rows that stream leave their last strip's prefetches to the next panels, if there are any.
+    has_more_panels = not is_last or column + block.columns < problem.columns
+    ends_with_panels = problem.rows >= problem.columns and bottom - top > 4 * STRIP and has_more_panels
     multiply = problem.routines.dots if blocking.uses_dots else problem.routines.multiply
     block.accumulate = k > 0
     block.results_stride = result.row_stride if result and is_last else 0
     multiply_patches = problem.routines.multiply_patches
+    pack_and_multiply = problem.routines.pack_and_multiply
+    unpacked = blocking.unpacked
     for row in range(top, bottom, blocking.strip_rows):
         block.rows = min(blocking.strip_rows, bottom - row)
         block.sums = blocking.sums + (0 if k == 0 and is_last else (row - top) * block.sums_stride)
@@ -256,11 +276,18 @@ def multiply_strips(
             multiply_patches(problem, block, row, k, blocking.strip)
         else:
             fetch_rows(problem, worker, blocking, block, row, k)
-            if problem.rows >= problem.columns:
+            if ends_with_panels and bottom - row < 2 * STRIP:
+                if bottom - row >= STRIP:
+                    prefetch_panels(problem, blocking, block, batch, column, k, turns * ceil_div(bottom - row, height))
+            elif problem.rows >= problem.columns:
                 next_row = row + (2 * height if blocking.left_in_place else blocking.strip_rows)
                 ahead = left.address + batch * left.batch_stride + next_row * left.row_stride + k * left.column_stride
                 prefetch_operand(block, left, ahead, block.rows, block.depth, turns * ceil_div(block.rows, height))
-            multiply(block)
+            if pack_and_multiply and (unpacked.has_left or unpacked.has_right):
+                pack_and_multiply(block, unpacked)
+                unpacked.has_right = False
+            else:
+                multiply(block)
         if is_last:
             finish(
                 problem, worker, block.sums, block.sums_stride, row, block.rows, column, block.columns, blocking.strip
@@ -269,7 +296,13 @@ def multiply_strips(
 
 def multiply_part(problem: Matmul, worker: Worker, batch: int, top: int, bottom: int, begin: int, end: int) -> None:
     """Rows from `top` to `bottom` by columns from `begin` to `end`, on this thread."""
-    blocking = Blocking()
+    unpacked = Unpacked(
+        multiply=problem.routines.multiply,
+        copy=problem.routines.copy_floats,
+        left_stride=problem.left.column_stride,
+        right_stride=problem.right.row_stride,
+    )
+    blocking = Blocking(unpacked=unpacked)
     block = Block()
     plan_blocks(problem, blocking, block, bottom - top, end - begin)
     if not reserve_blocks(problem, worker, blocking, block):
@@ -345,4 +378,11 @@ def matmul(problem: Matmul) -> None:
             units = count
             partition.breadth = part
         across += ceil_div(across, 4)
+    if not by_rows and problem.left.column_stride != problem.left.element_size:
+        # Each range of units copies the left operand again, so join as many as leave the threads' shares even.
+        joined = max(1, COPYING_BLOCK // unit)
+        while ceil_div(columns, unit) % joined or ceil_div(units, workers) % joined:
+            joined -= 1
+        partition.length *= joined
+        units //= joined
     problem.launch.share(problem.launch, workers, units, multiply_units, partition)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
@@ -11,10 +11,10 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from stridewise_codegen_numba.machine import LINE_BYTES
-from stridewise_codegen_numba.products.geometry import DOT_ROWS, TALL, UNROLL, Geometry
+from stridewise_codegen_numba.products.geometry import DOT_ROWS, LINE_FLOATS, SHORT, TALL, UNROLL, Geometry
 from stridewise_codegen_numba.products.native.intrinsics import as_floats, ceil_div, lanes_of, load_floats
 from stridewise_codegen_numba.products.native.records import Block
-from stridewise_codegen_numba.vectors.annotations import Floats, Int
+from stridewise_codegen_numba.vectors.annotations import Bytes, Floats, Int
 from stridewise_codegen_numba.vectors.arithmetic import add, fma, minimum
 from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.lanes import fold
@@ -163,30 +163,30 @@ class Prefetcher:
 def _tiles(
     block: Block,
     row: Value,
+    rows: list[Address],
+    row_step: int,
     begin: Value,
     end: Value,
     panel: Floats,
-    height: int,
     vectors: int,
     element: Element,
     starts: Address | None,
 ) -> None:
     """The loop is short of instruction slots, so only the short tiles take a panel that is not packed."""
-    code = row.code
+    code, height = row.code, len(rows)
     geometry = Geometry.of(code.machine)
     lanes, depth = geometry.lanes, block.depth
     packed = height == TALL or vectors > geometry.vectors
     depth_stride = lanes * max(vectors, geometry.vectors) if packed else block.depth_stride
     prefetcher = Prefetcher(block, 1 if packed and lanes < 16 else UNROLL)
-    cell = float32 if element == float32 else int32
-    rows = _left_rows(block, row, height, cell)
+    cell = rows[0].stored
     first_sums = block.sums + row * block.sums_stride
     next_panel = Variable(panel)
 
     def step(k: Value, line: Floats) -> None:
         across = [load(pointer(line + c * lanes, cell), lanes) for c in range(vectors)]
         for source, totals in zip(rows, sums, strict=True):
-            factor = load(source + k).widen(lanes)
+            factor = load(source + k * row_step).widen(lanes)
             for total, x in zip(totals, across, strict=True):
                 total.set(pinned(_multiply_add(total.get(), factor, x, element)))
 
@@ -233,9 +233,71 @@ def tiles(
         depth: Int = block.depth
         for r, start in enumerate(_offsets_undone(rows, depth, element)):
             store(starts + r, start)
-    for shape in Geometry.of(row.code.machine).tiles:
-        with when((height == shape[0]) & (vectors == shape[1])):
-            _tiles(block, row, begin, end, panel, *shape, element, starts)
+    for count, width in Geometry.of(row.code.machine).tiles:
+        with when((height == count) & (vectors == width)):
+            rows = _left_rows(block, row, count, float32 if element == float32 else int32)
+            _tiles(block, row, rows, 1, begin, end, panel, width, element, starts)
+
+
+def _copying_tile(
+    block: Block, row: Value, column: Value, read: Callable[[Value], tuple[Iterable[Value], list[Value]]]
+) -> None:
+    """A tall tile of float32. `read` gives the factors and the panel's row at one step of the depth."""
+    code = row.code
+    geometry = Geometry.of(code.machine)
+    sums, depth = zero_sums(code, TALL, geometry.vectors), block.depth
+    results, results_stride = block.results, block.results_stride
+    with when(results_stride != 0):
+        for r in range(TALL):
+            prefetch_to_write(as_floats(results + (row + r) * results_stride) + column, geometry.panel)
+    with loop(0, depth, 1) as k:
+        factors, across = read(k)
+        for factor, totals in zip(factors, sums, strict=True):
+            for total, x in zip(totals, across, strict=True):
+                total.set(pinned(fma(factor.widen(geometry.lanes), x, total.get())))
+    corners = [block.sums + (row + r) * block.sums_stride + column for r in range(TALL)]
+    deposit(block, corners, [[total.get() for total in totals] for totals in sums])
+
+
+@primitive
+def tile_that_packs(block: Block, column: Int, panel: Floats, source: Bytes, stride: Int) -> None:
+    """The first rows of a `Block` times a whole panel, which is filled on the way."""
+    geometry, row = Geometry.of(column.code.machine), column.code.constant(0, int64)
+    rows, places = _left_rows(block, row, TALL, float32), range(0, geometry.panel, geometry.lanes)
+
+    def read(k: Value) -> tuple[Iterable[Value], list[Value]]:
+        line = as_floats(source + k * stride)
+        prefetch(line + geometry.panel + LINE_FLOATS, 2, geometry.panel)
+        across = [load(line + at, geometry.lanes) for at in places]
+        for at, x in zip(places, across, strict=True):
+            store(panel + k * geometry.panel + at, x)
+        return (load(start + k) for start in rows), across
+
+    _copying_tile(block, row, column, read)
+
+
+@primitive
+def tile_that_interleaves(block: Block, row: Int, source: Bytes, stride: Int) -> None:
+    """Whole rows of a `Block` times its first panel. They are columns of `source`, and are kept for the next panels."""
+    geometry, panel, kept = Geometry.of(row.code.machine), block.panels, as_floats(block.left)
+
+    def read(k: Value) -> tuple[Iterable[Value], list[Value]]:
+        factors, line = as_floats(source + k * stride), panel + k * geometry.panel
+        for at, count in (0, SHORT), (SHORT, TALL - SHORT):
+            store(kept + k * TALL + at, load(factors + at, count))
+        across = [load(line + at, geometry.lanes) for at in range(0, geometry.panel, geometry.lanes)]
+        return (load(factors + r) for r in range(TALL)), across
+
+    _copying_tile(block, row, row.code.constant(0, int64), read)
+
+
+@primitive
+def interleaved_tiles(block: Block, row: Int, begin: Int, end: Int, panel: Floats, vectors: Int) -> None:
+    """As `tiles`, for the rows that `tile_that_interleaves` has kept."""
+    rows: list[Address] = [as_floats(block.left) + r for r in range(TALL)]
+    for width in range(1, Geometry.of(row.code.machine).vectors + 1):
+        with when(vectors == width):
+            _tiles(block, row, rows, TALL, begin, end, panel, width, float32, None)
 
 
 @primitive

@@ -32,6 +32,9 @@ class Block(Record):
     rows: int = 0
     columns: int = 0
     depth: int = 0
+    first_row: int = 0
+    first_column: int = 0
+    """What lies above or to the left is done already. The column is the first of a panel."""
     accumulate: bool = False
     results: Bytes = UNSET
     results_stride: int = 0
@@ -42,6 +45,20 @@ class Block(Record):
     ahead_run: int = 0
     ahead_stride: int = 0
     ahead_pace: int = 0
+
+
+@dataclass(kw_only=True)
+class Unpacked(Record):
+    """Operands of float32 that a `Block` has room for, but has not been given yet. Each row is a step of the depth."""
+
+    multiply: Callable[[Block], None]
+    copy: Copy
+    has_left: bool = False
+    left: Bytes = UNSET
+    left_stride: int = 0
+    has_right: bool = False
+    right: Bytes = UNSET
+    right_stride: int = 0
 
 
 @dataclass(kw_only=True)
@@ -182,6 +199,7 @@ class MatmulRoutines(Record):
     multiply: Callable[[Block], None]
     dots: Callable[[Block], None]
     copy_floats: Copy
+    pack_and_multiply: Callable[[Block, Unpacked], None] | None = None
     multiply_patches: Callable[[Matmul, Block, int, int, Floats], None] | None = None
     gather_panels: Callable[[Matmul, Block, Bytes, int, Floats], None] | None = None
     """These stand in for `multiply` and for `right.pack`, if the operands are not matrices."""
@@ -292,7 +310,7 @@ class AttentionBackward(Record):
     launch: Launch
     multiply: Callable[[Block], None]
     copy_floats: Copy
-    pack_floats: Callable[[Block, Bytes, int, int], None]
+    pack_and_multiply: Callable[[Block, Unpacked], None]
     sequences: int
     groups: int
     members: int

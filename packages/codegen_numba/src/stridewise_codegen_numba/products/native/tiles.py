@@ -19,13 +19,15 @@ def multiply(block: Block) -> None:
     width = block.panel_width
     whole = block.columns // width
     rest = block.columns - whole * width
-    row = 0
+    first = block.first_column
+    first_panel = block.panels + first // width * block.panel_stride
+    row = block.first_row
     while row < block.rows:
         left = block.rows - row
         is_short = left <= SHORT or TALL < left <= 2 * SHORT or block.depth_stride != PANEL
         height = SHORT if is_short else TALL
-        if whole:
-            multiply_rows(block, row, 0, whole * width, block.panels, height, width // LANES)
+        if first < whole * width:
+            multiply_rows(block, row, first, whole * width, first_panel, height, width // LANES)
         if rest:
             panel = block.panels + whole * block.panel_stride
             multiply_rows(block, row, whole * width, block.columns, panel, height, ceil_div(rest, LANES))
