@@ -154,8 +154,8 @@ class _Pool:
     def _idle_block(self, kind: _Kind) -> _Block | None:
         """Temporaries are among the latest taken, and the last step's activations among the earliest."""
         if alike := self.blocks.get(kind):
-            for end in reversed(alike), alike:
-                for block in islice(end, kind[0] // _BYTES_PER_PROBE):
+            for ends in islice(zip(reversed(alike), alike), kind[0] // _BYTES_PER_PROBE):
+                for block in ends:
                     if block.is_idle() and block.is_reusable():
                         return block
         return None

@@ -10,7 +10,7 @@ from stridewise_codegen_numba.products.descriptions import (
     DEPTH_UNIT,
     operand_record,
     panel_strides,
-    result_record,
+    prefetched_records,
     routines_record,
     strides_of,
 )
@@ -147,7 +147,7 @@ def convolution(entry: Entry, form: Convolution, x: Tile, weight: Tile) -> Parts
         depth_unit=band * taps if gathers_panels or depthwise else DEPTH_UNIT,
         transposed=is_planar,
         prepacked=bool(weight.block),
-        result=None if is_planar else result_record(entry, axes, at),
+        **({} if is_planar else prefetched_records(entry, axes, at)),
         rows_per_head=rows if by_image else 0,
         convolution=described,
     )

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import starmap
 
 from stridewise_codegen_numba.products.cells import Cells
 from stridewise_codegen_numba.products.entry import Entry
 from stridewise_ir import (
     Axis,
+    Contraction,
     DType,
     Index,
+    Load,
     Pointer,
     Tile,
     ceil_div,
+    roots_of,
     stride_along,
     substitute,
+    walk,
 )
 
 DEPTH_UNIT = 16
@@ -42,16 +47,25 @@ def panel_strides(tile: Tile, batches: Index, depth: Index, columns: Index) -> t
     return 0 if batches == 1 else ceil_div(columns, tile.block) * tile.block * depth, 0, tile.block, depth
 
 
-def result_record(entry: Entry, axes: Sequence[Axis], at: Sequence[Index]) -> str | None:
-    """The first store's matrix, if it has rows of float32."""
-    store = entry.kernel.stores[0]
-    address = substitute(store.address, dict(zip(entry.kernel.outer, at, strict=True)))
-    strides = [stride for axis in axes if (stride := stride_along(address, axis)) is not None]
-    is_plain = len(strides) == len(axes) and substitute(address, dict.fromkeys(axes, 0)) == 0
-    if not is_plain or strides[-1] != 1 or store.target.dtype is not DType.FLOAT32:
-        return None
-    assert isinstance(store.target, Pointer)
-    return operand_record(entry, store.target, strides, is_read=False)
+def prefetched_records(entry: Entry, axes: Sequence[Axis], at: Sequence[Index]) -> dict[str, str | None]:
+    """The first store's matrix and one more of the epilogue's, if they have rows of float32."""
+    kernel = entry.kernel
+
+    def record(pointer: object, address: Index) -> str | None:
+        address = substitute(address, dict(zip(kernel.outer, at, strict=True)))
+        strides = [stride for axis in axes if (stride := stride_along(address, axis)) is not None]
+        is_plain = len(strides) == len(axes) and substitute(address, dict.fromkeys(axes, 0)) == 0
+        is_floats = isinstance(pointer, Pointer) and pointer.dtype is DType.FLOAT32
+        if not (is_plain and is_floats) or strides[-1] != 1 or strides[-2] == 0:
+            return None
+        assert isinstance(pointer, Pointer)
+        return operand_record(entry, pointer, strides, is_read=False)
+
+    first, *later = kernel.stores
+    nodes = walk(roots_of(kernel.stores), lambda node: isinstance(node, Contraction))
+    others = [(x.source, x.address) for x in nodes if isinstance(x, Load) and x.source != first.target]
+    others += [(store.target, store.address) for store in later]
+    return {"result": record(first.target, first.address), "other": next(filter(None, starmap(record, others)), None)}
 
 
 def multiplier(entry: Entry, cells: Cells) -> str:

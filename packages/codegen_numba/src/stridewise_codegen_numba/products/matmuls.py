@@ -11,7 +11,7 @@ from stridewise_codegen_numba.products.descriptions import (
     DEPTH_UNIT,
     operand_record,
     panel_strides,
-    result_record,
+    prefetched_records,
     routines_record,
     strides_of,
 )
@@ -137,6 +137,6 @@ def matmul(entry: Entry, machine: Machine) -> Parts:
         depth_unit=operands.depth_unit,
         transposed=swapped != along_m,
         prepacked=prepacked,
-        result=result_record(entry, axes, at) if swapped == along_m else None,
+        **(prefetched_records(entry, axes, at) if swapped == along_m else {}),
     )
     return entry.parts(f"{entry.link('matmul', 'matmul')}({problem})")

@@ -25,7 +25,8 @@ from stridewise_codegen_numba.vectors.annotations import Floats, Record
 
 LEAST_WORK = 1 << 17
 STRIP = 24
-MOST_QUERIES = 192
+MOST_QUERIES = 192  # half as many again with heads of up to `NARROW_HEAD`
+NARROW_HEAD = 64
 KEY_SPAN = 256
 FEWEST_SKIPPED = 32  # keys that repay a search of the mask
 SCORES_STRIDE = KEY_SPAN + LINE_FLOATS
@@ -222,7 +223,8 @@ def attention(problem: Attention, multiply: Callable[[Block], None]) -> None:
     workers = max(1, min(problem.launch.threads, work // LEAST_WORK))
     each = ceil_div(4 * workers - 3, heads)
     block = min(problem.block_queries, problem.queries)
-    span = even_span(block, min(MOST_QUERIES, ceil_div(problem.queries, each)), STRIP)
+    most = MOST_QUERIES * (3 if max(problem.key_size, problem.value_size) <= NARROW_HEAD else 2) // 2
+    span = even_span(block, min(most, ceil_div(problem.queries, each)), STRIP)
     blocks = QueryBlocks(problem=problem, multiply=multiply, span=span)
     units = heads * ceil_div(block, span) * ceil_div(problem.queries, block)
     problem.launch.share(problem.launch, workers, units, attend_units, blocks)

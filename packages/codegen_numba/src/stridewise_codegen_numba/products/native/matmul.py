@@ -250,6 +250,7 @@ def multiply_strips(
     """Multiply the panels that `block` has by the rows from `top` to `bottom`."""
     left = problem.left
     result = problem.result
+    other = problem.other
     batch = worker.window.batch
     is_last = k + block.depth >= problem.depth
     height = SHORT if block.panel_width > PANEL else TALL
@@ -262,6 +263,7 @@ def multiply_strips(
     multiply = problem.routines.dots if blocking.uses_dots else problem.routines.multiply
     block.accumulate = k > 0
     block.results_stride = result.row_stride if result and is_last else 0
+    block.others_stride = other.row_stride if other else 0
     multiply_patches = problem.routines.multiply_patches
     pack_and_multiply = problem.routines.pack_and_multiply
     unpacked = blocking.unpacked
@@ -270,6 +272,8 @@ def multiply_strips(
         block.sums = blocking.sums + (0 if k == 0 and is_last else (row - top) * block.sums_stride)
         if result:
             block.results = result.address + batch * result.batch_stride + row * result.row_stride + FLOAT_SIZE * column
+        if other:
+            block.others = other.address + batch * other.batch_stride + row * other.row_stride + FLOAT_SIZE * column
         if multiply_patches:
             channel = column if problem.convolution.is_depthwise else 0
             block.left = left.address + batch * left.batch_stride + FLOAT_SIZE * channel

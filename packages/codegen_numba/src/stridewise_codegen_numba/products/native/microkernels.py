@@ -160,6 +160,18 @@ class Prefetcher:
         self.block.ahead = self.ahead.get()
 
 
+def _prefetch_for_epilogue(block: Block, row: Value, column: Value, height: int, width: int) -> None:
+    def places(start: Bytes, stride: Int) -> list[Floats]:
+        return [as_floats(start + (row + r) * stride) + column for r in range(height)]
+
+    with when(block.results_stride != 0):
+        for place in places(block.results, block.results_stride):
+            prefetch_to_write(place, width)
+        with when(block.others_stride != 0):
+            for place in places(block.others, block.others_stride):
+                prefetch(place, 2, width)
+
+
 def _tiles(
     block: Block,
     row: Value,
@@ -195,10 +207,7 @@ def _tiles(
         sums = [[Variable(first.widen(lanes)) for _ in range(vectors)] for first in firsts]
         line = Variable(next_panel.get())
         next_panel.set(next_panel.get() + block.panel_stride)
-        results, results_stride = block.results, block.results_stride
-        with when(results_stride != 0):
-            for r in range(height):
-                prefetch_to_write(as_floats(results + (row + r) * results_stride) + column, vectors * lanes)
+        _prefetch_for_epilogue(block, row, column, height, vectors * lanes)
         whole = depth & -UNROLL
         with loop(0, whole, UNROLL) as k:
             for offset in range(UNROLL):
@@ -246,10 +255,7 @@ def _copying_tile(
     code = row.code
     geometry = Geometry.of(code.machine)
     sums, depth = zero_sums(code, TALL, geometry.vectors), block.depth
-    results, results_stride = block.results, block.results_stride
-    with when(results_stride != 0):
-        for r in range(TALL):
-            prefetch_to_write(as_floats(results + (row + r) * results_stride) + column, geometry.panel)
+    _prefetch_for_epilogue(block, row, column, TALL, geometry.panel)
     with loop(0, depth, 1) as k:
         factors, across = read(k)
         for factor, totals in zip(factors, sums, strict=True):

@@ -38,7 +38,9 @@ class Block(Record):
     accumulate: bool = False
     results: Bytes = UNSET
     results_stride: int = 0
-    """Unless the stride is 0, each tile prefetches its own place in this matrix."""
+    others: Bytes = UNSET
+    others_stride: int = 0
+    """Unless its stride is 0, each tile prefetches its own place in each of these matrices."""
     ahead: Bytes = UNSET
     """While tiles compute, they prefetch runs of memory: this far, and `ahead_pace` more at each turn."""
     ahead_end: Bytes = UNSET
@@ -224,7 +226,8 @@ class Matmul(Record):
     prepacked: bool
     """`right` is in panels already."""
     result: Operand | None = None
-    """Where the epilogue will write, if it writes rows of float32: only ever prefetched."""
+    other: Operand | None = None
+    """Where the epilogue will write, and a second matrix that it reads or writes: rows of float32 to prefetch."""
     rows_per_head: int = 0
     """Unless it is 0, the epilogue takes so many rows as one head: an image, if those are not one run of rows."""
     convolution: Convolution = UNSET
