@@ -67,6 +67,8 @@ MATMUL_SIZES = [
         (1, 20, 20, 7000),
         (2, 420, 400, 260),
         (1, 1200, 1100, 40),
+        (1, 386, 192, 300),
+        (2, 101, 395, 530),
     ],
 ]
 
@@ -111,6 +113,14 @@ def test_epilogue_sees_the_right_positions(weights, result):
     out = laid_out(blank(1, 50, 600), result)
     run(TARGET, biased_relu(a, b, out), a, b, bias, out, threads=2)
     assert_close(out, np.maximum(reference(a, b) + bias, 0))
+
+
+def test_tiles_copy_only_operands_that_run_across_the_depth():
+    def copies(left, right):
+        a, b = laid_out(random(1, 60, 40), left), laid_out(random(1, 40, 200), right)
+        return "pack_and_multiply" in split(biased_relu(a, b, blank(1, 60, 200)), TARGET.machine).linked
+
+    assert [copies(ROWS, ROWS), copies(COLUMNS, ROWS), copies(ROWS, COLUMNS)] == [True, True, False]
 
 
 def test_products_of_different_shapes_share_their_code():

@@ -41,7 +41,7 @@ def _plain(operand: Computed) -> Matrix | None:
 def _runs_along_side(operand: Computed) -> bool:
     """Whether it is float32 in memory, and contiguous across the depth. Register tiles can copy such an operand."""
     matrix = _plain(operand)
-    return matrix is not None and operand.value.dtype is DType.FLOAT32 and matrix.strides[1] == 1
+    return matrix is not None and operand.value.dtype is DType.FLOAT32 and hint(matrix.strides[1]) == 1
 
 
 def _in_cells(operand: Computed, cells: Cells) -> Matrix | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from stridewise_codegen_numba.products.geometry import LONGEST, PLANES, TALL
+from stridewise_codegen_numba.products.geometry import LONGEST, PLANES, TALL, UNROLL
 from stridewise_codegen_numba.products.native.intrinsics import (
     FLOAT_SIZE,
     LINE_FLOATS,
@@ -31,6 +31,7 @@ from stridewise_codegen_numba.products.native.records import (
 )
 from stridewise_codegen_numba.products.native.scratch import reserve
 from stridewise_codegen_numba.products.native.settings import LANES, PANEL
+from stridewise_codegen_numba.products.native.tiles import prefetch_operand
 from stridewise_codegen_numba.products.native.windows import run_on
 from stridewise_codegen_numba.vectors.annotations import UNSET, Bytes, Floats, Record
 from stridewise_codegen_numba.vectors.lanes import any_lane
@@ -97,6 +98,15 @@ def describe(block: Block, panels: Floats, panel_stride: int, depth: int, column
     block.ahead_end = as_bytes(panels + 1)
 
 
+def prefetch_next_head(
+    block: Block, sweep: Sweep, operand: Operand, head: int, heads: int, row: int, rows: int, size: int
+) -> None:
+    """A head's rows are as a rule too short, and too far apart, for the processor to fetch them ahead by itself."""
+    start = at(operand, sweep.sequence + (head + 1) // heads, (head + 1) % heads, row)
+    turns = block.rows // TALL * max(0, block.columns // PANEL - 1) * (block.depth // UNROLL)
+    prefetch_operand(block, operand, start, rows, size, turns)
+
+
 def narrow_to_band(sweep: Sweep) -> None:
     """A finite mask hides nothing from a row whose scores are all about as low."""
     problem = sweep.problem
@@ -117,7 +127,7 @@ def pack_keys(sweep: Sweep, dot: Dot, which: int, begin: int, count: int) -> Non
     dot.key.pack(block, at(dot.key, sweep.sequence, sweep.group, begin), dot.key.column_stride, dot.key.row_stride)
 
 
-def score(sweep: Sweep, dot: Dot, which: int, head: int, top: int, rows: int, count: int) -> None:
+def score(sweep: Sweep, dot: Dot, which: int, head: int, top: int, rows: int, begin: int, count: int) -> None:
     query = dot.query
     block = Block(sums=sweep.planes + which * PLANE_FLOATS, sums_stride=STRIDE, rows=rows)
     describe(block, sweep.packed + which * sweep.room * STRIDE, dot.size * PANEL, dot.size, count)
@@ -127,10 +137,12 @@ def score(sweep: Sweep, dot: Dot, which: int, head: int, top: int, rows: int, co
         query.copy(sweep.staged, sweep.room, block.left, query.row_stride, query.column_stride, rows, dot.size)
         block.left = as_bytes(sweep.staged)
         block.left_stride = FLOAT_SIZE * sweep.room
+    if begin == sweep.begin:
+        prefetch_next_head(block, sweep, query, head, sweep.problem.groups * sweep.problem.members, top, rows, dot.size)
     sweep.problem.multiply(block)
 
 
-def mix_queries(sweep: Sweep, mix: Mix, which: int, head: int, top: int, rows: int, count: int) -> None:
+def mix_queries(sweep: Sweep, mix: Mix, which: int, head: int, top: int, rows: int, begin: int, count: int) -> None:
     problem = sweep.problem
     operand = mix.operand
     block = Block(sums=sweep.packed + (3 + which) * sweep.room * STRIDE, sums_stride=STRIDE, accumulate=True)
@@ -151,6 +163,11 @@ def mix_queries(sweep: Sweep, mix: Mix, which: int, head: int, top: int, rows: i
     block.left = as_bytes(sweep.staged)
     block.left_stride = FLOAT_SIZE * TRANSPOSED_STRIDE
     block.rows = mix.size
+    if top == sweep.top:
+        dot = problem.dot
+        if which and problem.second_dot:
+            dot = problem.second_dot
+        prefetch_next_head(block, sweep, dot.key, sweep.group, problem.groups, begin, count, dot.size)
     problem.pack_and_multiply(block, unpacked)
 
 
@@ -164,9 +181,9 @@ def finish_keys(sweep: Sweep, worker: Worker, mix: Mix, which: int, begin: int, 
 def take_tile(sweep: Sweep, worker: Worker, member: int, top: int, rows: int, begin: int, count: int) -> None:
     problem = sweep.problem
     head = sweep.group * problem.members + member
-    score(sweep, problem.dot, 0, head, top, rows, count)
+    score(sweep, problem.dot, 0, head, top, rows, begin, count)
     if problem.second_dot:
-        score(sweep, problem.second_dot, 1, head, top, rows, count)
+        score(sweep, problem.second_dot, 1, head, top, rows, begin, count)
     worker.window.head = head
     if problem.row_sums:
         run_on(problem.row_sums, worker, sweep.planes, STRIDE, top, rows, begin, count)
@@ -182,9 +199,9 @@ def take_tile(sweep: Sweep, worker: Worker, member: int, top: int, rows: int, be
         block.left_stride = FLOAT_SIZE * STRIDE
         problem.multiply(block)
     if problem.over_queries and sweep.over_queries:
-        mix_queries(sweep, problem.over_queries, 0, head, top, rows, count)
+        mix_queries(sweep, problem.over_queries, 0, head, top, rows, begin, count)
     if problem.also_over_queries and sweep.over_queries:
-        mix_queries(sweep, problem.also_over_queries, 1, head, top, rows, count)
+        mix_queries(sweep, problem.also_over_queries, 1, head, top, rows, begin, count)
 
 
 def take_keys(sweep: Sweep, worker: Worker, begin: int, count: int) -> None:
