@@ -162,6 +162,9 @@ def test_other_processors_compile(machine):
     x, w, out = laid_out(random(1, 32, 18, 18), CHANNELS_LAST), random(32, 32, 3, 3), blank(1, 32, 16, 16)
     kernels = [
         kernel_of(Convolution((1, 1), (0, 0), (1, 1), 1), [tile(0, x), tile(1, w)], out),
+        kernel_of(
+            Matmul(), [tile(0, laid_out(random(1, 60, 40), COLUMNS)), tile(1, random(1, 40, 200))], blank(1, 60, 200)
+        ),
         attention_kernel([tile(n, out) for n in range(3)], tile(3, out), causal=True),
         attention_kernel([tile(0, out[:, :, :3]), tile(1, out), tile(2, out)], tile(3, out[:, :, :3])),
     ]

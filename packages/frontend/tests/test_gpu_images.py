@@ -83,10 +83,16 @@ def test_a_transposition_whose_indices_fit_16_bits(device, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("settings", [[False], [True, False]])
-def test_an_outlier_spreads_no_further_than_in_eager_once_tf32_is_off(settings):
-    def convolved(x, weight):
+@pytest.mark.parametrize(("settings", "is_opaque"), [([False], False), ([True, False], False), ([True, False], True)])
+def test_an_outlier_spreads_no_further_than_in_eager_once_tf32_is_off(settings, is_opaque):
+    def layer(x, weight):
         return F.conv2d(x + 1, weight, padding=1)
+
+    def convolved(x, weight):
+        return layer(x, weight)
+
+    if is_opaque:
+        torch.compiler.allow_in_graph(layer)
 
     x, weight = (torch.randint(-2, 3, shape, device="cuda").float() for shape in ((1, 64, 50, 51), (16, 64, 3, 3)))
     x[0, 0, 25, 25] = -1e9

@@ -17,7 +17,8 @@ class _NoDetours:
     def __getattr__(self, _: str) -> NoReturn:
         raise RuntimeError(
             "a function that stridewise compiled ahead of time cannot take inputs that overlap, lack memory, carry "
-            "forward-mode tangents or have another grad_dtype. Use torch.compile for this call."
+            "forward-mode tangents or have another grad_dtype, nor do without cuDNN's TF32 if it was compiled with it. "
+            "Use torch.compile for this call."
         )
 
 

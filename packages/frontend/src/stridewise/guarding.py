@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from stridewise_decomp import untraceable_nodes, written_inputs
+from stridewise_ir import leaves
 from stridewise_lowering import convolutions_allow_tf32
 from stridewise_runtime import OverlapError, overlapping_tensors
 
@@ -23,6 +24,7 @@ Backend: TypeAlias = Callable[[GraphModule, Sequence[Any]], Function]
 
 _log = logging.getLogger("stridewise.pieces")
 _CONVOLUTION = re.compile("conv2d|convolution")
+_KNOWN_FUNCTIONS = re.compile(r"_operator|builtins|torch(?!\._ops\.(?!aten))")
 _NO_GRADIENT = re.compile("(the )?derivative for .* is not implemented|one of the variables needed for gradient")
 """Autograd's own errors. Tracing meets them at once, and eager only if that backward pass is ever run."""
 
@@ -140,10 +142,16 @@ def _overlapping_inputs(args: Sequence[Any]) -> frozenset[int]:
     return frozenset(parts[n][0] for n in overlapping_tensors([part for _, part in parts]))
 
 
+def _may_convolve(node: Node) -> bool:
+    """It is named so, or it is the user's own function or operator, into which only AOTAutograd traces."""
+    home = getattr(node.target, "__module__", None) or "torch"
+    return bool(_CONVOLUTION.search(str(node.target))) or not _KNOWN_FUNCTIONS.match(home)
+
+
 def _convolves_float32_on_a_gpu(graph: GraphModule) -> bool:
     nodes = (node for module in graph.modules() if isinstance(module, GraphModule) for node in module.graph.nodes)
-    results = (node.meta.get("example_value") for node in nodes if _CONVOLUTION.search(str(node.target)))
-    return any(isinstance(x, Tensor) and x.is_cuda and x.dtype is torch.float32 for x in results)
+    results = [node.meta.get("example_value") for node in nodes if node.op == "call_function" and _may_convolve(node)]
+    return any(isinstance(x, Tensor) and x.is_cuda and x.dtype is torch.float32 for x in leaves(results))
 
 
 def _grad_dtype(tensor: Tensor) -> torch.dtype | None:

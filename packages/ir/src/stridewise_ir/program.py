@@ -170,7 +170,7 @@ class Product(Step):
     computed: tuple[bool, ...] = ()
     """For `Target.place`: whether each operand is the result of pointwise work, which a kernel could take in."""
     allows_tf32: bool = False
-    """Of a convolution: torch's settings let a GPU's library round float32 operands for its tensor cores."""
+    """Of a forward convolution: torch's settings let a GPU's library round float32 operands for its tensor cores."""
 
     @property
     def accumulator(self) -> DType:

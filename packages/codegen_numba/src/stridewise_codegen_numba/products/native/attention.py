@@ -25,8 +25,9 @@ from stridewise_codegen_numba.vectors.annotations import Floats, Record
 
 LEAST_WORK = 1 << 17
 STRIP = 24
-MOST_QUERIES = 192  # half as many again with heads of up to `NARROW_HEAD`
 NARROW_HEAD = 64
+MOST_NARROW_QUERIES = 288
+MOST_WIDE_QUERIES = 192
 KEY_SPAN = 256
 FEWEST_SKIPPED = 32  # keys that repay a search of the mask
 SCORES_STRIDE = KEY_SPAN + LINE_FLOATS
@@ -223,7 +224,7 @@ def attention(problem: Attention, multiply: Callable[[Block], None]) -> None:
     workers = max(1, min(problem.launch.threads, work // LEAST_WORK))
     each = ceil_div(4 * workers - 3, heads)
     block = min(problem.block_queries, problem.queries)
-    most = MOST_QUERIES * (3 if max(problem.key_size, problem.value_size) <= NARROW_HEAD else 2) // 2
+    most = MOST_NARROW_QUERIES if max(problem.key_size, problem.value_size) <= NARROW_HEAD else MOST_WIDE_QUERIES
     span = even_span(block, min(most, ceil_div(problem.queries, each)), STRIP)
     blocks = QueryBlocks(problem=problem, multiply=multiply, span=span)
     units = heads * ceil_div(block, span) * ceil_div(problem.queries, block)

@@ -151,14 +151,14 @@ def mix_queries(sweep: Sweep, mix: Mix, which: int, head: int, top: int, rows: i
     unpacked = Unpacked(
         multiply=problem.multiply,
         copy=problem.copy_floats,
-        has_left=operand.column_stride == operand.element_size == FLOAT_SIZE,
+        copies_left=operand.column_stride == operand.element_size == FLOAT_SIZE,
         left=source,
         left_stride=operand.row_stride,
-        has_right=True,
+        copies_right=True,
         right=as_bytes(sweep.planes + mix.plane * PLANE_FLOATS),
         right_stride=FLOAT_SIZE * STRIDE,
     )
-    if not unpacked.has_left:
+    if not unpacked.copies_left:
         operand.copy(sweep.staged, TRANSPOSED_STRIDE, source, operand.column_stride, operand.row_stride, mix.size, rows)
     block.left = as_bytes(sweep.staged)
     block.left_stride = FLOAT_SIZE * TRANSPOSED_STRIDE

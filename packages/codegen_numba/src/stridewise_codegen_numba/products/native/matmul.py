@@ -191,7 +191,7 @@ def fetch_panels(problem: Matmul, worker: Worker, blocking: Blocking, block: Blo
     elif gather_panels:
         gather_panels(problem, block, start, k, blocking.strip)
     elif blocking.tiles_copy_right:
-        blocking.unpacked.has_right = True
+        blocking.unpacked.copies_right = True
         blocking.unpacked.right = source
     else:
         right.pack(block, source, right.row_stride, right.column_stride)
@@ -211,7 +211,7 @@ def fetch_rows(problem: Matmul, worker: Worker, blocking: Blocking, block: Block
     if left.compute:
         run_on(left.compute, worker, blocking.strip, blocking.padded_depth, row, block.rows, k, block.depth)
     elif blocking.tiles_copy_left:
-        blocking.unpacked.has_left = True
+        blocking.unpacked.copies_left = True
         blocking.unpacked.left = source
     else:
         left.copy(
@@ -287,9 +287,9 @@ def multiply_strips(
                 next_row = row + (2 * height if blocking.left_in_place else blocking.strip_rows)
                 ahead = left.address + batch * left.batch_stride + next_row * left.row_stride + k * left.column_stride
                 prefetch_operand(block, left, ahead, block.rows, block.depth, turns * ceil_div(block.rows, height))
-            if pack_and_multiply and (unpacked.has_left or unpacked.has_right):
+            if pack_and_multiply and (unpacked.copies_left or unpacked.copies_right):
                 pack_and_multiply(block, unpacked)
-                unpacked.has_right = False
+                unpacked.copies_right = False  # the first strip has filled the panels
             else:
                 multiply(block)
         if is_last:

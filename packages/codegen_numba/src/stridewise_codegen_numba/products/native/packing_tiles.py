@@ -23,7 +23,7 @@ def copy_rows(block: Block, unpacked: Unpacked, row: int, rows: int) -> None:
     unpacked.copy(target, block.left_stride // FLOAT_SIZE, source, FLOAT_SIZE, unpacked.left_stride, rows, block.depth)
 
 
-def multiply_part(block: Block, unpacked: Unpacked, top: int, bottom: int, column: int) -> None:
+def multiply_rest(block: Block, unpacked: Unpacked, top: int, bottom: int, column: int) -> None:
     rows = block.rows
     block.first_row = top
     block.rows = bottom
@@ -38,13 +38,16 @@ def multiply_kept(block: Block, row: int, begin: int, end: int, panel: Floats, v
 
 
 def pack_and_multiply(block: Block, unpacked: Unpacked) -> None:
-    """The block's panels are `PANEL` wide. Its rows have room for a square more."""
+    """The block's panels are `PANEL` wide, and whole afterwards. Its rows have room for a square more, and are scratch:
+
+    the first tile's rows are copied there, then each later tile's are interleaved over them, and last come the rest.
+    """
     whole = block.columns // PANEL * PANEL
     last_panel = block.panels + whole // PANEL * block.panel_stride
     top = 0
-    if unpacked.has_right:
+    if unpacked.copies_right:
         top = min(TALL, block.rows)
-        if unpacked.has_left:
+        if unpacked.copies_left:
             copy_rows(block, unpacked, 0, top)
         panel = block.panels
         for column in range(0, whole, PANEL):
@@ -54,8 +57,8 @@ def pack_and_multiply(block: Block, unpacked: Unpacked) -> None:
             source = unpacked.right + FLOAT_SIZE * whole
             rest = block.columns - whole
             unpacked.copy(last_panel, PANEL, source, unpacked.right_stride, FLOAT_SIZE, block.depth, rest)
-            multiply_part(block, unpacked, 0, top, whole)
-    if unpacked.has_left:
+            multiply_rest(block, unpacked, 0, top, whole)
+    if unpacked.copies_left:
         bottom = top + (block.rows - top) // TALL * TALL if whole else top
         for row in range(top, bottom, TALL):
             tile_that_interleaves(block, row, unpacked.left + FLOAT_SIZE * row, unpacked.left_stride)
@@ -64,4 +67,4 @@ def pack_and_multiply(block: Block, unpacked: Unpacked) -> None:
                 multiply_kept(block, row, whole, block.columns, last_panel, ceil_div(block.columns - whole, LANES))
         copy_rows(block, unpacked, bottom, block.rows - bottom)
         top = bottom
-    multiply_part(block, unpacked, top, block.rows, 0)
+    multiply_rest(block, unpacked, top, block.rows, 0)

@@ -40,7 +40,7 @@ class Block(Record):
     results_stride: int = 0
     others: Bytes = UNSET
     others_stride: int = 0
-    """Unless its stride is 0, each tile prefetches its own place in each of these matrices."""
+    """Each tile prefetches its own place in these matrices, up to the first whose stride is 0."""
     ahead: Bytes = UNSET
     """While tiles compute, they prefetch runs of memory: this far, and `ahead_pace` more at each turn."""
     ahead_end: Bytes = UNSET
@@ -55,10 +55,10 @@ class Unpacked(Record):
 
     multiply: Callable[[Block], None]
     copy: Copy
-    has_left: bool = False
+    copies_left: bool = False
     left: Bytes = UNSET
     left_stride: int = 0
-    has_right: bool = False
+    copies_right: bool = False
     right: Bytes = UNSET
     right_stride: int = 0
 
