@@ -139,5 +139,14 @@ def test_a_written_pixel_keeps_its_format(check):
     check(function, (torch.randn(2, 3, 1, 1), torch.randn(2, 1, 1, 3).permute(0, 3, 1, 2)))
 
 
+@pytest.mark.parametrize("order", [(0, 3, 2, 1), (0, 3, 1, 2)])
+def test_arithmetic_makes_a_pixel_contiguous(check, order):
+    def function(x):
+        pixel = x.permute(order)
+        return [F.interpolate(y, scale_factor=2) for y in (pixel + pixel, pixel.sin(), pixel.clone())]
+
+    check(function, (torch.randn(2, 1, 1, 3),))
+
+
 def test_a_zeroed_input_keeps_its_strides(check):
     check(lambda x, y: torch.minimum(x.zero_(), y), (torch.randn(5, 4).t(), torch.randn(1)))

@@ -70,7 +70,8 @@ CACHED_BYTES = 1 << 19
 """An operand smaller than this is likely to be in the core's own caches."""
 UNCACHED_BYTES = 1 << 24
 SHORTEST_STREAM = 1024
-"""An operand this large is likely to be in no cache, so rows of this length are written past them."""
+"""An operand this large is likely to be in no cache, so rows of this length are written past them, if the kernel
+moves as much again."""
 PREFETCH_BYTES = 2048
 LONGEST_PREFETCHED_ROW = 1 << 18
 """How far ahead a loop fetches, and the bytes of a row up to which it fetches the next one."""

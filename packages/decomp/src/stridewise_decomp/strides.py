@@ -208,8 +208,10 @@ def _tried(function: Callable[..., Any], args: Any, kwargs: Any, layout: Callabl
     tensors: list[Tensor] = []
     map_aggregate((args, kwargs), lambda x: tensors.append(x) if isinstance(x, Tensor) else None)
     is_subscript = function is operator.getitem
-    has_odd_indices = any(x.dtype in _INDICES and _order_of(x) != tuple(range(x.ndim)) for x in tensors)
-    is_doubtful = has_odd_indices or (is_subscript and any(1 in _sizes(x) for x in tensors))
+    # The strides of dimensions of one element decide the order of an indexed result, and an image's format.
+    telling = [x for x in tensors if x.dtype in _INDICES or x.ndim in (4, 5)]
+    has_odd_strides = any(_order_of(x) != tuple(range(x.ndim)) for x in telling)
+    is_doubtful = has_odd_strides or (is_subscript and any(1 in _sizes(x) for x in tensors))
     if all(map(is_known_contiguous, tensors)) and not is_doubtful:
         return None
     if any(None in (*_sizes(x), _order_of(x)) or x.ndim > 8 for x in tensors):

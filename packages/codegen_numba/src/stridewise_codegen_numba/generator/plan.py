@@ -256,7 +256,10 @@ def cut(axes: Sequence[Axis], positions: float, units: Mapping[Axis, int]) -> di
 def _too_large_to_cache(kernel: Kernel, axis: Axis) -> tuple[Store, ...]:
     if kernel.inner or kernel.batched or hint(axis.extent) < tuning.SHORTEST_STREAM:
         return ()
-    read = {node.source for node in kernel.nodes if isinstance(node, Load)}
+    loads = [node for node in kernel.nodes if isinstance(node, Load)]
+    if sum(map(typical_bytes, [*loads, *kernel.stores])) < 2 * tuning.UNCACHED_BYTES:
+        return ()  # with little else passing through, the last cache keeps even so large a result
+    read = {node.source for node in loads}
     return tuple(
         store
         for store in kernel.stores
