@@ -89,6 +89,19 @@ def test_one_matmul_serves_every_size_and_layout(hints):
             assert np.isnan(out[-1])
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(300, 600, 1500), (100, 900, 1500), (700, 200, 800)])
+def test_sums_do_not_depend_on_how_threads_share_the_work(m, n, k):
+    launcher = dynamic_matmul((1, 512, 512, 512, 0, 512, 1, 0, 512, 1))
+    for layouts in itertools.product([ROWS, COLUMNS], repeat=2):
+        a, b = map(laid_out, (random(1, m, k), random(1, k, n)), layouts)
+        results = [blank(1, m, n) for _ in range(4)]
+        for threads, out in zip((1, 2, 7, 64), results):
+            launcher(
+                context(threads), a.ctypes.data, b.ctypes.data, out.ctypes.data, 1, m, n, k, *strides(a), *strides(b)
+            )
+            np.testing.assert_array_equal(out, results[0])
+
+
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 100, 70), (24, 200, 700), (300, 37, 1000)])
 def test_matmul_with_panels(m, n, k):
     a, b, out = random(2, m, k), random(2, k, n), blank(2, m, n)

@@ -18,7 +18,7 @@ from stridewise_codegen_numba.products.native.intrinsics import (
     round_up,
     splat_float,
 )
-from stridewise_codegen_numba.products.native.records import Block, Generated, Matmul, Unpacked, Worker
+from stridewise_codegen_numba.products.native.records import Block, Generated, Matmul, Operand, Unpacked, Worker
 from stridewise_codegen_numba.products.native.scratch import reserve
 from stridewise_codegen_numba.products.native.settings import FEW_COLUMNS, LANES, PANEL, PANEL_FLOATS, WIDEST_PANEL
 from stridewise_codegen_numba.products.native.tiles import plan_prefetch, prefetch_operand
@@ -34,7 +34,7 @@ STRIP = 48
 ROW_UNIT = 24
 NARROWEST_UNIT = 32
 NARROWEST_BLOCK = 64
-COPYING_BLOCK = 192  # columns that repay a copy of the left operand
+COPYING_BLOCK = 192  # columns that repay a copy of a transposed left operand
 WIDEST_BLOCK = 1024
 WIDEST_PATCH_BLOCK = 256
 LONGEST_DEPTH = 4096
@@ -73,6 +73,11 @@ class Blocking(Record):
     sums: Floats = UNSET
 
 
+def is_transposed(left: Operand) -> bool:
+    """Whether it is float32 in memory whose columns are contiguous, and not its rows."""
+    return left.row_stride == left.element_size == FLOAT_SIZE and left.column_stride != FLOAT_SIZE and not left.compute
+
+
 def plan_blocks(problem: Matmul, blocking: Blocking, block: Block, rows: int, columns: int) -> None:
     """Choose the blocks of a part of this size."""
     left = problem.left
@@ -93,12 +98,14 @@ def plan_blocks(problem: Matmul, blocking: Blocking, block: Block, rows: int, co
     # Panels that stream share the cache with the next ones. A block is wide if its rows are copied
     # for it, or if its width is the length of the runs that it is read in.
     room = PANEL_FLOATS if problem.rows >= problem.columns else PANEL_FLOATS // 2
-    least = NARROWEST_BLOCK if right.column_stride != right.element_size else 2 * NARROWEST_BLOCK
-    least = least if left_in_place else COPYING_BLOCK
+    least = NARROWEST_BLOCK if left_in_place and right.column_stride != right.element_size else 2 * NARROWEST_BLOCK
+    least = COPYING_BLOCK if is_transposed(left) else least
     widest = WIDEST_PATCH_BLOCK if has_patches else WIDEST_BLOCK
-    column_span = even_span(columns, min(widest, max(least, room // depth)), width)
+    widest = min(widest, max(least, room // depth))
+    column_span = even_span(columns, widest, width)
+    # Blocks of the depth fix the order of the sums. They must not follow the part, which depends on how threads race.
     longest = LONGEST_DEPTH if left_in_place else LONGEST_COPIED_DEPTH
-    longest = min(longest, room // min(column_span, round_up(columns, LANES)))
+    longest = min(longest, room // min(widest, round_up(problem.columns, LANES)))
     if right_in_place and not is_small:  # memory gives a few long runs much faster than many short ones
         column_span = even_span(columns, 2 * WIDEST_BLOCK, width)
         longest = LINE_FLOATS
@@ -111,8 +118,7 @@ def plan_blocks(problem: Matmul, blocking: Blocking, block: Block, rows: int, co
     blocking.left_in_place = left_in_place
     blocking.right_in_place = right_in_place
     tiles_copy = bool(problem.routines.pack_and_multiply) and width == PANEL and not (uses_dots or right_in_place)
-    is_transposed = left.row_stride == left.element_size == FLOAT_SIZE and not left.compute
-    blocking.tiles_copy_left = tiles_copy and is_transposed and not left_in_place
+    blocking.tiles_copy_left = tiles_copy and is_transposed(left) and not left_in_place
     blocking.tiles_copy_right = tiles_copy and along_lanes
     blocking.strip_rows = strip = PATCH_STRIP if has_patches or problem.rows_per_head else STRIP
     blocking.row_span = even_span(rows, SUMS_FLOATS // block.sums_stride, strip) if depth > depth_span else rows
@@ -382,7 +388,7 @@ def matmul(problem: Matmul) -> None:
             units = count
             partition.breadth = part
         across += ceil_div(across, 4)
-    if not by_rows and problem.left.column_stride != problem.left.element_size:
+    if not by_rows and is_transposed(problem.left):
         # Each range of units copies the left operand again, so join as many as leave the threads' shares even.
         joined = max(1, COPYING_BLOCK // unit)
         while ceil_div(columns, unit) % joined or ceil_div(units, workers) % joined:
