@@ -71,10 +71,14 @@ def test_one_compilation_serves_sizes_far_from_the_hints():
 
 
 @static_and_dynamic
-def test_results_too_large_for_the_caches_are_streamed(dynamic):
-    case, i, j = sized(dynamic, 84, 50257)
+@pytest.mark.parametrize(
+    ("rows", "reads_as_much", "streams"), [(168, False, True), (84, True, True), (84, False, False)]
+)
+def test_results_too_large_for_the_caches_are_streamed(dynamic, rows, reads_as_much, streams):
+    case, i, j = sized(dynamic, rows, 50257)
     at = i * j.extent + j
-    assert "stream(" in case.check([i, j], [], case.write(84 * 50257, at, case.read(50257, j) + 1.0))
+    value = case.read(rows * 50257, at) if reads_as_much else case.read(50257, j)
+    assert ("stream(" in case.check([i, j], [], case.write(rows * 50257, at, value + 1.0))) == streams
 
 
 def test_no_axes_and_scalars():

@@ -257,7 +257,7 @@ def _too_large_to_cache(kernel: Kernel, axis: Axis) -> tuple[Store, ...]:
     if kernel.inner or kernel.batched or hint(axis.extent) < tuning.SHORTEST_STREAM:
         return ()
     loads = [node for node in kernel.nodes if isinstance(node, Load)]
-    if sum(map(typical_bytes, [*loads, *kernel.stores])) < 2 * tuning.UNCACHED_BYTES:
+    if sum(map(typical_bytes, loads)) + sum(map(typical_bytes, kernel.stores)) < 2 * tuning.UNCACHED_BYTES:
         return ()  # with little else passing through, the last cache keeps even so large a result
     read = {node.source for node in loads}
     return tuple(
