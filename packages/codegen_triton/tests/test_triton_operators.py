@@ -13,7 +13,7 @@ from stridewise_ir.ops import convert, storage_type
 from triton_checks import check, kernel_of, on_each_device, read, write
 
 COMPUTED = [dtype for dtype in DType if not dtype.is_narrow_float]
-APPROXIMATE = {op for op in Op if op.cost > 8 and op not in (Op.FMOD, Op.TRUNC_DIV)} | {Op.APPROX_DIV}
+APPROXIMATE = {op for op in Op if op.cost > 8 and op not in (Op.FMOD, Op.TRUNC_DIV)} | {Op.APPROX_DIV, Op.APPROX_SQRT}
 NEAR_EXACT = {Op.MINIMUM, Op.MAXIMUM, Op.FMA}  # either zero may win, and the reference of FMA rounds twice
 FLOATS = [0.0, 1e-40, 1e-20, 0.003, 0.1, 0.5, 1.0, 1.5, 2.5, 3.0, 20.0, 88.0, 1e4, 3e38, math.inf]
 

@@ -19,7 +19,7 @@ from .instructions import execute
 from .source import Source
 from .values import MESSAGES
 
-_REFERENCES: dict[str, Any] = {op.label: op.reference for op in Op} | {"rint": np.rint}
+_REFERENCES: dict[str, Any] = {op.label: op.reference for op in Op} | {"rint": np.rint, "atan": np.arctan}
 
 
 def emulated(source: Source) -> Callable[..., int]:

@@ -11,7 +11,7 @@ _INFIX = {
 _FUNCTIONS = {
     Op.WHERE: "tl.where", Op.FMA: "tl.fma", Op.ABS: "tl.abs", Op.SQRT: "tl.sqrt", Op.ROUND: "libdevice.rint",
     Op.MINIMUM: "sw.minimum", Op.MAXIMUM: "sw.maximum", Op.LOGADDEXP: "sw.logaddexp",
-    Op.TRUNC_DIV: "sw.trunc_div",
+    Op.TRUNC_DIV: "sw.trunc_div", Op.APPROX_SQRT: "tl.sqrt",
 }  # fmt: skip
 _ROUNDED_FLOAT32 = {Op.DIV: "tl.div_rn", Op.SQRT: "tl.sqrt_rn"}
 _SHORT = (Op.EXP, Op.TANH, Op.ERF)
@@ -72,6 +72,8 @@ def template(node: Apply, short: bool) -> tuple[str, bool]:
         return f"{{}} {_INFIX[_BITWISE[op]]} {{}}", True
     if _is_infix(node) or (short and op is Op.DIV):
         return f"{{}} {_INFIX[op]} {{}}", True
+    if op is Op.ATAN2 and node.args[1] is const(1, source):
+        return "libdevice.atan({0})", False
     function = _FUNCTIONS.get(op, f"libdevice.{op.label}")
     if op is Op.FMOD and source.is_integer:
         function = "sw.trunc_mod"

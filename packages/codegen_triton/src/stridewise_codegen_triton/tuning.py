@@ -94,6 +94,8 @@ MOST_PAIRED_ROWS = 16
 
 # Reductions down columns
 
+WIDEST_WINDOW = 7
+"""A reduction over several axes of up to this length is a window."""
 SHORT_COLUMN = 32
 THREAD_TO_A_ROW_WAVES = 256
 MOST_UNROLLED_NODES = 1000

@@ -259,6 +259,16 @@ def expanded_early(operator: OpOverload, expansion: Callable[..., Any] | None) -
     return _with_python_kernel(operator, _EARLY_KEYS, expansion)
 
 
+def in_composite_kernel(operator: OpOverload, *args: Any) -> Any:
+    """Call the kernel of ATen's that such an expansion stands in front of."""
+    return operator._op_dk(_EARLY_KEYS[1], *args)
+
+
+def may_be_differentiated() -> bool:
+    """Whether what is computed now is recorded for autograd, or for a transform of `torch.func`."""
+    return torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+
+
 def with_fake_kernel(operator: OpOverload, kernel: Callable[..., Any]) -> AbstractContextManager[None]:
     return _with_python_kernel(operator, [torch._C.DispatchKey.Meta], kernel)
 

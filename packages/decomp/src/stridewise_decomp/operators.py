@@ -33,10 +33,11 @@ def _uniform(seeds: Tensor, which: int, size: Sequence[int], dtype: torch.dtype,
         mixed = ((mixed ^ mixed >> 16) * 0x21F0AAAD) & _WORD
         return ((((mixed ^ mixed >> 15 ^ second) * 0x735A2D97) & _WORD) >> 8).to(dtype) * 2.0**-24
     position = torch.arange(math.prod(size), device=seeds.device).view(tuple(size))
-    first, second = _threefry(_words(seeds[which]), _words(position))
     if dtype == torch.float64:
+        first, second = _threefry(_words(seeds[which]), _words(position))
         return ((first << 21) | (second >> 11)).to(dtype) * 2.0**-53
-    return (first >> 8).to(dtype) * 2.0**-24
+    first, second = _threefry(_words(seeds[which]), _words(position // 2))
+    return (torch.where(position % 2 == 0, first, second) >> 8).to(dtype) * 2.0**-24
 
 
 _uniform.register_fake(lambda seeds, which, size, dtype, by_rows=False: seeds.new_empty(size, dtype=dtype))

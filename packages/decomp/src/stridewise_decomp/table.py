@@ -4,9 +4,16 @@ from collections.abc import Callable
 
 from stridewise_decomp import rules  # noqa: F401  (importing the rules enters them)
 from stridewise_decomp._torch import Operator, OpOverload, is_mutating, is_view, overloads
+from stridewise_decomp.faster_in_aten import FASTER_IN_ATEN
 from stridewise_decomp.layouts import Decomposition, with_layout_of
 from stridewise_decomp.registry import DETERMINISTIC, RANDOM, STANDALONE, Body
 
+
+def _unless(is_faster: Callable[..., bool], body: Decomposition) -> Decomposition:
+    return lambda *args, **kwargs: NotImplemented if is_faster(*args, **kwargs) else body(*args, **kwargs)
+
+
+_BESIDE_ATEN = {operator: _unless(test, DETERMINISTIC[operator]) for operator, test in FASTER_IN_ATEN.items()}
 _USERS: dict[OpOverload, Decomposition] = {}
 
 
@@ -18,7 +25,7 @@ def decomposition_table(*, fallback_random: bool = False, standalone: bool = Fal
     `standalone` adds operators that ATen does better, for a program that must run without it.
     """
     users = {operator: with_layout_of(operator, body) for operator, body in _USERS.items()}
-    return DETERMINISTIC | ({} if fallback_random else RANDOM) | (STANDALONE if standalone else {}) | users
+    return DETERMINISTIC | ({} if fallback_random else RANDOM) | (STANDALONE if standalone else _BESIDE_ATEN) | users
 
 
 def register_decomposition(operator: Operator) -> Callable[[Body], Body]:

@@ -16,6 +16,8 @@ from stridewise_decomp._torch import (
     aten,
     early_expansion,
     expanded_early,
+    in_composite_kernel,
+    may_be_differentiated,
     memory_format_of,
     never_dead,
     with_fake_kernel,
@@ -23,7 +25,7 @@ from stridewise_decomp._torch import (
 )
 from stridewise_decomp.layouts import tensors_in
 from stridewise_decomp.recurrent import AS_LOOPS
-from stridewise_decomp.rules.common import require
+from stridewise_decomp.rules.common import cast, require, widen
 from stridewise_decomp.rules.resizing import CUBIC, LINEAR, NEAREST, NEAREST_EXACT, gradient_of
 
 _RESIZES = (*NEAREST, *NEAREST_EXACT, *LINEAR, *CUBIC)
@@ -41,6 +43,7 @@ def faithful_tracing(*, standalone: bool = False) -> Iterator[None]:
         for operator in (*_RESIZES, *_ANTIALIASED):
             fake = functools.partial(_gradient_of_resize, operator in _KEEP_THE_FORMAT)
             stack.enter_context(with_fake_kernel(gradient_of(operator), fake))
+        stack.enter_context(with_fake_kernel(aten.multilabel_margin_loss_backward.default, _gradient_of_margins))
         # The check that raises on a singular matrix has no result, so 2.11 drops it, and later versions do in a `cond`.
         stack.enter_context(never_dead(aten._linalg_check_errors.default))
         yield
@@ -60,6 +63,22 @@ def _gradient_of_resize(
     """Most of ATen's fake kernels for these take no symbolic sizes."""
     layout = memory_format_of(grad) if keeps_format else torch.contiguous_format
     return torch.empty(old, dtype=grad.dtype, device=grad.device, memory_format=layout)
+
+
+def _gradient_of_margins(grad: Tensor, x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _gradient_of_cumprod(grad: Tensor, x: Tensor, dim: int, products: Tensor) -> Any:
+    """Eager's own way. While traced, ATen takes a slice for each position, which can be differentiated again."""
+    if x.is_complex() or x.ndim == 0 or may_be_differentiated():
+        return in_composite_kernel(aten.cumprod_backward.default, grad, x, dim, products)
+    grad, wide = widen(grad), widen(x)
+    zeros = (x == 0).cumsum(dim, dtype=torch.int32)
+    is_first_zero = (zeros == 1) & (x == 0)
+    before = (grad * products).masked_fill(zeros != 0, 0).flip(dim).cumsum(dim).flip(dim) / wide
+    at_zero = (wide.masked_fill(is_first_zero, 1).cumprod(dim) * grad).masked_fill(zeros != 1, 0).sum(dim, True)
+    return cast(torch.where(zeros == 0, before, torch.where(is_first_zero, at_zero, 0)), x.dtype)
 
 
 def _dropout(x: Tensor, p: float, train: bool) -> Any:
@@ -110,6 +129,7 @@ _EXPANSIONS: dict[Any, Callable[..., Any] | None] = {
     # Its resizing differs beside an infinity, for bytes, and where a scale leaves the size unchanged.
     **{operator.default: None for operator in _RESIZES},
     **{operator.vec: functools.partial(_resize, operator.default) for operator in _RESIZES},
+    aten.cumprod_backward.default: _gradient_of_cumprod,
     aten.dropout.default: _dropout,
     aten.one_hot.default: _one_hot,
     **{op.input: functools.partial(_layer_by_layer, early_expansion(op.input), False) for op in _RECURRENT},

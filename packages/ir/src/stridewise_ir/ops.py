@@ -72,6 +72,8 @@ class Op(Enum):
     """Halves go to the even neighbour."""
     SQRT = "sqrt", 1, _FLOATS, 8, np.sqrt
     """Correctly rounded."""
+    APPROX_SQRT = "approx_sqrt", 1, _FLOATS, 6, np.sqrt
+    """For use inside one operator's formula: within 2 ulp. A denormal may count as 0."""
     RSQRT = "rsqrt", 1, _FLOATS, 14, lambda x: 1 / np.sqrt(x)
     EXP = "exp", 1, _FLOATS, 16, _wide(np.exp)
     EXP2 = "exp2", 1, _FLOATS, 14, _wide(np.exp2)

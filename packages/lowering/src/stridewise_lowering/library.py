@@ -27,6 +27,8 @@ _QUEUED = {
     *_DRAWS,
     *("sort", "argsort", "topk", "empty_strided", "native_dropout_backward", "clone", "copy", "copy_", "_to_copy"),
     *("cudnn_batch_norm", "cudnn_batch_norm_backward", "max_pool2d_with_indices_backward"),
+    *("_embedding_bag", "_embedding_bag_forward_only", "nonzero_static", "repeat_interleave"),
+    *("multilabel_margin_loss_forward", "multilabel_margin_loss_backward"),
 }
 
 
@@ -40,10 +42,11 @@ def described(step: _S) -> _S:
     routine = _ROUTINES.get(name, Routine.OTHER)
     # With dropout this one keeps its seed on the host, where its gradient cannot read it under capture.
     seeds_on_host = "efficient_attention" in name and any(isinstance(x, float) and x for x in step.args)
+    reads_a_size = name == "repeat_interleave" and step.kwargs.get("output_size") is None
     return replace(
         step,
         routine=routine,
-        only_queues=name in _QUEUED and not seeds_on_host,
+        only_queues=name in _QUEUED and not (seeds_on_host or reads_a_size),
         draws=name in _DRAWS or (routine is Routine.ATTENTION and step.effect),
         decomposition=tuple(map(described, step.decomposition)),
     )

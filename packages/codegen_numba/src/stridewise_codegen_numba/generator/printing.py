@@ -15,6 +15,7 @@ COMBINERS = {
 }
 _RENAMED = {
     Op.ABS: "absolute",
+    Op.APPROX_SQRT: "sqrt",
     Op.ROUND: "rint",
     Op.POW: "power",
     Op.TRUNC_DIV: "quotient",

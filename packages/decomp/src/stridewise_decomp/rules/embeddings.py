@@ -1,19 +1,17 @@
 """The gradient of an embedding, and bags of embeddings."""
 
-import inspect
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stridewise_decomp._torch import aten, example_of, is_known_contiguous, untraced
+from stridewise_decomp._torch import aten, example_of, untraced
 from stridewise_decomp.operators import sum_of_bags
-from stridewise_decomp.registry import STANDALONE, decomposes
+from stridewise_decomp.registry import decomposes
 from stridewise_decomp.rules.common import cast, count_up_to, is_empty, positions, require, widen
 
 SUM, MEAN, MAX = range(3)
-_TABLE_BEYOND_TLB = 1 << 21
 _LARGE_TABLE = 1 << 22
 """Elements: to fill and to round a smaller one costs less than three more kernels."""
 
@@ -99,9 +97,7 @@ def embedding_bag(
         return NotImplemented
     bags, edges = model.shape[0], torch.cat([offsets, offsets.new_full([1], indices.shape[0])])
     lengths = edges[1:] - edges[:-1]
-    # A CPU loops over each bag, and checks it on the way. A GPU adds all the rows at once, atomically.
-    goes_by_bags = weight.is_cpu and mode != MAX
-    if not goes_by_bags:
+    if mode == MAX:  # a sum checks each bag on its way
         require((lengths >= 0) & (offsets[0] == 0), "offsets must start at 0, and neither decrease nor pass the end")
     bag, skipped = _bag_of_each(indices, offsets, bags)
     if padding_idx >= 0:
@@ -109,18 +105,14 @@ def embedding_bag(
         sizes = _add_into_zeros(offsets.shape[0], bag, cast(~skipped, size_model.dtype))
     else:
         sizes = cast(lengths.masked_fill(positions(lengths, 0) >= bags, 0), size_model.dtype)
-    rows = widen(aten.embedding(weight, indices))
     if mode == MAX:
+        rows = widen(aten.embedding(weight, indices))
         at = _largest_in_bags(rows, bag, skipped, bags).clamp_max(indices.shape[0] - 1)
         is_vacant = sizes[:bags, None] == 0
         result = rows.gather(0, at).masked_fill(is_vacant, 0)
         winners = cast(aten.index(indices, [at]).masked_fill(is_vacant, 0), winner_model.dtype)
     else:
-        if goes_by_bags:
-            result = sum_of_bags(weight, indices, edges[: bags + 1], per_sample_weights, padding_idx)
-        else:
-            rows = rows if per_sample_weights is None else rows * per_sample_weights.unsqueeze(1)
-            result = _add_into_zeros(bags, bag, rows.masked_fill(skipped.unsqueeze(1), 0))
+        result = sum_of_bags(weight, indices, edges[: bags + 1], per_sample_weights, padding_idx)
         result = result / sizes[:bags, None].clamp_min(1) if mode == MEAN else result
         winners = sizes.new_zeros(0 if is_empty(winner_model) else bags)
     bag = cast(bag[:0] if is_empty(bag_model) else bag, bag_model.dtype)
@@ -132,19 +124,9 @@ def embedding_bag_for_training(*args: Any) -> Any:
     return embedding_bag(aten._embedding_bag.default, *args)
 
 
-@decomposes(aten._embedding_bag_forward_only.default, table=STANDALONE, own_layout=True)
-def embedding_bag_without_aten(*args: Any) -> Any:
-    return embedding_bag(aten._embedding_bag_forward_only.default, *args)
-
-
 @decomposes(aten._embedding_bag_forward_only.default, own_layout=True)
-def embedding_bag_for_inference(table: Tensor, *args: Any) -> Any:
-    """Plain sums from a large table wait for its pages. ATen's shorter loop on a CPU has more of those in flight."""
-    given = inspect.signature(embedding_bag).bind(None, table, *args).arguments
-    is_plain = given.get("mode", SUM) == SUM and given.get("per_sample_weights") is None
-    is_plain = is_plain and given.get("padding_idx", -1) < 0 and table.dtype == torch.float32
-    is_large = table.is_cpu and (example_of(table.numel()) or 0) >= _TABLE_BEYOND_TLB and is_known_contiguous(table)
-    return NotImplemented if is_plain and is_large else embedding_bag_without_aten(table, *args)
+def embedding_bag_for_inference(*args: Any) -> Any:
+    return embedding_bag(aten._embedding_bag_forward_only.default, *args)
 
 
 @decomposes(aten._embedding_bag_backward.default)
@@ -166,8 +148,8 @@ def embedding_bag_backward(
         return NotImplemented
     wide, bags = widen(grad), grad.shape[0]
     if mode == MAX:
-        wide = wide.masked_fill(sizes[:bags, None] == 0, 0)
-        result = wide.new_zeros(count, grad.shape[1]).scatter_add(0, cast(winners, torch.int64), wide)
+        wide = wide.masked_fill((sizes[:bags, None] == 0) | (winners < 0), 0)  # a GPU gives -1 where none won
+        result = wide.new_zeros(count, grad.shape[1]).scatter_add(0, cast(winners, torch.int64).clamp_min(0), wide)
         return cast(result, grad.dtype)
     bag, is_past = _bag_of_each(indices, offsets, bags)
     rows = aten.embedding(wide / sizes[:bags, None].clamp_min(1) if mode == MEAN else wide, bag)

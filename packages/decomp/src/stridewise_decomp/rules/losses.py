@@ -182,7 +182,7 @@ def multi_margin_loss(
     return _reduced(losses.reshape(target.shape), reduction, x.dtype)
 
 
-# Torch has no fake kernel for the gradients of these two losses, so they cannot stay whole or be asked their layout.
+# Torch has no fake kernel for the gradients of these two losses, so they cannot be asked their layout.
 @decomposes(aten.multi_margin_loss_backward.default, own_layout=True)
 def multi_margin_loss_backward(
     grad: Tensor,

@@ -3,13 +3,25 @@
 import math
 from functools import partial
 
-from stridewise_ir import DType, Expr, Op, View, apply, where
+from stridewise_ir import DType, Expr, Op, View, apply, const, where
 
 from .._torch import aten
 from ..builder import At, Builder, read
 from ..elementwise import elementwise, operand
 from ..registry import lowers
-from .floats import SAME_SIZE_INTEGER, as_odd, at_least, at_most, choose, divide, fma, limits, split_exponent
+from .floats import (
+    SAME_SIZE_INTEGER,
+    as_odd,
+    at_least,
+    at_most,
+    choose,
+    divide,
+    fma,
+    interpolated,
+    limits,
+    split_exponent,
+    square_root,
+)
 
 _LN2 = math.log(2)
 _HUGE = 2.0**28  # from here on, x * x + 1 is x * x in any precision
@@ -37,18 +49,30 @@ def logaddexp2(x: Expr, y: Expr) -> Expr:
     return fma(apply(Op.LOG1P, apply(Op.EXP2, gap)), 1 / _LN2, apply(Op.MAXIMUM, x, y))
 
 
-def _other_leg(x: Expr) -> Expr:
-    return apply(Op.SQRT, (1 - x) * (1 + x))
+def _arcsine_excess(square: float) -> float:
+    """`(asin(x) - x) / x ** 3`, by its series."""
+    return sum(math.comb(2 * n, n) / 4**n / (2 * n + 1) * square ** (n - 1) for n in reversed(range(1, 40)))
+
+
+def _small_arcsine(x: Expr) -> tuple[Expr, Expr]:
+    """`asin(x)` up to a half, and otherwise `acos(|x|) / 2` with the sign of `x`; and whether it is the former."""
+    is_small = abs(x) <= 0.5
+    square = where(is_small, x * x, fma(abs(x), -0.5, 0.5))
+    sine = where(is_small, x, as_odd(square_root(square), x))
+    excess = interpolated(_arcsine_excess, square, 0, 0.25, 5 if x.dtype is DType.FLOAT32 else 12)
+    return fma(sine * square, excess, sine), is_small
 
 
 @elementwise(aten.asin)
 def asin(x: Expr) -> Expr:
-    return apply(Op.ATAN2, x, _other_leg(x))
+    angle, is_small = _small_arcsine(x)
+    return where(is_small, angle, fma(angle, -2, as_odd(const(math.pi / 2, x.dtype), x)))
 
 
 @elementwise(aten.acos)
 def acos(x: Expr) -> Expr:
-    return apply(Op.ATAN2, _other_leg(x), x)
+    angle, is_small = _small_arcsine(x)
+    return where(is_small, math.pi / 2 - angle, fma(angle, 2, choose(x < 0, math.pi, 0, x.dtype)))
 
 
 @elementwise(aten.atan)
@@ -80,12 +104,12 @@ def _log1p_of_sum(x: Expr, nearly_x: Expr) -> Expr:
 
 @elementwise(aten.asinh)
 def asinh(x: Expr) -> Expr:
-    return as_odd(_log1p_of_sum(abs(x), divide(x * x, 1 + apply(Op.SQRT, fma(x, x, 1)))), x)
+    return as_odd(_log1p_of_sum(abs(x), divide(x * x, 1 + square_root(fma(x, x, 1)))), x)
 
 
 @elementwise(aten.acosh)
 def acosh(x: Expr) -> Expr:
-    return where(x < 1, math.nan, _log1p_of_sum(x - 1, apply(Op.SQRT, (x - 1) * (x + 1))))
+    return where(x < 1, math.nan, _log1p_of_sum(x - 1, square_root((x - 1) * (x + 1))))
 
 
 @elementwise(aten.atanh)

@@ -23,6 +23,11 @@ def divide(a: Expr | float, b: Expr | float) -> Expr:
     return apply(Op.APPROX_DIV, a, b)
 
 
+def square_root(x: Expr) -> Expr:
+    """Likewise, of a number that is not denormal."""
+    return apply(Op.APPROX_SQRT, x)
+
+
 def fma(a: Expr | float, b: Expr | float, c: Expr | float) -> Expr:
     return apply(Op.FMA, a, b, c)
 
@@ -79,6 +84,10 @@ def fitted(function: Callable[[float], float], x: Expr, low: float, high: float,
     """A polynomial that stands for a smooth `function` between `low` and `high`, to float32's precision."""
     if x.dtype is not DType.FLOAT32:
         raise Unsupported("its polynomial is not precise enough for float64")
+    return interpolated(function, x, low, high, degree)
+
+
+def interpolated(function: Callable[[float], float], x: Expr, low: float, high: float, degree: int) -> Expr:
     centred = fma(x, 2 / (high - low), (low + high) / (low - high))
     return polynomial(centred, _interpolate(function, low, high, degree))
 

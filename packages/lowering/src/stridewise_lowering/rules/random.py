@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stridewise_ir import DType, Expr, Index, View, const, flatten, index_value, is_nonnegative, load
+from stridewise_ir import DType, Expr, Index, View, const, flatten, index_value, is_nonnegative, load, where
 
 from ..builder import At, Builder
 from ..registry import lowers
@@ -44,10 +44,13 @@ def _unit(word: Expr) -> Expr:
 @lowers("stridewise::uniform")
 def uniform(b: Builder, seeds: View, which: int, size: Any, dtype: Any, by_rows: bool) -> View:
     def element(at: At) -> Expr:
-        x, y = _hashed(seeds, which, flatten(at, b.shape))
+        position = flatten(at, b.shape)
         if b.dtype is DType.FLOAT64:
+            x, y = _hashed(seeds, which, position)
             return (x.to(DType.INT64) << 21 | (y >> 11).to(DType.INT64)).to(b.dtype) * 2.0**-53
-        return _unit(x)
+        # A thread of a GPU has both of two neighbours, and hashes once for them.
+        x, y = _hashed(seeds, which, position // 2)
+        return _unit(where(index_value(position % 2).to(DType.INT32).eq(0), x, y))
 
     return _by_rows(b, seeds, which) if by_rows else b.define(element)
 

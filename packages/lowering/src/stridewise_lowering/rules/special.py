@@ -17,7 +17,7 @@ from stridewise_ir import DType, Expr, Op, apply, where
 from .._torch import aten
 from ..elementwise import elementwise
 from ..registry import Unsupported
-from .floats import as_odd, at_most, divide, fitted, fma, polynomial
+from .floats import as_odd, at_most, divide, fitted, fma, polynomial, square_root
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 
@@ -155,7 +155,7 @@ def _quantile_tail(u: float) -> float:
 
 def _quantile(x: Expr, one_minus_square: Expr) -> Expr:
     w = -apply(Op.LOG, one_minus_square)
-    root = apply(Op.SQRT, w)
+    root = square_root(w)
     tail = root * fitted(_quantile_tail, divide(1, root), 104**-0.5, 5**-0.5, 10)
     return x * where(w < 5, fitted(_quantile_ratio, w, 0, 5, 8), tail)
 

@@ -1,0 +1,51 @@
+"""The calls that ATen runs faster than their decompositions do. Only a program that has no ATen decomposes them.
+
+`python -m benchmarks.operators` shows what each is worth.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stridewise_decomp._torch import OpOverload, aten, example_of, is_known_contiguous
+from stridewise_decomp.rules.embeddings import SUM
+
+_TABLE_BEYOND_TLB = 1 << 21
+_FEW_CLASSES = 16
+
+
+def _is_on_gpu(x: Tensor, *_: Any, **__: Any) -> bool:
+    """These end a loop where the data say so, or pack results, and a generated kernel for a GPU does neither."""
+    return x.is_cuda
+
+
+def _has_many_classes_on_gpu(x: Tensor, *_: Any) -> bool:
+    return x.is_cuda and x.ndim > 0 and (example_of(x.shape[-1]) or 0) > _FEW_CLASSES
+
+
+def _is_plain_sum_of_bags(
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = SUM,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> bool:
+    """Such sums from a large table wait for its pages. ATen's shorter loop on a CPU has more of those in flight."""
+    is_plain = mode == SUM and per_sample_weights is None and padding_idx < 0 and table.dtype == torch.float32
+    return is_plain and (example_of(table.numel()) or 0) >= _TABLE_BEYOND_TLB and is_known_contiguous(table)
+
+
+FASTER_IN_ATEN: dict[OpOverload, Callable[..., bool]] = {
+    aten._embedding_bag.default: _is_on_gpu,
+    aten._embedding_bag_forward_only.default: lambda *args: _is_on_gpu(*args) or _is_plain_sum_of_bags(*args),
+    aten.nonzero_static.default: _is_on_gpu,
+    aten.repeat_interleave.Tensor: _is_on_gpu,
+    aten.multilabel_margin_loss_forward.default: _has_many_classes_on_gpu,
+    aten.multilabel_margin_loss_backward.default: lambda grad, x, *_: _has_many_classes_on_gpu(x),
+}
