@@ -12,6 +12,7 @@ from stridewise_ir import (
     Reduce,
     Scan,
     ceil_div,
+    hint,
     product,
     stride_along,
     sweeps,
@@ -88,7 +89,7 @@ def choose_tiling(nest: GridNest, multiprocessors: int, may_hold: bool, ragged: 
     if not nest.streams and nest.form is Pattern.ROWS and typical(nest.columns.extent) >= tuning.LONG_PAIRING:
         return _all_pairs(nest, enough)
     peels = ragged and nest.form is Pattern.ROWS and not nest.count(Scan)
-    if length is not None and length <= tuning.LONGEST_HELD_ROW and length * _held(nest) <= tuning.MOST_HELD_VALUES:
+    if length is not None and length <= _longest_held(nest):
         return (
             _carried(nest, enough, length) if nest.form is Pattern.CARRIED else _held_rows(nest, enough, length, peels)
         )
@@ -105,6 +106,17 @@ def _held(nest: GridNest) -> int:
     loads = sum(isinstance(node, Load) and {nest.rows, nest.columns} <= node.axes for node in nest.nodes)
     carried = sum(isinstance(node, Reduce) and node.over == (nest.rows,) for node in nest.nodes)
     return _clamp(loads + carried, 1, 6)
+
+
+def _longest_held(nest: GridNest) -> int:
+    if nest.count(Scan):  # each warp reads the totals of all the others, for each vector that it holds
+        return tuning.WIDEST_LOOP
+    words = -(-_widest(nest) // 4) if nest.form is Pattern.ROWS else 1
+    return min(tuning.LONGEST_HELD_ROW // words, tuning.MOST_HELD_VALUES // _held(nest))
+
+
+def _widest(nest: GridNest) -> int:
+    return max((access.pointer.dtype.itemsize for access in nest.large_streams), default=1)
 
 
 def _block(nest: GridNest, enough: int, most: int) -> int:
@@ -132,7 +144,8 @@ def _pointwise(nest: GridNest, enough: int, ragged: bool) -> Tiling:
         return _pointwise_tile(nest, block, block, most_warps=8)
     arrays = len(nest.streams if ragged else {access.pointer for access in nest.streams})
     vectors = 2 if arrays <= tuning.FEW_ARRAYS else 1
-    block = widest = _block(nest, enough, 4 * WARP * min(nest.vector, 8) * vectors)
+    per_thread = min(min(nest.vector, 8) * vectors, tuning.MOST_BYTES_PER_THREAD // _widest(nest))
+    block = widest = _block(nest, enough, 4 * WARP * per_thread)
     if roomy(nest.rows.extent) > 1 and any(nest.columns in a.axes for a in nest.accesses if a not in nest.streams):
         widest //= vectors  # values that depend on the column alone are computed once for the rows of a thread
         if arrays == 1 and len(nest.accesses) > 4:  # an outer product, which mostly loads those
@@ -143,8 +156,7 @@ def _pointwise(nest: GridNest, enough: int, ragged: bool) -> Tiling:
 
 def _scattered(nest: GridNest, enough: int) -> Tiling:
     """The more neighbouring elements a thread takes, the more lines of the cache each scattered load needs."""
-    loads = len(nest.scattered)
-    itemsize = max((access.pointer.dtype.itemsize for access in nest.large_streams), default=1)
+    loads, itemsize = len(nest.scattered), _widest(nest)
     is_light = loads <= tuning.FEW_GATHERS and itemsize <= 4 and not any(store.combine for store in nest.stores)
     is_flat_gather = roomy(nest.rows.extent) == 1 and _gathers(nest)
     light_block = tuning.FLAT_GATHER_BLOCK if is_flat_gather else tuning.GATHER_BLOCK
@@ -192,6 +204,11 @@ def _columns(nest: GridNest, enough: int, length: int | None) -> Tiling:
     rows_fill_chip = roomy(nest.rows.extent) >= tuning.THREAD_TO_A_ROW_WAVES * enough
     if not is_contiguous and rows_fill_chip and (is_short or _gathers(nest)):
         return _thread_to_a_row(nest)
+    is_read_only = not any(nest.columns in store.axes for store in nest.stores)
+    if rows_fill_chip and not is_short and nest.count(Scan):
+        return Tiling(2 * WARP * min(nest.vector, 8), (4,), 2, loops=True)
+    if rows_fill_chip and not is_short and depth <= tuning.SHORT_NARROW_COLUMN and is_read_only and _widest(nest) <= 2:
+        return Tiling(256, (1,), 2, loops=True)
     rows, width = _column_tile(nest, enough, depth, is_contiguous)
     loops = length is None or length > width
     is_tiny = nest.all_rows * width <= tuning.FEWEST_TO_SHARE and rows * width <= 16 * WARP
@@ -201,21 +218,25 @@ def _columns(nest: GridNest, enough: int, length: int | None) -> Tiling:
         warps = 2
     elif width < 16:
         warps = 4
-    elif typical(nest.rows.extent) % nest.vector and rows > 8:  # the rows make no whole vectors
+    elif not _rows_make_vectors(nest) and rows > 8:
         if not loops:
             return Tiling(rows, (width,), _clamp(rows * width // 64, 1, 16))
         rows, width, warps = min(rows, 32), min(depth, 64), 8
     else:
-        is_read_only = not any(nest.columns in store.axes for store in nest.stores)
         is_busy = nest.all_rows >= tuning.BUSY_COLUMN_WAVES * enough * rows
         warps = 4 if loops and (is_busy or (is_read_only and max(len(nest.streams), nest.count(Reduce)) > 1)) else 8
     tiling = Tiling(rows, (width,), _clamp(rows * width // 128, 1, warps), loops=loops)
     is_one_pass = len(sweeps(nest.kernel)[0]) == 1 and not (nest.count(Scan) or _gathers(nest))
-    is_long = typical(nest.columns.extent) >= 4 * width and typical(nest.rows.extent) % nest.vector == 0
+    is_long = typical(nest.columns.extent) >= 4 * width and _rows_make_vectors(nest)
     if not (loops and is_one_pass and is_long and _loads_only_vectors(nest)):
         return tiling
     ahead = _prefetching(nest, tiling, tuning.COLUMN_TURNS_AHEAD)
     return ahead if ahead.stages > 2 else tiling  # one turn ahead is slower
+
+
+def _rows_make_vectors(nest: GridNest) -> bool:
+    steps = (stride_along(access.address, nest.columns) for access in nest.streams if is_next_to(access, nest.rows))
+    return all(hint(size) % nest.vector == 0 for size in (nest.rows.extent, *steps) if size is not None)
 
 
 def _loads_only_vectors(nest: GridNest) -> bool:

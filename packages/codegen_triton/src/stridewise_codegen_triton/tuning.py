@@ -41,6 +41,8 @@ BATCHED_BLOCK = 1024
 """Each program of a batch first searches the table of runs, so it takes this many elements."""
 FEW_ARRAYS = 3
 """With up to so many, a thread takes two vectors of each."""
+MOST_BYTES_PER_THREAD = 64
+"""Of one array. With more, each load of a warp touches many lines, and uses little of each."""
 NARROWEST_PEELED = 128
 """A narrower tile loses more to its unaligned ends than it gains from vectors."""
 HEAVY_GATHER_BLOCK = 512
@@ -100,6 +102,8 @@ SHORT_COLUMN = 32
 THREAD_TO_A_ROW_WAVES = 256
 MOST_UNROLLED_NODES = 1000
 """With this many rows for each program of a wave, a thread takes a whole short column, written out if it is small."""
+SHORT_NARROW_COLUMN = 64
+"""So it does, in a loop, with columns of 16 bits: they are read sooner than threads could exchange their sums."""
 COLUMN_TILE_ROWS = 64
 COLUMN_TILE_VECTORS = 256
 """The shape of a tile of long columns."""

@@ -20,7 +20,7 @@ from stridewise_decomp import (
 from stridewise_ir import Preparing
 from stridewise_runtime import release_memory
 
-from ._torch import aot, aot_cache, registry, saving
+from ._torch import aot, aot_cache, overhead, registry, saving
 from .ahead import Saveable
 from .boundary import Role, devices_of
 from .denormals import keeping_denormals
@@ -43,6 +43,7 @@ def backend(
 ) -> Callable[..., Any]:
     """The backend of `torch.compile(model, backend="stridewise")`. It takes that call's `mode` or `options`."""
     parsed = Options.parse(mode, options)
+    overhead.leave_arguments_unprofiled()
     if saving.is_compiling_ahead():
         if parsed.verify:
             raise ValueError("a function with the option 'verify' cannot be compiled ahead of time")

@@ -56,7 +56,7 @@ def merge(first: Nest, second: Nest, crosswise: bool = False) -> Nest | Refusal:
     if first.device != second.device:
         return Refusal("they run on different devices")
     buffers = {*first.reads, *first.writes, *second.reads, *second.writes}
-    if len(first.nodes) + len(second.nodes) > _LARGEST_KERNEL or len(buffers) > _MOST_BUFFERS:
+    if len({*first.nodes, *second.nodes}) > _LARGEST_KERNEL or len(buffers) > _MOST_BUFFERS:
         return Refusal("the kernel would be too large")
     if not _written(first).isdisjoint(_written(second)):
         return Refusal("both write to one buffer")

@@ -47,6 +47,8 @@ def _truncated(unit: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _gaussian(size: Sequence[int], dtype: torch.dtype, device: torch.device | None) -> Tensor:
+    if dtype != torch.float64:  # the middles of 2 ** 24 equal steps, which are exact and lie evenly about 0
+        return (_unit(size, dtype, device) * 2 - (1 - 2.0**-24)).erfinv() * math.sqrt(2)
     radius = ((1 - _unit(size, dtype, device)).log() * -2).sqrt()
     return radius * (_unit(size, dtype, device) * math.tau).cos()
 

@@ -21,6 +21,7 @@ from stridewise_decomp import may_overlap_itself
 
 from .autograd_function import mended_functions
 from .autograd_nodes import noting_autograd_nodes
+from .overhead import direct_inference
 
 _C: Any = torch._C
 _config: Any = torch._functorch.config
@@ -60,7 +61,14 @@ def aot_autograd(
     settings: dict[str, Any] = {"guess_tangent_strides_as_outputs": _tangents_may_follow_outputs(graph)}
     if _config.backward_pass_autocast == "same_as_forward":
         settings["backward_pass_autocast"] = "off"  # eager's backward pass keeps the dtypes of its forward pass
-    with _config.patch(settings), _inputs_apart(), _twins_by_layout(), mended_functions(), noting_autograd_nodes():
+    with (
+        _config.patch(settings),
+        _inputs_apart(),
+        _twins_by_layout(),
+        mended_functions(),
+        noting_autograd_nodes(),
+        direct_inference(),
+    ):
         return aot_module_simplified(
             graph,
             example_inputs,

@@ -1,0 +1,61 @@
+"""Spares each call those of torch's steps that do nothing for it. After a large kernel, each runs from cold caches."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import update_wrapper
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._dynamo import config, symbolic_convert
+from torch._functorch._aot_autograd import runtime_wrappers
+
+_names = vars(runtime_wrappers)
+_mark_dynamic = _names.get("mark_dynamo_propagated_dynamic_indices") or _names["maybe_mark_dynamic_helper"]
+_set_grad_enabled = torch._C._set_grad_enabled
+
+
+def leave_arguments_unprofiled() -> None:
+    """Dynamo's code for this frame would open a range for the profiler around fetching them, even while none runs."""
+    tracer = getattr(symbolic_convert.tls, "current_tx", None)
+    if tracer is not None and config.record_runtime_overhead:
+        config.record_runtime_overhead = False
+        tracer.output.add_cleanup_hook(lambda: setattr(config, "record_runtime_overhead", True))
+
+
+def direct_inference() -> AbstractContextManager[Any]:
+    """AOTAutograd wraps a graph in all that any graph may need. Most of those for inference need little of it."""
+    create = _names["_create_runtime_wrapper"]
+
+    def wrap(compiled: Any, *, runtime_metadata: Any, trace_joint: bool, disable_amp: bool, **named: Any) -> Any:
+        facts = runtime_metadata
+        rebuilds = facts.num_mutated_inp_runtime_indices or facts.num_outputs_aliased or facts.num_intermediate_bases
+        changes_modes = disable_amp or facts.grad_enabled_mutation is not None
+        if trace_joint or rebuilds or changes_modes or not getattr(compiled, "_boxed_call", False):
+            return create(compiled, runtime_metadata=facts, trace_joint=trace_joint, disable_amp=disable_amp, **named)
+        return _without_gradients(compiled, facts)
+
+    return patch.object(runtime_wrappers, "_create_runtime_wrapper", wrap)
+
+
+def _without_gradients(compiled: Callable[[list[Any]], Any], facts: Any) -> Callable[[list[Any]], Any]:
+    written = list(facts.mutated_graph_handled_indices_seen_by_autograd)
+    dynamic = [(at, x.dynamic_dims) for at, x in enumerate(facts.output_info) if x.dynamic_dims is not None]
+    dynamic = dynamic if facts.dynamic_outputs else []
+
+    def run(args: list[Any]) -> Any:
+        if written:
+            torch.autograd.graph.increment_version([args[at] for at in written])
+        if torch.is_grad_enabled():
+            _set_grad_enabled(False)
+            try:
+                results = compiled(args)
+            finally:
+                _set_grad_enabled(True)
+        else:
+            results = compiled(args)
+        for at, dims in dynamic:
+            _mark_dynamic(results[at], dims)
+        return results
+
+    return update_wrapper(run, compiled, assigned=())
