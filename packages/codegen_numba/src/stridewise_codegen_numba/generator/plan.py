@@ -257,7 +257,7 @@ def _too_large_to_cache(kernel: Kernel, axis: Axis) -> tuple[Store, ...]:
     if kernel.inner or kernel.batched or hint(axis.extent) < tuning.SHORTEST_STREAM:
         return ()
     loads = [node for node in kernel.nodes if isinstance(node, Load)]
-    if sum(map(typical_bytes, loads)) + sum(map(typical_bytes, kernel.stores)) < 2 * tuning.UNCACHED_BYTES:
+    if sum(map(_fewest_bytes, (*loads, *kernel.stores))) < 2 * tuning.UNCACHED_BYTES:
         return ()  # with little else passing through, the last cache keeps even so large a result
     read = {node.source for node in loads}
     return tuple(
@@ -266,6 +266,11 @@ def _too_large_to_cache(kernel: Kernel, axis: Axis) -> tuple[Store, ...]:
         if store.mask is None and not store.combine and store.target not in read
         if stride_along(store.address, axis) == 1 and typical_bytes(store) >= tuning.UNCACHED_BYTES
     )
+
+
+def _fewest_bytes(access: Load | Store) -> int:
+    """A kernel knows each dynamic size only as the power of two above it."""
+    return typical_bytes(access) >> sum(not isinstance(axis.extent, int) for axis in access.axes)
 
 
 def _wants_bands(kernel: Kernel, accesses: Sequence[Load | Store], axis: Axis, width: int) -> bool:
