@@ -40,6 +40,8 @@ MOST_JAMMED = 8
 """The most rows that are computed together, to share such loads or gathered positions."""
 SHORT_STENCIL_LINE = 32
 """A line this short is not cut into edges and an interior."""
+MOST_SCALAR_EDGES = 8
+"""So many elements at the edges of a line are written out one by one."""
 LONGEST_WHOLE_ROW = 32
 """A row this short is not ended where its mask ends: it gains more from having a lane of its own."""
 SHORTEST_LANE_ROW = 8

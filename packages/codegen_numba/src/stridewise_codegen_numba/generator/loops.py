@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from stridewise_codegen_numba import tuning
 from stridewise_codegen_numba.generator.emitter import Emitter, Lanes, Term, call, infix
 from stridewise_codegen_numba.generator.plan import LoopPlan
 from stridewise_codegen_numba.generator.regions import Region, find_regions
@@ -21,6 +22,7 @@ from stridewise_ir import (
     is_nonnegative,
     larger,
     product,
+    rewrite_stores,
     smaller,
     substitute,
     unflatten,
@@ -112,6 +114,13 @@ def vector_loop(
 
     start, stop = span
     regions = [] if inside is None else find_regions(stores, axis, inside, settled, plan.native)
+    if plan.may_repeat and (edges := _thin_edges(span, regions, plan.native)) is not None:
+        for region in regions:
+            with _overlapping_steps(code, axis, region, plan):
+                body(region.stores)
+        for position in edges:
+            body(rewrite_stores(stores, {axis: position}))
+        return
     if not regions and not plan.streamed and (last := _known_end(span, axis, plan.width)) is not None:
         whole = last - last % plan.width
         if not is_nonnegative(start - whole):
@@ -138,6 +147,31 @@ def vector_loop(
     elif gaps:
         with _each_gap(code, gaps) as gap:
             edge(gap)
+
+
+def _thin_edges(span: Span, regions: Sequence[Region], native: int) -> list[int] | None:
+    """The positions outside the regions, if all is static, and they are so few that masks would cost more."""
+    bounds = [span[0], *(bound for region in regions for bound in (region.start, region.stop)), span[1]]
+    known = [bound for bound in bounds if isinstance(bound, int)]
+    if not regions or len(known) < len(bounds) or known != sorted(known):
+        return None
+    gaps = [range(start, stop) for start, stop in zip(known[::2], known[1::2])]
+    fill_vectors = all(stop - start >= native for start, stop in zip(known[1::2], known[2::2]))
+    is_thin = sum(map(len, gaps)) <= tuning.MOST_SCALAR_EDGES
+    return [position for gap in gaps for position in gap] if fill_vectors and is_thin else None
+
+
+@contextmanager
+def _overlapping_steps(code: Emitter, axis: Axis, region: Region, plan: LoopPlan) -> Iterator[None]:
+    """Whole vectors, of which the last ends where the region does."""
+    length, width = hint(region.stop - region.start), plan.width
+    while width > plan.native and (width > length or -length % width > max(plan.native - 1, length // 8)):
+        width //= 2
+    with code.block(f"for step in range({region.start}, {region.stop}, {width})"):
+        code.define(axis, code.variable(Term(f"minimum(step, {region.stop - width})", code.depth), "at"))
+        code.lanes = Lanes(axis, width)
+        yield
+        code.lanes = None
 
 
 def _known_end(span: Span, axis: Axis, width: int) -> int | None:

@@ -52,6 +52,8 @@ class LoopPlan:
     """Columns are reduced a few rows at a time across a wide block, so that memory is read in order."""
     streamed: tuple[Store, ...] = ()
     """Results too large for any cache. Writing them past the caches spares reading their old contents."""
+    may_repeat: bool = False
+    """A position can be computed twice, so a last step may overlap the one before it, and need no mask."""
 
 
 def looped_axes(kernel: Kernel) -> tuple[Axis, ...]:
@@ -91,7 +93,13 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> LoopPlan:
     streamed = _too_large_to_cache(kernel, axis)
     chunks = _task_chunks(kernel, work / (tuning.STREAMED_TASKS if streamed else 1), {axis: width})
     banded = _wants_bands(kernel, accesses, axis, width)
-    return LoopPlan(axis, native, width, work, chunks, banded=banded, streamed=streamed)
+    may_repeat = not (kernel.inner or streamed) and _only_written(kernel) == kernel.stores
+    return LoopPlan(axis, native, width, work, chunks, banded=banded, streamed=streamed, may_repeat=may_repeat)
+
+
+def _only_written(kernel: Kernel) -> tuple[Store, ...]:
+    read = {node.source for node in kernel.nodes if isinstance(node, Load)}
+    return tuple(store for store in kernel.stores if not (store.combine or store.scatters or store.target in read))
 
 
 def _picks_rows(node: Node, axis: Axis, kernel: Kernel) -> bool:
@@ -259,13 +267,8 @@ def _too_large_to_cache(kernel: Kernel, axis: Axis) -> tuple[Store, ...]:
     loads = [node for node in kernel.nodes if isinstance(node, Load)]
     if sum(map(_fewest_bytes, (*loads, *kernel.stores))) < 2 * tuning.UNCACHED_BYTES:
         return ()  # with little else passing through, the last cache keeps even so large a result
-    read = {node.source for node in loads}
-    return tuple(
-        store
-        for store in kernel.stores
-        if store.mask is None and not store.combine and store.target not in read
-        if stride_along(store.address, axis) == 1 and typical_bytes(store) >= tuning.UNCACHED_BYTES
-    )
+    plain = (store for store in _only_written(kernel) if store.mask is None and stride_along(store.address, axis) == 1)
+    return tuple(store for store in plain if typical_bytes(store) >= tuning.UNCACHED_BYTES)
 
 
 def _fewest_bytes(access: Load | Store) -> int:

@@ -3,6 +3,7 @@ from math import inf, nan  # noqa: F401
 
 from stridewise_codegen_numba.vectors.arithmetic import *
 from stridewise_codegen_numba.vectors.calls import *
+from stridewise_codegen_numba.vectors.division import *
 from stridewise_codegen_numba.vectors.elementary import *
 from stridewise_codegen_numba.vectors.lanes import *
 from stridewise_codegen_numba.vectors.memory import *

@@ -1,4 +1,4 @@
-"""Exact operations on lanes: selection, rounding, integer division, shifts and casts."""
+"""Exact operations on lanes: selection, rounding, shifts and casts."""
 
 from __future__ import annotations
 
@@ -124,22 +124,6 @@ def sqrt(x: Value) -> Value:
 @primitive
 def rsqrt(x: Value) -> Value:
     return 1.0 / sqrt(x)
-
-
-@primitive
-def quotient(a: Value, b: Value) -> Value:
-    """Integer division towards zero. It never traps: dividing by zero gives zero, and overflow wraps."""
-    a, b = unify(a, b)
-    if a.element.kind == "unsigned":
-        return where(b == 0, 0, a.like(a.builder.udiv(a.llvm, where(b == 0, 1, b).llvm)))
-    special = (b == 0) | (b == -1)
-    return where(special, a * b, a.like(a.builder.sdiv(a.llvm, where(special, 1, b).llvm)))
-
-
-@primitive
-def remainder(a: Value, b: Value) -> Value:
-    """What `quotient` leaves over, and zero for a division by zero."""
-    return where(b == 0, 0, a - quotient(a, b) * b)
 
 
 def _shift_fits(count: Value) -> Value:

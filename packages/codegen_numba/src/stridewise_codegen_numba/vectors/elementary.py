@@ -6,7 +6,7 @@ Coefficients written out are minimax fits; the others are Taylor's. The tests ho
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stridewise_codegen_numba.vectors.arithmetic import (
@@ -21,7 +21,7 @@ from stridewise_codegen_numba.vectors.arithmetic import (
 )
 from stridewise_codegen_numba.vectors.calls import libm
 from stridewise_codegen_numba.vectors.extension import primitive
-from stridewise_codegen_numba.vectors.lanes import any_lane, join, part
+from stridewise_codegen_numba.vectors.lanes import any_lane, except_where, join, part
 from stridewise_codegen_numba.vectors.values import Element, Value, float32, float64, int32, int64, uint16, unify
 
 _LN2, _LOG2E = math.log(2), 1 / math.log(2)
@@ -120,19 +120,6 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def _clamp(x: Value, low: float, high: float) -> Value:
     return minimum(high, maximum(low, x))
-
-
-def _except_where(is_rare: Value, rare: Callable[[], Value], usual: Value) -> Value:
-    """A selection that computes `rare` only if a lane takes it."""
-    builder, is_needed = usual.builder, any_lane(is_rare)
-    before = builder.block
-    with builder.if_then(is_needed.llvm, likely=False):
-        mixed = where(is_rare, rare(), usual)
-        after = builder.block
-    result = builder.phi(usual.llvm.type)
-    result.add_incoming(usual.llvm, before)
-    result.add_incoming(mixed.llvm, after)
-    return usual.like(result)
 
 
 def _scale(x: Value, rounded: Value) -> Value:
@@ -302,7 +289,7 @@ def _trigonometric(name: str, x: Value) -> Value:
         near = where(odd, -cosine, sine) / where(odd, sine, cosine)
     else:
         near = (where(odd, cosine, sine).view(form.integer) ^ (quadrant & 2) << x.element.bits - 2).view(x.element)
-    return _except_where(absolute(x) > 2.0**17, lambda: libm(name, x), near)
+    return except_where(absolute(x) > 2.0**17, lambda: libm(name, x), near)
 
 
 @primitive
@@ -403,7 +390,7 @@ def lgamma(x: Value) -> Value:
         sine = turn * _polynomial(turn * turn, [c * math.pi ** (2 * k) for k, c in enumerate(_SIN)])
         return where(rint(size) == size, math.inf, -log(where(is_small, sine, sine * size)) - of_next)
 
-    return _except_where(x < 0.0, reflected, of_next + where(is_small, -logarithm, 0.0))
+    return except_where(x < 0.0, reflected, of_next + where(is_small, -logarithm, 0.0))
 
 
 @primitive
@@ -421,4 +408,4 @@ def fmod(x: Value, y: Value) -> Value:
     builder.cbranch(any_lane(absolute(rest) >= divisor).llvm, again, done)
     builder.position_at_end(done)
     overflowed = (rest != rest) & (size < math.inf) & (divisor > 0.0)
-    return _except_where(overflowed, lambda: libm("fmod", x, y), copysign(where(rest < 0.0, rest + divisor, rest), x))
+    return except_where(overflowed, lambda: libm("fmod", x, y), copysign(where(rest < 0.0, rest + divisor, rest), x))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from stridewise_codegen_numba.vectors.arithmetic import add, cast, maximum, minimum
+from stridewise_codegen_numba.vectors.arithmetic import add, cast, maximum, minimum, where
 from stridewise_codegen_numba.vectors.extension import primitive
 from stridewise_codegen_numba.vectors.values import Code, Element, Value, boolean, int32, int64
 
@@ -54,6 +54,19 @@ def item(x: Value) -> Value:
 def any_lane(mask: Value) -> Value:
     """Whether a lane is true, as a plain boolean."""
     return item(mask.view(Element("bits", "unsigned", mask.lanes)) != 0)
+
+
+def except_where(is_rare: Value, rare: Callable[[], Value], usual: Value) -> Value:
+    """A selection that computes `rare` only if a lane takes it."""
+    builder, is_needed = usual.builder, any_lane(is_rare)
+    before = builder.block
+    with builder.if_then(is_needed.llvm, likely=False):
+        mixed = where(is_rare, rare(), usual)
+        after = builder.block
+    result = builder.phi(usual.llvm.type)
+    result.add_incoming(usual.llvm, before)
+    result.add_incoming(mixed.llvm, after)
+    return usual.like(result)
 
 
 @primitive
