@@ -44,11 +44,12 @@ SUMS_FLOATS = 128 * 1024
 
 @dataclass(kw_only=True)
 class Partition(Record):
-    """Units of work are `length` rows or columns long. Across them, the result is cut into parts of `breadth`."""
+    """The rows or the columns are cut into `along` units of whole `grain`s, and the others into parts of `breadth`."""
 
     problem: Matmul
     by_rows: bool
-    length: int
+    grain: int
+    along: int
     breadth: int = 0
 
 
@@ -334,12 +335,13 @@ def multiply_units(partition: Partition, worker: Worker, first: int, last: int) 
     problem = partition.problem
     length = problem.rows if partition.by_rows else problem.columns
     breadth = problem.columns if partition.by_rows else problem.rows
-    along = ceil_div(length, partition.length)
+    along = partition.along
+    grains = ceil_div(length, partition.grain)
     across = ceil_div(breadth, partition.breadth)
     while first < last:
         count = min(last - first, along - first % along)
-        start = first % along * partition.length
-        stop = min(length, start + count * partition.length)
+        start = first % along * grains // along * partition.grain
+        stop = min(length, (first % along + count) * grains // along * partition.grain)
         near = first // along % across * partition.breadth
         far = min(breadth, near + partition.breadth)
         if partition.by_rows:
@@ -367,14 +369,16 @@ def matmul(problem: Matmul) -> None:
     by_rows = by_rows or keeps_rows
     if by_rows:
         unit = ROW_UNIT
-        if rows < ROWS_THAT_REPAY:  # so few units must come out even
-            unit = round_up(ceil_div(rows, round_up(ceil_div(rows, unit), workers)), 2)
     elif packs and rows <= SHORT and problem.right.column_stride == problem.right.element_size:
         # Memory bounds this, and a unit's length is that of the runs that are read.
         unit = even_span(columns, ceil_div(columns, ceil_div(workers, problem.batches)), unit)
 
-    partition = Partition(problem=problem, by_rows=by_rows, length=unit)
-    along = problem.batches * ceil_div(rows if by_rows else columns, unit)
+    partition = Partition(problem=problem, by_rows=by_rows, grain=unit, along=ceil_div(columns, unit))
+    if by_rows:  # each thread gets as many units, and as many tiles
+        partition.grain = TALL if rows >= ROW_UNIT * workers else 2
+        partition.along = min(round_up(ceil_div(rows, unit), workers), ceil_div(rows, partition.grain))
+        unit = ceil_div(rows, partition.along)
+    along = problem.batches * partition.along
     breadth = columns if by_rows else rows
     least = -1
     units = along
@@ -393,6 +397,7 @@ def matmul(problem: Matmul) -> None:
         joined = max(1, COPYING_BLOCK // unit)
         while ceil_div(columns, unit) % joined or ceil_div(units, workers) % joined:
             joined -= 1
-        partition.length *= joined
+        partition.grain *= joined
+        partition.along //= joined
         units //= joined
     problem.launch.share(problem.launch, workers, units, multiply_units, partition)
