@@ -149,6 +149,8 @@ SHALLOW_DEPTH = 64
 """Loads bound a tile of one vector. Beyond this depth, fusion does not make up for what it loses to the library."""
 RAGGED_LINE = 8
 """A 1-d convolution goes to the library if more than one in so many of its places lies near a border."""
+SHORTEST_PADDED_WINDOW = 32
+"""From this length on it is generated all the same, on a padded copy."""
 MOST_PHASES = 16
 """With a longer stride, too few neighbouring places of a transposed convolution use the same taps."""
 MOST_DIRECT_WEIGHTS = 1 << 15

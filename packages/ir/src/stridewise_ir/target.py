@@ -72,6 +72,8 @@ class Placement:
     """For a generated convolution: its first operand is not worth a copy that is channels-last."""
     widened: bool = False
     """For a generated convolution: give it its first operand as float32."""
+    pads_image: bool = False
+    """For a generated convolution: give it a copy of its image with the padding as zeros."""
     layout: Blocked | None = None
     """For a generated kernel whose second operand is frozen: store that once in this layout."""
     multiple: int = 1

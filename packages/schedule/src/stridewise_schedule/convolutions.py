@@ -1,6 +1,9 @@
-"""A convolution as a plain reduction, for those that are too short or too narrow for tiles."""
+"""Convolutions that do not suit tiles as they are: as a plain reduction, or with their padding in the image."""
 
+import functools
+import operator
 from collections.abc import Sequence
+from dataclasses import replace
 
 from stridewise_ir import (
     TRUE,
@@ -84,6 +87,20 @@ def convolution_as_sum(step: Product, form: Convolution, is_given: bool) -> list
     total = Reduce(Op.ADD, inner, line) if inner else line
     store = Store(result, positions(axes), step.finished(total, positions(axes)))
     return [*steps, Compute(axes, store, inner, origins=step.origins)]
+
+
+def with_padded_image(step: Product, form: Convolution) -> list[Compute | Product]:
+    """A copy of the image that holds the padding, and a convolution of that which has none."""
+    x, *others = step.operands
+    shape = (*x.shape[:2], *(size + 2 * margin for size, margin in zip(x.shape[2:], form.padding, strict=True)))
+    padded = Buffer(f"{step.result.buffer.name}_padded", x.dtype, shape, dense_strides(shape), x.buffer.device).whole
+    axes = axes_for(shape)
+    at = [position - margin for position, margin in zip(positions(axes), (0, 0, *form.padding), strict=True)]
+    inside = functools.reduce(operator.and_, (within(i, 0, size) for i, size in zip(at, x.shape, strict=True)))
+    copy = Compute(axes, Store(padded, positions(axes), where(inside, load(x, at, inside), 0)), origins=step.origins)
+    operands, unpadded = (padded, *others), replace(form, padding=(0,) * len(form.padding))
+    library = replace(step.library, args=(*operands, step.bias))  # it is never called, but says what the step reads
+    return [copy, replace(step, operands=operands, form=unpadded, library=library)]
 
 
 def _pixel(form: Convolution, side: int, place: Index, tap: Index) -> Index:

@@ -18,7 +18,7 @@ from .narrowing import narrow_buffers
 from .ordering import order
 from .overwriting import overwrite_dead_buffers
 from .padding import pad_products
-from .products import decompose_calls, expand_sums, place_products, resolve_products
+from .products import decompose_calls, expand_products, place_products, resolve_products
 from .rereading import transpose_reread
 from .sharing import share_kernels
 from .unrolling import unroll_short_reductions
@@ -48,7 +48,7 @@ def schedule(
     program = schedule_bodies(program, steady, lambda x, at: schedule(x, targets, pad_strides=pad_strides, frozen=at))
     program = update_in_place(fuse_attention(prune(decompose_calls(program, targets)), targets))
     placements = place_products(program, targets, frozen_steps(program, steady)[1])
-    program = choose_layouts(expand_sums(program, placements), placements, saved, input_strides or {})
+    program = choose_layouts(expand_products(program, placements), placements, saved, input_strides or {})
     if pad_strides:
         program = pad_products(program, targets, placements, saved)
     program = unroll_short_reductions(resolve_products(program, placements))

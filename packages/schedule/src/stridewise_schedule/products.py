@@ -42,7 +42,7 @@ from stridewise_ir import (
     where,
 )
 
-from .convolutions import convolution_as_sum
+from .convolutions import convolution_as_sum, with_padded_image
 from .cost import size
 from .usage import Usage, is_barrier
 
@@ -153,11 +153,14 @@ def place_products(
     return placements
 
 
-def expand_sums(program: Program, placements: Mapping[str, Placement]) -> Program:
+def expand_products(program: Program, placements: Mapping[str, Placement]) -> Program:
     steps: list[Step] = []
     for step in program.steps:
-        if not isinstance(step, Product) or not placements[step.result.buffer.name].as_sum:
+        placement = placements[step.result.buffer.name] if isinstance(step, Product) else Placement()
+        if not isinstance(step, Product) or not (placement.as_sum or placement.pads_image):
             steps.append(step)
+        elif isinstance(step.form, Convolution) and placement.pads_image:
+            steps += with_padded_image(step, step.form)
         elif isinstance(step.form, Convolution):
             steps += convolution_as_sum(step, step.form, step.operands[0].buffer in program.inputs)
         else:

@@ -63,6 +63,19 @@ class _Sizes:
     def taps(self) -> int:
         return math.prod(self.window)
 
+    @property
+    def is_ragged(self) -> bool:
+        """A place near a border has taps of its own, and shares a tile only with its like in other lines and images."""
+        sides = zip(self.places, self.window, self.form.padding, strict=True)
+        kinds = math.prod(min(places, taps, 1 + 2 * padding) for places, taps, padding in sides)
+        return self.images * math.prod(self.places) < (tuning.RAGGED_LINE if len(self.window) == 1 else 2) * kinds
+
+    @property
+    def pads_image(self) -> bool:
+        """As the library does for so long a window."""
+        is_long = len(self.window) == 1 and self.taps >= tuning.SHORTEST_PADDED_WINDOW and self.channels > 1
+        return self.form.kind == "forward" and is_long and any(self.form.padding) and self.is_ragged
+
     def is_better_summed(self, lanes: int) -> bool:
         """Whether a plain sum, whose lanes may run along any axis, beats tiles."""
         form, is_matmul = self.form, is_pointwise(self.form, self.window)
@@ -86,11 +99,7 @@ class _Sizes:
             return self.filters > tuning.FEW_FILTERS if is_matmul else self.channels > 1 or is_shallow
         if is_matmul:
             return True
-        # Each place near a border has taps of its own, and shares a tile only with its like in other lines and images.
-        sides = zip(self.places, self.window, form.padding, strict=True)
-        kinds = math.prod(min(places, taps, 1 + 2 * padding) for places, taps, padding in sides)
-        is_ragged = self.images * math.prod(self.places) < (tuning.RAGGED_LINE if len(self.window) == 1 else 2) * kinds
-        if max(self.window) > 3 and is_ragged and not self.is_packed:
+        if max(self.window) > 3 and self.is_ragged and not (self.is_packed or self.pads_image):
             return False
         if form.kind == "transposed" and form.stride[-1] > tuning.MOST_PHASES:
             return False
@@ -118,7 +127,8 @@ def place_convolution(
     is_narrow = is_narrow and whole_places(line_of(form, image.shape, shape, product.result.shape)) > 0
     is_direct = (packs or is_long) if depthwise else (packs or (is_long and is_narrow)) and form.groups == 1
     is_direct = is_direct and goes_direct(form, image.shape, shape, product.result.shape, geometry)
-    is_packed = is_direct or (packs and form.groups == 1 and not is_gradient)
+    has_whole_panels = form.groups == 1 or (form.kind == "forward" and filters % geometry.panel == 0)
+    is_packed = is_direct or (packs and has_whole_panels and not is_gradient)
     sizes = _Sizes(form, filters, channels, window, images, pixels, places, is_packed)
     # Inside a network, the image is channels-last already or can be made so for nothing.
     is_inside = is_direct and form.groups >= geometry.lanes and any(product.computed[:1])
@@ -140,6 +150,7 @@ def place_convolution(
         channels_last=True,
         reads_any_layout=(is_gradient or has_few_colours) and not depthwise,
         widened=image.dtype.is_half and not (is_matmul and image.shape[2:] == product.result.shape[2:]),
+        pads_image=sizes.pads_image,
         layout=blocks if sizes.is_packed else None,
     )
 

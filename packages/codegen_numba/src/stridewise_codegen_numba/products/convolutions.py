@@ -131,15 +131,14 @@ def convolution(entry: Entry, form: Convolution, x: Tile, weight: Tile) -> Parts
             room = f"stack_words({_SPAN_WORDS * (2 * count + stride)})"
             entry.line(f"{entry.link('convolution', 'find_spans')}({described}, {side}, {room})")
     x_strides = channels * x_channel, 0, x_pixels[1] if pixel_stride is None else pixel_stride, x_channel
-    w_strides = w_group, 0, 0 if depth_stride is None else depth_stride, w_filter
+    as_given = w_group, 0, 0 if depth_stride is None else depth_stride, w_filter
+    w_strides = panel_strides(weight, batches, channels * taps, columns) if weight.block else as_given
     problem = entry.record(
         "Matmul",
         launch=entry.launch(make_epilogue(entry.kernel, axes, at)),
         routines=routines_record(entry, FLOATS, x.pointer.dtype, multiply, gathers_panels),
         left=operand_record(entry, x.pointer, x_strides),
-        right=operand_record(
-            entry, weight.pointer, panel_strides(weight, 1, channels * taps, columns) if weight.block else w_strides
-        ),
+        right=operand_record(entry, weight.pointer, w_strides),
         batches=batches,
         rows=product(grid),
         columns=columns,

@@ -43,17 +43,19 @@ def _without_gradients(compiled: Callable[[list[Any]], Any], facts: Any) -> Call
     dynamic = [(at, x.dynamic_dims) for at, x in enumerate(facts.output_info) if x.dynamic_dims is not None]
     dynamic = dynamic if facts.dynamic_outputs else []
 
+    graph = compiled.compiled_fn if isinstance(compiled, runtime_wrappers.SerializableCompiledFunction) else compiled
+
     def run(args: list[Any]) -> Any:
         if written:
             torch.autograd.graph.increment_version([args[at] for at in written])
         if torch.is_grad_enabled():
             _set_grad_enabled(False)
             try:
-                results = compiled(args)
+                results = graph(args)
             finally:
                 _set_grad_enabled(True)
         else:
-            results = compiled(args)
+            results = graph(args)
         for at, dims in dynamic:
             _mark_dynamic(results[at], dims)
         return results
