@@ -85,7 +85,7 @@ def steps_of(case: str, form: str, trains: bool, device: str) -> list[Callable] 
             return None
         eager()
     except RuntimeError as error:
-        if re.search("not (yet )?implemented|not supported|must be contiguous", str(error)):
+        if re.search("not (yet )?implemented|not supported|must be contiguous|view size is not", str(error)):
             return None
         raise
     torch._dynamo.reset()

@@ -75,7 +75,7 @@ def test_one_compilation_serves_sizes_far_from_the_hints():
     ("rows", "reads_as_much", "streams"), [(168, False, True), (84, True, True), (84, False, False)]
 )
 def test_results_too_large_for_the_caches_are_streamed(dynamic, rows, reads_as_much, streams):
-    case, i, j = sized(dynamic, rows, 50257)
+    case, i, j = sized(dynamic, rows, 50257, hints=(1 << rows.bit_length(), 1 << 16))
     at = i * j.extent + j
     value = case.read(rows * 50257, at) if reads_as_much else case.read(50257, j)
     assert ("stream(" in case.check([i, j], [], case.write(rows * 50257, at, value + 1.0))) == streams

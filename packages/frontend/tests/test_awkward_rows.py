@@ -58,3 +58,13 @@ def test_returned_views_of_an_operand_share_its_memory(check):
         return hidden.flatten(), hidden.mT, hidden @ weight
 
     check(views, (torch.randn(3, 2, 1033), torch.randn(1033, 5) / 30))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [9, 37, 64])
+def test_thin_edges_of_rows_that_are_written_anew_or_in_place(check, width, dtype):
+    def edges(x, total):
+        total += F.pad(x, (1, 2))
+        return x.roll(3, 2), *(F.pad(x, (1, 2), mode) for mode in ("reflect", "replicate", "circular"))
+
+    check(edges, (torch.randn(2, 3, width).to(dtype), torch.randn(2, 3, width + 3).to(dtype)), exact=True)

@@ -148,3 +148,10 @@ def test_one_gradient_can_be_generated_while_the_library_gives_the_other():
 def test_what_eager_refuses_is_refused(settings):
     with pytest.raises(RuntimeError):
         CPU.compile(lambda x, w: F.conv_transpose1d(x, w, **settings))(torch.ones(1, 8, 9), torch.ones(8, 8, 3))
+
+
+@pytest.mark.parametrize("freezing", [False, True])
+@pytest.mark.parametrize("taps", [3, 32])
+def test_groups_with_short_windows_and_with_longer_ones_than_the_line(taps, freezing):
+    layer = torch.nn.Conv1d(48, 128, taps, padding=taps // 2, groups=2).requires_grad_(False)
+    CPU(lambda x: layer(x * 2), (torch.randn(2, 48, 21),), freezing=freezing)

@@ -430,3 +430,16 @@ def test_other_allocators(setting):
     program = "from test_cuda_graphs import *; assert_right(always(layers))"
     environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": setting}
     subprocess.run([sys.executable, "-c", program], check=True, env=environment, cwd=os.path.dirname(__file__))
+
+
+def test_operators_that_aten_runs_faster_are_replayed(replays):
+    def function(x, counts, labels):
+        repeated = counts.repeat_interleave(counts, output_size=6)
+        bags = F.embedding_bag(repeated, x, counts.cumsum(0) - counts, mode="max")
+        return bags, torch.nonzero_static(x > 1, size=9), F.multilabel_margin_loss(x, labels)
+
+    compiled = always(function)
+    for _ in range(CALLS):
+        arguments = randn(4, 40), torch.randperm(4, device="cuda"), torch.randint(-1, 40, (4, 40), device="cuda")
+        close(compiled(*arguments), function(*arguments))
+    assert replays

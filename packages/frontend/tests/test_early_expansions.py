@@ -91,3 +91,17 @@ def test_recurrent_networks_drop_out_between_layers(check, network, gates, dropo
     if check.device == "cuda" and dropout:
         pytest.skip("cuDNN scales by 1 / 0")
     check(function, (torch.randn(2, 2, 3), torch.randn(2, 2, 3), recurrent_weights(gates)), native=False)
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+def test_the_gradient_of_cumprod_before_at_and_after_zeros(check, dim):
+    x = torch.randn(6, 7)
+    x[0, 0] = x[2, 3] = x[2, 4] = x[4, 3] = x[5, 6] = 0
+    check(lambda x: x.cumprod(dim), (x.requires_grad_(),))
+
+
+def test_cumprod_has_a_second_derivative_at_zeros(check):
+    def curvature(x):
+        return torch.func.grad(lambda x: torch.func.grad(lambda x: x.cumprod(0).sum())(x).square().sum())(x)
+
+    check(curvature, (torch.tensor([2.0, 0.0, 3.0, 0.0, 5.0]),), native=False)

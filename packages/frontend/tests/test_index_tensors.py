@@ -148,3 +148,17 @@ def test_offsets_of_bags_must_not_decrease(check):
 
 def test_unchecked_indices_wrap_when_negative(check):
     check(lambda x, i: torch.ops.aten._unsafe_index(x, [None, i]), (torch.randn(3, 5), tensor([-5, -1, 0, 4])))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_the_gradient_of_bags_that_are_empty_or_hold_only_padding(check, mode):
+    def bags(ids, table, offsets):
+        return F.embedding_bag(ids, table, offsets, mode=mode, padding_idx=2)
+
+    check(bags, (tensor([1, 4, 2, 2, 0, 2]), trainable(5, 3), tensor([0, 0, 2, 4])), native=False)
+
+
+@pytest.mark.parametrize("classes", [5, 40])
+def test_margins_of_several_labels(check, classes):
+    labels = F.pad(torch.randint(classes, (7, 3)), (0, classes - 3), value=-1)
+    check(F.multilabel_margin_loss, (trainable(7, classes), labels), native=False)

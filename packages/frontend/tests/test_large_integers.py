@@ -36,3 +36,12 @@ def test_a_small_size_whose_terms_are_huge(check, start, power):
 
     calls = [[torch.randint(-5, 5, (start + n,), dtype=torch.int8)] for n in (5, 7)]
     check(outer_power, *calls, dynamic=True, exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64])
+def test_quotients_beside_the_limits_of_32_bits(check, dtype):
+    limits = torch.iinfo(dtype)
+    values = [limits.min + 1, limits.max, limits.max - 1, -(2**31), -(2**31) - 1, 2**31 - 1, 2**31, 2**32, -7, -1, 1, 3]
+    values = torch.tensor([n for n in values if limits.min < n <= limits.max], dtype=dtype)
+    a, b = torch.cartesian_prod(values, values).repeat(3, 1).T.contiguous()
+    check(lambda a, b: (a // b, a % b, a.div(b, rounding_mode="trunc"), a.fmod(b)), (a, b), exact=True)

@@ -40,3 +40,14 @@ def test_draws_do_not_depend_on_the_threads():
 
 def test_fallback_random_draws_eagers_numbers(check):
     check(draw, (torch.ones(4, 9),), native=False, fallback_random=True)
+
+
+def test_neighbours_are_independent_and_normal_numbers_have_their_tails(check):
+    def drawn(x):
+        return torch.rand_like(x), torch.randn_like(x)
+
+    unit, normal = check.compile(drawn)(torch.ones(1 << 16, device=check.device))
+    assert unit.view(-1, 4).T.corrcoef().triu(1).abs().max() < 0.04
+    shares = torch.special.ndtr(normal.double().sort().values).cpu()
+    assert (shares - torch.linspace(0, 1, len(shares))).abs().max() < 0.008  # Kolmogorov's bound, at 1 in 2,000
+    assert 120 < (normal.abs() > 3).sum() < 240

@@ -166,3 +166,17 @@ def test_margin_losses_skip_padded_labels_and_nan_margins(check, reduction, dyna
     with_nan[2, 0] = NAN
     calls = (trainable(5, 3), labels), (with_nan.requires_grad_(), labels)
     check(losses, *calls, dynamic=dynamic, native=check.device == "cpu")  # a GPU asserts on the labels in ATen
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(70, 40, 1024), (3, 70, 30001), (2, 3, 20001)])
+def test_many_columns_and_long_scans(shape, dtype):
+    def folds(x):
+        return x.sum(1), x.max(1), x.cumsum(1), x.cummax(1), x.cummax(2), x == x.flip(0)
+
+    x = torch.randint(-2, 3, shape, device="cuda").to(dtype)
+    torch._dynamo.reset()
+    for at, expected in enumerate(folds(x)):
+        actual = torch.compile(lambda x, at=at: folds(x)[at], backend="stridewise", dynamic=False)(x)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)

@@ -128,3 +128,19 @@ def test_kernels_run_on_the_current_stream():
         with torch.cuda.stream(stream):
             torch.cuda._sleep(20_000_000)  # a kernel on another stream would overtake the fill
             assert compiled(x.fill_(value)).eq(2 * value + 1).all()
+
+
+def test_a_call_for_inference_leaves_torchs_state_as_eager_does():
+    def step(x, total):
+        total += x.sum()
+        return x.flip(0)
+
+    torch._dynamo.reset()
+    compiled, total = torch.compile(step, backend="stridewise", dynamic=True), torch.zeros(())
+    result = compiled(torch.ones(5), total)
+    assert total._version > 0
+    assert [{0}] == [dims for name, dims in vars(result).items() if name.endswith("dynamic_indices")]
+    assert torch._dynamo.config.record_runtime_overhead
+    with pytest.raises(IndexError):
+        torch.compile(lambda x, i: x[i] + 1, backend="stridewise")(result, torch.tensor([9]))
+    assert torch.is_grad_enabled()

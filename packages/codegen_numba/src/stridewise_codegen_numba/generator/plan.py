@@ -265,15 +265,15 @@ def _too_large_to_cache(kernel: Kernel, axis: Axis) -> tuple[Store, ...]:
     if kernel.inner or kernel.batched or hint(axis.extent) < tuning.SHORTEST_STREAM:
         return ()
     loads = [node for node in kernel.nodes if isinstance(node, Load)]
-    if sum(map(_fewest_bytes, (*loads, *kernel.stores))) < 2 * tuning.UNCACHED_BYTES:
+    if sum(map(_likely_bytes, (*loads, *kernel.stores))) < 2 * tuning.UNCACHED_BYTES:
         return ()  # with little else passing through, the last cache keeps even so large a result
     plain = (store for store in _only_written(kernel) if store.mask is None and stride_along(store.address, axis) == 1)
     return tuple(store for store in plain if typical_bytes(store) >= tuning.UNCACHED_BYTES)
 
 
-def _fewest_bytes(access: Load | Store) -> int:
+def _likely_bytes(access: Load | Store) -> float:
     """A kernel knows each dynamic size only as the power of two above it."""
-    return typical_bytes(access) >> sum(not isinstance(axis.extent, int) for axis in access.axes)
+    return typical_bytes(access) / math.sqrt(2 ** sum(not isinstance(axis.extent, int) for axis in access.axes))
 
 
 def _wants_bands(kernel: Kernel, accesses: Sequence[Load | Store], axis: Axis, width: int) -> bool:
