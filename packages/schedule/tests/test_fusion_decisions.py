@@ -274,7 +274,7 @@ def test_groups_of_a_few_channels_are_reduced_by_columns():
 @pytest.mark.parametrize("size", [3, 20])
 def test_pairwise_distances_read_a_transposed_copy(size):
     t = Tape()
-    squares = t.map(lambda a, b: (a - b) * (a - b), t.input(70, 1, size), t.input(1, 40, size))
+    squares = t.map(lambda a, b: (a - b) * (a - b), t.input(700, 1, size), t.input(1, 40, size))
     machine = Machine(Traits(least_block=64, shortest_run=16))
     turning, _ = launches(t.check(t.reduce(Op.ADD, squares, 2), machine=machine))
     assert turning.writes[0].strides[1:] == (1, 40)

@@ -1,8 +1,6 @@
 """Gives a thread several channels of one pixel, where they share their gathers' positions or their loads."""
 
-from dataclasses import replace
-
-from stridewise_ir import Axis, Indirect, Kernel, Load, hint, positions, rewrite_stores, stride_along, volume
+from stridewise_ir import Axis, Indirect, Kernel, Load, hint, stride_along, unrolled_and_jammed, volume
 
 from . import tuning
 
@@ -30,7 +28,4 @@ def unrolled(kernel: Kernel) -> Kernel:
         return kernel
     most = min(tuning.MOST_UNROLLED_CHANNELS, tuning.MOST_UNROLLED_NODES // len(work))
     count = next((n for n in range(most, 1, -1) if axis.extent % n == 0), 1)
-    shorter = Axis(axis.number, axis.extent // count)
-    copies = (rewrite_stores(kernel.stores, {axis: count * positions([shorter])[0] + n}) for n in range(count))
-    outer = tuple(shorter if x is axis else x for x in kernel.outer if x is not axis or shorter.extent != 1)
-    return replace(kernel, outer=outer, stores=tuple(store for stores in copies for store in stores))
+    return unrolled_and_jammed(kernel, axis, count)

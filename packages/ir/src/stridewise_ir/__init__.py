@@ -65,6 +65,7 @@ from .ops import Fault, Op, convert
 from .program import Assert, Attend, Bind, Call, CompileError, Compute, Free, Launch, Product, Program, Sort
 from .shapes import Blocked, axes_for, ceil_div, flatten, int64_terms, positions, stride_along, unflatten, volume
 from .target import Launcher, Placement, Target, TargetFactory, Traits
+from .unrolling import folded, unrolled_and_jammed, unrolled_stores, unrolled_terms
 from .verifier import verify
 
 # isort: split
@@ -184,6 +185,7 @@ __all__ = [
     "const",
     "convert",
     "flatten",
+    "folded",
     "hint",
     "int64_terms",
     "interpret",
@@ -203,6 +205,9 @@ __all__ = [
     "terms",
     "total",
     "unflatten",
+    "unrolled_and_jammed",
+    "unrolled_stores",
+    "unrolled_terms",
     "value_range",
     "verify",
     "volume",

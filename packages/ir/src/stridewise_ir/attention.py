@@ -82,6 +82,11 @@ class Attention:
     def dots(self) -> list[Contraction]:
         return [node for node in self.nodes if isinstance(node, Contraction) and node not in self.mixes]
 
+    @property
+    def mixes_dots(self) -> bool:
+        """Whether its scores depend on the queries and keys at all."""
+        return any(has_dot(mix.left) for mix in self.mixes)
+
     @cached_property
     def weight(self) -> Weight | None:
         return next((node for node in self.nodes if isinstance(node, Weight)), None)

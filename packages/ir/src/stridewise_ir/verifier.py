@@ -128,9 +128,8 @@ def attention_problems(attention: Attention) -> Iterator[str]:
             yield "an operand of attention is not an affine load on its own side"
     over_keys = sum(mix.over == (key,) for mix in attention.mixes)
     counts = len(attention.dots), over_keys, len(attention.mixes) - over_keys
-    if not any(has_dot(mix.left) for mix in attention.mixes) or any(
-        n > most for n, most in zip(counts, (1, 1, 0) if attention.is_forward else (2, 1, 2))
-    ):
+    most = (1, 1, 0) if attention.is_forward else (2, 1, 2)
+    if not attention.mixes_dots or any(count > limit for count, limit in zip(counts, most)):
         yield f"attention cannot have these numbers of dots and mixes: {counts}"
     allowed = (attention.weight, attention.top, attention.total) if attention.is_forward else ()
     if any(isinstance(node, Reduce | Scan | Weight) and node not in allowed for node in attention.nodes):

@@ -23,7 +23,6 @@ from stridewise_ir import (
     apply,
     ceil_div,
     const,
-    has_dot,
     index_value,
     is_nonnegative,
     leaves,
@@ -60,7 +59,7 @@ def lower_flex(draft: Draft, node: GraphNode, args: Sequence[Any], handles: Sequ
     library = draft.steps.pop()
     assert isinstance(library, Call)
     sums = flex.backward(results) if function.endswith("backward") else flex.forward(results)
-    if not any(has_dot(mix.left) for mix in flex.scores.attention.mixes):
+    if not flex.scores.attention.mixes_dots:
         raise Unsupported("its scores do not depend on the queries and keys")
     first = len(draft.steps)
     draft.steps.append(Attend(flex.scores.attention, origins=draft.origins))

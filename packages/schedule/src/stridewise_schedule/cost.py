@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from stridewise_ir import Apply, Axis, FloorDiv, Indirect, Load, Mod, Node, Require, hint
 
 _DIVISION = 6
-_GATHER = 4
+GATHER_WORK = 4
 
 
 def size(axes: Iterable[Axis]) -> int:
@@ -23,7 +23,7 @@ def work(nodes: Iterable[Node]) -> int:
         elif isinstance(node, FloorDiv | Mod) and node.axes:
             total += _DIVISION
         elif isinstance(node, Indirect):
-            total += _GATHER
+            total += GATHER_WORK
         elif isinstance(node, Load | Require):
             total += 1
     return total

@@ -1,4 +1,4 @@
-"""A small operand that every row reads again across its grain, as in pairwise distances, is transposed once."""
+"""An operand that is read across its grain again and again is transposed once, where that costs less."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -18,12 +18,11 @@ from stridewise_ir import (
     stride_order,
 )
 
-from .cost import size
+from .cost import GATHER_WORK, size
 from .moving import can_move, copy_step, move_step
 from .nests import buffer_of
 from .products import Tiled
 
-_FEWEST_READS = 64
 _LONGEST_INNER = 32  # a longer row fills the lanes itself
 
 
@@ -39,7 +38,7 @@ def transpose_reread(program: Program, targets: Mapping[str, Target]) -> Program
 
 
 def _wanted(step: Compute, position: int, traits: Traits) -> Iterator[tuple[Buffer, Buffer]]:
-    if not traits.shortest_run or size(step.axes) < traits.least_block or size(step.inner) > _LONGEST_INNER:
+    if not traits.shortest_run or size(step.inner) > _LONGEST_INNER:
         return
     lanes = next((axis for axis in step.axes if axis.extent != 1 and stride_along(step.store.address, axis) == 1), None)
     if lanes is None or size([lanes]) < traits.shortest_run or step.store.scatters:
@@ -47,9 +46,9 @@ def _wanted(step: Compute, position: int, traits: Traits) -> Iterator[tuple[Buff
     for load in (node for node in step.nodes if isinstance(node, Load)):
         old, stride = buffer_of(load), stride_along(load.address, lanes)
         dims = [d for d, n in enumerate(old.shape) if n != 1 and old.strides[d] == stride and stride != 1]
-        is_reread = size(axis for axis in step.axes if axis not in load.axes) >= _FEWEST_READS
-        is_all_read = hint(old.nbytes) <= _FEWEST_READS * size(load.axes)
-        if dims and is_reread and is_all_read and old is not step.buffer and is_dense(old.whole):
+        gathering = size({*step.axes, *load.axes}) * GATHER_WORK / traits.work_per_byte
+        transposing = size(load.axes) * GATHER_WORK / traits.work_per_byte + 2 * hint(old.nbytes) + traits.launch_bytes
+        if dims and transposing < gathering and old is not step.buffer and is_dense(old.whole):
             order = sorted(stride_order(old.strides), key=lambda d: d in dims)
             new = Buffer(
                 f"{old.name}_transposed{position}", old.dtype, old.shape, dense_strides(old.shape, order), old.device

@@ -6,20 +6,18 @@ from dataclasses import replace
 from typing import Any
 
 from stridewise_ir import (
-    Apply,
     Buffer,
     Compute,
-    Expr,
     Index,
     Op,
     Program,
     Reduce,
     Scan,
     Step,
-    apply,
     const,
+    folded,
     rewrite_stores,
-    substitute,
+    unrolled_terms,
     volume,
 )
 
@@ -64,25 +62,13 @@ def _returns_to_row(step: Compute, elements: Index, usage: Usage) -> bool:
     return False
 
 
-def _is_square(value: Expr) -> bool:
-    return isinstance(value, Apply) and value.op is Op.MUL and value.args[0] is value.args[1]
-
-
 def _unroll(node: Any) -> Any:
     if not isinstance(node, Reduce):
         assert not isinstance(node, Scan)
         return node
-    points = itertools.product(*(range(axis.extent) for axis in node.over))  # type: ignore[arg-type]
-    values: list[Expr] = [substitute(node.body, dict(zip(node.over, point))) for point in points]
-
-    def fold(op: Op, values: list[Expr]) -> Expr:
-        # Sums start from 0, as ATen's do: it turns -0.0 into 0.0. No square is -0.0.
-        from_zero = op is Op.ADD and not any(map(_is_square, values))
-        start = [const(op.identity(node.dtype), node.dtype)] if from_zero or not values else []
-        return functools.reduce(functools.partial(apply, op), start + values)
-
+    values = unrolled_terms(node)
     if node.op is not Op.SQUARED_DEVIATIONS:
-        return fold(node.op, values)
-    count = const(len(values), node.dtype)
-    distances = [value - fold(Op.ADD, values) / count for value in values]
-    return squared_deviations(fold(Op.ADD, distances), fold(Op.ADD, [d * d for d in distances]), count)
+        return folded(node.op, values, node.dtype)
+    count, total = const(len(values), node.dtype), functools.partial(folded, Op.ADD, dtype=node.dtype)
+    distances = [value - total(values) / count for value in values]
+    return squared_deviations(total(distances), total([d * d for d in distances]), count)

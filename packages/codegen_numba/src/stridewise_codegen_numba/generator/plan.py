@@ -265,7 +265,7 @@ def _too_large_to_cache(kernel: Kernel, axis: Axis) -> tuple[Store, ...]:
     if kernel.inner or kernel.batched or hint(axis.extent) < tuning.SHORTEST_STREAM:
         return ()
     loads = [node for node in kernel.nodes if isinstance(node, Load)]
-    if sum(map(_likely_bytes, (*loads, *kernel.stores))) < 2 * tuning.UNCACHED_BYTES:
+    if sum(map(_likely_bytes, loads)) + sum(map(_likely_bytes, kernel.stores)) < 2 * tuning.UNCACHED_BYTES:
         return ()  # with little else passing through, the last cache keeps even so large a result
     plain = (store for store in _only_written(kernel) if store.mask is None and stride_along(store.address, axis) == 1)
     return tuple(store for store in plain if typical_bytes(store) >= tuning.UNCACHED_BYTES)

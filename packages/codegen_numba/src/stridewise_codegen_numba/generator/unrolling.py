@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from stridewise_codegen_numba import tuning
 from stridewise_codegen_numba.machine import SHUFFLED_STRIDES
 from stridewise_ir import (
-    FALSE,
     TRUE,
     Axis,
-    Expr,
     FloorDiv,
     Index,
     Indirect,
@@ -25,16 +20,14 @@ from stridewise_ir import (
     Reduce,
     Scan,
     Store,
-    apply,
     ceil_div,
-    const,
     hint,
     masked,
     nonnegative,
     rewrite_stores,
-    smaller,
     stride_along,
-    substitute,
+    unrolled_and_jammed,
+    unrolled_stores,
     volume,
     walk,
 )
@@ -55,10 +48,9 @@ def unrolled(kernel: Kernel) -> Kernel | None:
     ):
         return None
     if kernel.inner:
-        stores = rewrite_stores(kernel.stores, rule=_written_out)
-        return replace(kernel, inner=(), stores=_at_each(stores, kernel.inner))
+        return replace(kernel, inner=(), stores=unrolled_stores(kernel.stores, kernel.inner))
     if is_short:
-        return replace(kernel, outer=kernel.outer[:-1], stores=_at_each(kernel.stores, [last]))
+        return replace(kernel, outer=kernel.outer[:-1], stores=unrolled_stores(kernel.stores, [last]))
     if any(stride_along(store.address, last) != 1 for store in kernel.stores):
         return None
     groups = Axis(last.number, ceil_div(last.extent, count))
@@ -87,34 +79,13 @@ def jammed(kernel: Kernel) -> Kernel | None:
         else:
             continue
         if count > 1:
-            groups = Axis(axis.number, ceil_div(axis.extent, count))
-            # Past the end the last row is repeated, in the same turn: a mask would keep the rows from sharing.
-            places = (smaller(groups * count + n, axis.extent - 1) for n in range(count))
-            stores = tuple(s for place in places for s in rewrite_stores(kernel.stores, {axis: place}))
-            return replace(kernel, outer=tuple(groups if a is axis else a for a in kernel.outer), stores=stores)
+            return unrolled_and_jammed(kernel, axis, count)
     return None
 
 
 def _phases(kernel: Kernel, axis: Axis) -> int:
     divisions = [node for node in kernel.nodes if isinstance(node, FloorDiv | Mod) and axis in node.axes]
     return max((hint(node.right) for node in divisions if node.right in SHUFFLED_STRIDES), default=0)
-
-
-def _points(axes: Sequence[Axis]) -> list[dict[Any, int]]:
-    return [dict(zip(axes, point, strict=True)) for point in itertools.product(*(range(hint(a.extent)) for a in axes))]
-
-
-def _written_out(node: Any) -> Any:
-    if not isinstance(node, Reduce):
-        return node
-    values = (substitute(node.body, point) for point in _points(node.over))
-    start: Expr = const(node.op.identity(node.dtype), node.dtype)
-    return functools.reduce(functools.partial(apply, node.op), values, start)
-
-
-def _at_each(stores: Sequence[Store], axes: Sequence[Axis]) -> tuple[Store, ...]:
-    each = (store for point in _points(axes) for store in rewrite_stores(stores, point))
-    return tuple(store for store in dict.fromkeys(each) if store.mask is not FALSE)
 
 
 def _at(stores: Sequence[Store], axis: Axis, position: Index) -> tuple[Store, ...]:

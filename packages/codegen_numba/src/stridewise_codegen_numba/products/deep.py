@@ -75,6 +75,10 @@ class _Units:
             units, parts=larger(1, smaller(math.ceil(2 * cores / units.count), depth // tuning.SHORTEST_PART))
         )
 
+    @staticmethod
+    def of_matmul(left: Matrix, right: Matrix, cores: int) -> _Units:
+        return _Units.of(_POINTWISE, [right.shape[1], left.shape[1]], right, cores)
+
     @property
     def channel_blocks(self) -> int:
         return math.ceil(self.channels / self.channel_span)
@@ -118,7 +122,7 @@ def _units(kernel: Kernel, cores: int) -> _Units | None:
     if kernel.head and isinstance(form := kernel.head.form, Convolution) and form.kind == "weight_gradient":
         return _Units.of(form, [axis.extent for axis in kernel.outer], kernel.head.operands[1], cores)
     if len(kernel.contractions) == 1 and len(kernel.inner) == 1 and (operands := _deep_operands(kernel, cores)):
-        return _Units.of(_POINTWISE, [operands[1].shape[1], operands[0].shape[1]], operands[1], cores)
+        return _Units.of_matmul(*operands, cores)
     return None
 
 
@@ -131,14 +135,14 @@ def workspace(kernel: Kernel, cores: int) -> Index:
 def matmul(entry: Entry, cores: int) -> Parts | None:
     """None unless the kernel's contraction is deep."""
     kernel = entry.kernel
-    if not (operands := _deep_operands(kernel, cores)) or not (units := _units(kernel, cores)):
+    if not (operands := _deep_operands(kernel, cores)):
         return None
     along_rows = stride_along(kernel.stores[0].address, kernel.outer[1]) == 1
     sides = [axis.extent for axis in kernel.outer[1:]]
     axes = window_axes(1, 1, *(reversed(sides) if along_rows else sides))
     at = positions(axes)[2:]
     epilogue = make_epilogue(kernel, axes, (0, *(reversed(at) if along_rows else at)))
-    return _in_parts(entry, _POINTWISE, (1, 1), *operands, units, epilogue, along_rows)
+    return _in_parts(entry, _POINTWISE, (1, 1), *operands, _Units.of_matmul(*operands, cores), epilogue, along_rows)
 
 
 def weight_gradient(entry: Entry, form: Convolution, x: Tile, gradient: Tile, cores: int) -> Parts:

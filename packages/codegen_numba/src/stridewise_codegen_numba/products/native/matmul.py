@@ -60,7 +60,6 @@ class Blocking(Record):
     uses_dots: bool = False
     left_in_place: bool = False
     right_in_place: bool = False
-    tiles_copy_left: bool = False
     tiles_copy_right: bool = False
     unpacked: Unpacked
     strip_rows: int = 0
@@ -119,7 +118,7 @@ def plan_blocks(problem: Matmul, blocking: Blocking, block: Block, rows: int, co
     blocking.left_in_place = left_in_place
     blocking.right_in_place = right_in_place
     tiles_copy = bool(problem.routines.pack_and_multiply) and width == PANEL and not (uses_dots or right_in_place)
-    blocking.tiles_copy_left = tiles_copy and is_transposed(left) and not left_in_place
+    blocking.unpacked.copies_left = tiles_copy and is_transposed(left)
     blocking.tiles_copy_right = tiles_copy and along_lanes
     blocking.strip_rows = strip = PATCH_STRIP if has_patches or problem.rows_per_head else STRIP
     blocking.row_span = even_span(rows, SUMS_FLOATS // block.sums_stride, strip) if depth > depth_span else rows
@@ -217,8 +216,7 @@ def fetch_rows(problem: Matmul, worker: Worker, blocking: Blocking, block: Block
     block.left_stride = FLOAT_SIZE * blocking.padded_depth
     if left.compute:
         run_on(left.compute, worker, blocking.strip, blocking.padded_depth, row, block.rows, k, block.depth)
-    elif blocking.tiles_copy_left:
-        blocking.unpacked.copies_left = True
+    elif blocking.unpacked.copies_left:
         blocking.unpacked.left = source
     else:
         left.copy(
@@ -261,7 +259,7 @@ def multiply_strips(
     batch = worker.window.batch
     is_last = k + block.depth >= problem.depth
     height = SHORT if block.panel_width > PANEL else TALL
-    turns = (ceil_div(block.columns, block.panel_width) - blocking.tiles_copy_left) * (block.depth // UNROLL)
+    turns = (ceil_div(block.columns, block.panel_width) - blocking.unpacked.copies_left) * (block.depth // UNROLL)
     if problem.rows < problem.columns:
         prefetch_panels(problem, blocking, block, batch, column, k, turns * ceil_div(bottom - top, height))
     # Rows that stream leave their last strip's prefetches to the next panels, if there are any.
