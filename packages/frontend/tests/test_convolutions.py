@@ -155,3 +155,8 @@ def test_what_eager_refuses_is_refused(settings):
 def test_groups_with_short_windows_and_with_longer_ones_than_the_line(taps, freezing):
     layer = torch.nn.Conv1d(48, 128, taps, padding=taps // 2, groups=2).requires_grad_(False)
     CPU(lambda x: layer(x * 2), (torch.randn(2, 48, 21),), freezing=freezing)
+
+
+def test_the_gradient_of_a_transposed_window_that_is_longer_than_the_line():
+    layer = torch.nn.ConvTranspose1d(32, 32, 33, padding=16).requires_grad_(False)
+    CPU(layer, (trainable(2, 32, 21),), native=False)

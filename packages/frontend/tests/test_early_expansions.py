@@ -100,6 +100,10 @@ def test_the_gradient_of_cumprod_before_at_and_after_zeros(check, dim):
     check(lambda x: x.cumprod(dim), (x.requires_grad_(),))
 
 
+def test_cumprod_of_one_element_passes_its_gradient_on(check):
+    check(lambda x: x.cumprod(1), (torch.tensor([[INF], [NAN], [0.0], [1e-45]], requires_grad=True),))
+
+
 def test_cumprod_has_a_second_derivative_at_zeros(check):
     def curvature(x):
         return torch.func.grad(lambda x: torch.func.grad(lambda x: x.cumprod(0).sum())(x).square().sum())(x)

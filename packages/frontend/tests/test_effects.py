@@ -181,3 +181,18 @@ def test_a_stream_of_the_cpu(inside):
         return [(checkpoint(block, a * 2, use_reentrant=False) if inside else block(a * 2)) + x]
 
     assert_as_eager(function, trains=True)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_printing_beside_a_write_when_compiled_for_the_first_time_and_again(capfd, trains):
+    def step(x, total):
+        torch.ops.aten._print("step")
+        total += x.detach()
+        return x * 2
+
+    x, total = torch.ones(3, requires_grad=trains), torch.zeros(3)
+    for _ in range(2):
+        torch._dynamo.reset()
+        assert torch.compile(step, backend="stridewise", fullgraph=True)(x, total).tolist() == [2, 2, 2]
+    assert total.tolist() == [2, 2, 2]
+    assert capfd.readouterr().out == "step\n" * 2

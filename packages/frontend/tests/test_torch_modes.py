@@ -137,10 +137,13 @@ def test_a_call_for_inference_leaves_torchs_state_as_eager_does():
 
     torch._dynamo.reset()
     compiled, total = torch.compile(step, backend="stridewise", dynamic=True), torch.zeros(())
-    result = compiled(torch.ones(5), total)
-    assert total._version > 0
+    compiled(torch.ones(5), total)
+    version, result = total._version, compiled(torch.ones(5), total)
+    assert total._version > version
     assert [{0}] == [dims for name, dims in vars(result).items() if name.endswith("dynamic_indices")]
     assert torch._dynamo.config.record_runtime_overhead
+    pick = torch.compile(lambda x, i: x[i] + 1, backend="stridewise")
+    pick(result, torch.tensor([1]))
     with pytest.raises(IndexError):
-        torch.compile(lambda x, i: x[i] + 1, backend="stridewise")(result, torch.tensor([9]))
+        pick(result, torch.tensor([9]))
     assert torch.is_grad_enabled()

@@ -202,13 +202,10 @@ def _columns(nest: GridNest, enough: int, length: int | None) -> Tiling:
     is_short = depth <= tuning.SHORT_COLUMN
     is_contiguous = is_short and all(stride_along(access.address, nest.columns) == 1 for access in nest.streams)
     rows_fill_chip = roomy(nest.rows.extent) >= tuning.THREAD_TO_A_ROW_WAVES * enough
-    if not is_contiguous and rows_fill_chip and (is_short or _gathers(nest)):
-        return _thread_to_a_row(nest)
     is_read_only = not any(nest.columns in store.axes for store in nest.stores)
-    if rows_fill_chip and not is_short and nest.count(Scan):
-        return Tiling(2 * WARP * min(nest.vector, 8), (4,), 2, loops=True)
-    if rows_fill_chip and not is_short and depth <= tuning.SHORT_NARROW_COLUMN and is_read_only and _widest(nest) <= 2:
-        return Tiling(256, (1,), 2, loops=True)
+    is_light = is_read_only and depth <= tuning.SHORT_NARROW_COLUMN and _widest(nest) <= 2
+    if not is_contiguous and rows_fill_chip and (is_short or is_light or _gathers(nest) or nest.count(Scan)):
+        return _thread_to_a_row(nest)
     rows, width = _column_tile(nest, enough, depth, is_contiguous)
     loops = length is None or length > width
     is_tiny = nest.all_rows * width <= tuning.FEWEST_TO_SHARE and rows * width <= 16 * WARP
@@ -269,7 +266,11 @@ def _thread_to_a_row(nest: GridNest) -> Tiling:
     longest = min(tuning.SHORT_COLUMN, tuning.MOST_UNROLLED_NODES // max(len(nest.nodes), 1))
     if isinstance(length, int) and 0 < length <= longest:
         return Tiling(512 if length <= tuning.SHORT_COLUMN // 2 else 256, (1,) * length, 4)
-    return Tiling(512 if _gathers(nest) else 256, (1,), 4, loops=True)
+    if _gathers(nest) or typical(length) <= tuning.SHORT_COLUMN:
+        return Tiling(512 if _gathers(nest) else 256, (1,), 4, loops=True)
+    if nest.count(Scan):  # each thread has one vector of rows, and loads a few turns at a time
+        return Tiling(2 * WARP * min(nest.vector, 8), (4,), 2, loops=True)
+    return Tiling(256, (1,), 2, loops=True)
 
 
 # Rows that are contiguous

@@ -103,7 +103,7 @@ THREAD_TO_A_ROW_WAVES = 256
 MOST_UNROLLED_NODES = 1000
 """With this many rows for each program of a wave, a thread takes a whole short column, written out if it is small."""
 SHORT_NARROW_COLUMN = 64
-"""So it does, in a loop, with columns of 16 bits: they are read sooner than threads could exchange their sums."""
+"""A thread also sums a whole column of this length if its elements have up to 16 bits: sharing would take longer."""
 COLUMN_TILE_ROWS = 64
 COLUMN_TILE_VECTORS = 256
 """The shape of a tile of long columns."""

@@ -16,7 +16,7 @@ _TABLE_BEYOND_TLB = 1 << 21
 _FEW_CLASSES = 16
 
 
-def _is_on_gpu(x: Tensor, *_: Any, **__: Any) -> bool:
+def _is_on_gpu(x: Tensor, *_: Any) -> bool:
     """These end a loop where the data say so, or pack results, and a generated kernel for a GPU does neither."""
     return x.is_cuda
 
@@ -38,7 +38,8 @@ def _is_plain_sum_of_bags(
 ) -> bool:
     """Such sums from a large table wait for its pages. ATen's shorter loop on a CPU has more of those in flight."""
     is_plain = mode == SUM and per_sample_weights is None and padding_idx < 0 and table.dtype == torch.float32
-    return is_plain and (example_of(table.numel()) or 0) >= _TABLE_BEYOND_TLB and is_known_contiguous(table)
+    is_large = (example_of(table.numel()) or 0) >= _TABLE_BEYOND_TLB
+    return table.is_cpu and is_plain and is_large and is_known_contiguous(table)
 
 
 FASTER_IN_ATEN: dict[OpOverload, Callable[..., bool]] = {
@@ -49,3 +50,4 @@ FASTER_IN_ATEN: dict[OpOverload, Callable[..., bool]] = {
     aten.multilabel_margin_loss_forward.default: _has_many_classes_on_gpu,
     aten.multilabel_margin_loss_backward.default: lambda grad, x, *_: _has_many_classes_on_gpu(x),
 }
+"""Each test gets the positional arguments."""

@@ -10,7 +10,7 @@ from stridewise_decomp.registry import DETERMINISTIC, RANDOM, STANDALONE, Body
 
 
 def _unless(is_faster: Callable[..., bool], body: Decomposition) -> Decomposition:
-    return lambda *args, **kwargs: NotImplemented if is_faster(*args, **kwargs) else body(*args, **kwargs)
+    return lambda *args, **kwargs: NotImplemented if is_faster(*args) else body(*args, **kwargs)
 
 
 _BESIDE_ATEN = {operator: _unless(test, DETERMINISTIC[operator]) for operator, test in FASTER_IN_ATEN.items()}

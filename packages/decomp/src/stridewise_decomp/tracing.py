@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from stridewise_decomp._torch import (
     aten,
@@ -70,8 +71,8 @@ def _gradient_of_margins(grad: Tensor, x: Tensor, *_: Any) -> Tensor:
 
 
 def _gradient_of_cumprod(grad: Tensor, x: Tensor, dim: int, products: Tensor) -> Any:
-    """Eager's own way. While traced, ATen takes a slice for each position, which can be differentiated again."""
-    if x.is_complex() or x.ndim == 0 or may_be_differentiated():
+    """In linear time, as in eager. While traced, 2.11 takes a slice for each position, to allow a second derivative."""
+    if x.is_complex() or x.ndim == 0 or guard_or_false(x.shape[dim] == 1) or may_be_differentiated():
         return in_composite_kernel(aten.cumprod_backward.default, grad, x, dim, products)
     grad, wide = widen(grad), widen(x)
     zeros = (x == 0).cumsum(dim, dtype=torch.int32)

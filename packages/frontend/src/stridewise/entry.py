@@ -43,7 +43,7 @@ def backend(
 ) -> Callable[..., Any]:
     """The backend of `torch.compile(model, backend="stridewise")`. It takes that call's `mode` or `options`."""
     parsed = Options.parse(mode, options)
-    overhead.leave_arguments_unprofiled()
+    overhead.skip_profiling_of_arguments()
     if saving.is_compiling_ahead():
         if parsed.verify:
             raise ValueError("a function with the option 'verify' cannot be compiled ahead of time")

@@ -193,7 +193,7 @@ class Product(Step):
 
     @property
     def uses(self) -> tuple[Variable, ...]:
-        return self.library.uses
+        return tuple(dict.fromkeys((*self.library.uses, *variables(self.operands))))
 
     @property
     def defines(self) -> tuple[Variable, ...]:

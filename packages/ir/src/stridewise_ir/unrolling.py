@@ -44,9 +44,10 @@ def unrolled_stores(stores: Sequence[Store], axes: Sequence[Axis]) -> tuple[Stor
 
 
 def unrolled_and_jammed(kernel: Kernel, axis: Axis, count: int) -> Kernel:
-    """Each turn does `count` neighbours along an outer axis. No store may combine.
+    """Each turn does `count` neighbours along an outer axis. No store may combine or scatter.
 
-    Past the end the last is repeated, in the same turn: a mask would keep the neighbours from sharing their work.
+    Past the end the last is repeated, since a mask would keep the neighbours from sharing their work. That is safe in
+    place too: all of a turn's loads come before its stores.
     """
     groups = Axis(axis.number, ceil_div(axis.extent, count))
     places = (smaller(positions([groups])[0] * count + n, axis.extent - 1) for n in range(count))

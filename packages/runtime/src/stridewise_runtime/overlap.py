@@ -41,6 +41,7 @@ class OverlapCheck:
             for at, x in enumerate(program.inputs)
             if (isinstance(x, Buffer | Handle) or at in written_later) and at not in donated
         }
+        lengths = {at: length for at, length in lengths.items() if length != 0}  # an effect's token is even None
         written = [at for at in lengths if program.inputs[at] in program.defined or at in written_later]
         return OverlapCheck(lengths, written) if written and len(lengths) > 1 else None
 

@@ -98,9 +98,7 @@ def with_padded_image(step: Product, form: Convolution) -> list[Compute | Produc
     at = [position - margin for position, margin in zip(positions(axes), (0, 0, *form.padding), strict=True)]
     inside = functools.reduce(operator.and_, (within(i, 0, size) for i, size in zip(at, x.shape, strict=True)))
     copy = Compute(axes, Store(padded, positions(axes), where(inside, load(x, at, inside), 0)), origins=step.origins)
-    operands, unpadded = (padded, *others), replace(form, padding=(0,) * len(form.padding))
-    library = replace(step.library, args=(*operands, step.bias))  # it is never called, but says what the step reads
-    return [copy, replace(step, operands=operands, form=unpadded, library=library)]
+    return [copy, replace(step, operands=(padded, *others), form=replace(form, padding=(0,) * len(form.padding)))]
 
 
 def _pixel(form: Convolution, side: int, place: Index, tap: Index) -> Index:

@@ -1,6 +1,6 @@
 """Each product becomes the library's call, a contraction, the anchor of a kernel, or a plain sum."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -154,17 +154,16 @@ def place_products(
 
 
 def expand_products(program: Program, placements: Mapping[str, Placement]) -> Program:
+    def expanded(step: Product, placement: Placement) -> Sequence[Step]:
+        if not isinstance(step.form, Convolution):
+            return [_as_sum(step) if placement.as_sum else step]
+        if placement.as_sum:
+            return convolution_as_sum(step, step.form, step.operands[0].buffer in program.inputs)
+        return with_padded_image(step, step.form) if placement.pads_image else [step]
+
     steps: list[Step] = []
     for step in program.steps:
-        placement = placements[step.result.buffer.name] if isinstance(step, Product) else Placement()
-        if not isinstance(step, Product) or not (placement.as_sum or placement.pads_image):
-            steps.append(step)
-        elif isinstance(step.form, Convolution) and placement.pads_image:
-            steps += with_padded_image(step, step.form)
-        elif isinstance(step.form, Convolution):
-            steps += convolution_as_sum(step, step.form, step.operands[0].buffer in program.inputs)
-        else:
-            steps.append(_as_sum(step))
+        steps += expanded(step, placements[step.result.buffer.name]) if isinstance(step, Product) else [step]
     return replace(program, steps=tuple(steps))
 
 

@@ -93,7 +93,7 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> LoopPlan:
     streamed = _too_large_to_cache(kernel, axis)
     chunks = _task_chunks(kernel, work / (tuning.STREAMED_TASKS if streamed else 1), {axis: width})
     banded = _wants_bands(kernel, accesses, axis, width)
-    may_repeat = not (kernel.inner or streamed) and _only_written(kernel) == kernel.stores
+    may_repeat = not (kernel.inner or streamed) and len(_only_written(kernel)) == len(kernel.stores)
     return LoopPlan(axis, native, width, work, chunks, banded=banded, streamed=streamed, may_repeat=may_repeat)
 
 
@@ -272,7 +272,7 @@ def _too_large_to_cache(kernel: Kernel, axis: Axis) -> tuple[Store, ...]:
 
 
 def _likely_bytes(access: Load | Store) -> float:
-    """A kernel knows each dynamic size only as the power of two above it."""
+    """A kernel knows each dynamic size only as the power of two above it, which is some √2 times too much."""
     return typical_bytes(access) / math.sqrt(2 ** sum(not isinstance(axis.extent, int) for axis in access.axes))
 
 

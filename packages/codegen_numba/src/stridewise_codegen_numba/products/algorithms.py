@@ -72,7 +72,7 @@ class _Sizes:
 
     @property
     def pads_image(self) -> bool:
-        """As the library does for so long a window."""
+        """Whether to multiply the padding's zeros after all, so that places share tiles. Eager's kernel does too."""
         is_long = len(self.window) == 1 and self.taps >= tuning.SHORTEST_PADDED_WINDOW and self.channels > 1
         return self.form.kind == "forward" and is_long and any(self.form.padding) and self.is_ragged
 

@@ -58,6 +58,8 @@ def autograd_cache(entries: Entries) -> Iterator[None]:
         inputs = entry.runtime_metadata.input_info
         if other_guards() != known_others or not symbols <= restorable:
             _log.info("the graph is not stored: a hit could not restore its guards")
+        elif entry.runtime_metadata.tokens or entry.runtime_metadata.num_backward_tokens:
+            _log.info("the graph is not stored: a hit would not pass the tokens that order its effects")
         elif any(x.mutates_data or x.mutates_metadata for at, x in enumerate(inputs) if at in subclasses):
             _log.info("the graph is not stored: it writes a tensor subclass")  # by code that the key has not seen
         else:

@@ -1,22 +1,24 @@
-"""Spares each call those of torch's steps that do nothing for it. After a large kernel, each runs from cold caches."""
+"""Spares each call some of torch's steps. After a large kernel, each of them runs from cold caches."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import update_wrapper
-from typing import Any
+from typing import Any, TypeAlias
 from unittest.mock import patch
 
 import torch
 from torch._dynamo import config, symbolic_convert
 from torch._functorch._aot_autograd import runtime_wrappers
 
+_Boxed: TypeAlias = Callable[[list[Any]], Any]
+
 _names = vars(runtime_wrappers)
 _mark_dynamic = _names.get("mark_dynamo_propagated_dynamic_indices") or _names["maybe_mark_dynamic_helper"]
 _set_grad_enabled = torch._C._set_grad_enabled
 
 
-def leave_arguments_unprofiled() -> None:
-    """Dynamo's code for this frame would open a range for the profiler around fetching them, even while none runs."""
+def skip_profiling_of_arguments() -> None:
+    """Dynamo would mark their fetching for the profiler, even while none runs. The setting returns after this frame."""
     tracer = getattr(symbolic_convert.tls, "current_tx", None)
     if tracer is not None and config.record_runtime_overhead:
         config.record_runtime_overhead = False
@@ -27,18 +29,19 @@ def direct_inference() -> AbstractContextManager[Any]:
     """AOTAutograd wraps a graph in all that any graph may need. Most of those for inference need little of it."""
     create = _names["_create_runtime_wrapper"]
 
-    def wrap(compiled: Any, *, runtime_metadata: Any, trace_joint: bool, disable_amp: bool, **named: Any) -> Any:
-        facts = runtime_metadata
+    def wrap(compiled: Any, **named: Any) -> Any:
+        general, facts = create(compiled, **named), named["runtime_metadata"]
         rebuilds = facts.num_mutated_inp_runtime_indices or facts.num_outputs_aliased or facts.num_intermediate_bases
-        changes_modes = disable_amp or facts.grad_enabled_mutation is not None
-        if trace_joint or rebuilds or changes_modes or not getattr(compiled, "_boxed_call", False):
-            return create(compiled, runtime_metadata=facts, trace_joint=trace_joint, disable_amp=disable_amp, **named)
-        return _without_gradients(compiled, facts)
+        changes_modes = named["disable_amp"] or facts.grad_enabled_mutation is not None
+        if named["trace_joint"] or rebuilds or changes_modes or not getattr(compiled, "_boxed_call", False):
+            return general
+        return _without_gradients(compiled, facts, general)
 
     return patch.object(runtime_wrappers, "_create_runtime_wrapper", wrap)
 
 
-def _without_gradients(compiled: Callable[[list[Any]], Any], facts: Any) -> Callable[[list[Any]], Any]:
+def _without_gradients(compiled: _Boxed, facts: Any, general: _Boxed) -> _Boxed:
+    first_call = [general]  # in which torch checks that custom operators return no aliases
     written = list(facts.mutated_graph_handled_indices_seen_by_autograd)
     dynamic = [(at, x.dynamic_dims) for at, x in enumerate(facts.output_info) if x.dynamic_dims is not None]
     dynamic = dynamic if facts.dynamic_outputs else []
@@ -46,6 +49,9 @@ def _without_gradients(compiled: Callable[[list[Any]], Any], facts: Any) -> Call
     graph = compiled.compiled_fn if isinstance(compiled, runtime_wrappers.SerializableCompiledFunction) else compiled
 
     def run(args: list[Any]) -> Any:
+        if first_call:
+            first_call.clear()
+            return general(args)
         if written:
             torch.autograd.graph.increment_version([args[at] for at in written])
         if torch.is_grad_enabled():

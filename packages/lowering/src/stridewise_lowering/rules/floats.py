@@ -88,6 +88,7 @@ def fitted(function: Callable[[float], float], x: Expr, low: float, high: float,
 
 
 def interpolated(function: Callable[[float], float], x: Expr, low: float, high: float, degree: int) -> Expr:
+    """The same in any dtype, for a function that is known as precisely."""
     centred = fma(x, 2 / (high - low), (low + high) / (low - high))
     return polynomial(centred, _interpolate(function, low, high, degree))
 

@@ -44,12 +44,12 @@ SUMS_FLOATS = 128 * 1024
 
 @dataclass(kw_only=True)
 class Partition(Record):
-    """The rows or the columns are cut into `along` units of whole `grain`s, and the others into parts of `breadth`."""
+    """The rows or the columns are cut into `pieces` of whole `grain`s, and the others into parts of `breadth`."""
 
     problem: Matmul
     by_rows: bool
     grain: int
-    along: int
+    pieces: int
     breadth: int = 0
 
 
@@ -333,7 +333,7 @@ def multiply_units(partition: Partition, worker: Worker, first: int, last: int) 
     problem = partition.problem
     length = problem.rows if partition.by_rows else problem.columns
     breadth = problem.columns if partition.by_rows else problem.rows
-    along = partition.along
+    along = partition.pieces
     grains = ceil_div(length, partition.grain)
     across = ceil_div(breadth, partition.breadth)
     while first < last:
@@ -371,12 +371,12 @@ def matmul(problem: Matmul) -> None:
         # Memory bounds this, and a unit's length is that of the runs that are read.
         unit = even_span(columns, ceil_div(columns, ceil_div(workers, problem.batches)), unit)
 
-    partition = Partition(problem=problem, by_rows=by_rows, grain=unit, along=ceil_div(columns, unit))
+    partition = Partition(problem=problem, by_rows=by_rows, grain=unit, pieces=ceil_div(columns, unit))
     if by_rows:  # each thread gets as many units, and as many tiles
         partition.grain = TALL if rows >= ROW_UNIT * workers else 2
-        partition.along = min(round_up(ceil_div(rows, unit), workers), ceil_div(rows, partition.grain))
-        unit = ceil_div(rows, partition.along)
-    along = problem.batches * partition.along
+        partition.pieces = min(round_up(ceil_div(rows, unit), workers), ceil_div(rows, partition.grain))
+        unit = ceil_div(rows, partition.pieces)
+    along = problem.batches * partition.pieces
     breadth = columns if by_rows else rows
     least = -1
     units = along
@@ -396,6 +396,6 @@ def matmul(problem: Matmul) -> None:
         while ceil_div(columns, unit) % joined or ceil_div(units, workers) % joined:
             joined -= 1
         partition.grain *= joined
-        partition.along //= joined
+        partition.pieces //= joined
         units //= joined
     problem.launch.share(problem.launch, workers, units, multiply_units, partition)
