@@ -214,3 +214,14 @@ def test_draws_by_rows_are_even_and_independent():
     assert abs(draws.mean()) < 5 * 12**-0.5 / 1024
     for dim, shift in (0, 1), (1, 1), (1, 2), (1, 64), (1, 1024):
         assert abs((draws * draws.roll(shift, dim)).mean()) < 1.5 * limit
+
+
+@pytest.mark.parametrize(
+    ("head", "trains", "fuses"), [(32, True, True), (40, True, False), (40, False, True), (100, False, False)]
+)
+def test_a_gpu_leaves_long_heads_of_float32_to_the_library(head, trains, fuses):
+    operands = [(torch.randn(1, 2, 104, head) / 4).requires_grad_(trains) for _ in "qkv"]
+    torch._dynamo.reset()
+    with attention_kernels() as kernels:
+        Checker("cpu", {"target": "triton"})(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, operands)
+    assert bool(kernels) == fuses

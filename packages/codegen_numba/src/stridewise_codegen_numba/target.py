@@ -76,7 +76,7 @@ class NumbaTarget:
     def place(self, product: Product, frozen: bool) -> Placement:
         return few_rows.place(product, self.machine, products.place(product, frozen, self.machine))
 
-    def fuses_scores(self, dtype: DType, count: int) -> bool:
+    def fuses_scores(self, dtype: DType, count: int, head: int, trains: bool) -> bool:
         return products.fuses_scores(dtype, count, self.machine)
 
     def attends(self, step: Attend) -> bool:

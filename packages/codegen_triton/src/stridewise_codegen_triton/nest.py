@@ -175,9 +175,7 @@ def nest_of(kernel: Kernel) -> GridNest:
         kernel = unrolled(kernel)
         axes = kernel.outer + kernel.inner
         return _arrange_pointwise(kernel, axes, _contiguous_traffic(kernel.stores, axes))
-    # The rows of a window are too short to share out, and neighbouring windows are as near to each other.
-    long = tuple(axis for axis in inner if len(inner) == 1 or typical(axis.extent) > tuning.WIDEST_WINDOW)
-    traffic = _contiguous_traffic(kernel.stores, outer + long) or _contiguous_traffic(kernel.stores, outer + inner)
+    traffic = _contiguous_traffic(kernel.stores, outer + inner)
     across, down = (max((traffic[axis] for axis in axes), default=0) for axes in (outer[len(blocks) :], inner))
     streams = any(not a.axes.isdisjoint(outer) and not a.axes.isdisjoint(inner) for a in _accesses(kernel.stores))
     is_pairing = not streams and typical(volume(inner)) >= tuning.LONG_PAIRING

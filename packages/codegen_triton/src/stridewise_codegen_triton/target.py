@@ -132,8 +132,8 @@ class TritonTarget:
         is_large = min(map(hint, sizes)) >= tuning.NARROWEST_PADDED and work >= tuning.LEAST_PADDED_WORK
         return Placement(multiple=VECTOR_BYTES // dtype.itemsize if dtype.is_half and is_static and is_large else 1)
 
-    def fuses_scores(self, dtype: DType, count: int) -> bool:
-        return fuses_scores(dtype, count, self._gpu)
+    def fuses_scores(self, dtype: DType, count: int, head: int, trains: bool) -> bool:
+        return fuses_scores(dtype, count, head, trains, self._gpu)
 
     def attends(self, step: Attend) -> bool:
         return attends(step, self._gpu)

@@ -143,9 +143,10 @@ def _pointwise(nest: GridNest, enough: int, ragged: bool) -> Tiling:
         block = _block(nest, enough, tuning.HEAVY_GATHER_BLOCK)
         return _pointwise_tile(nest, block, block, most_warps=8)
     arrays = len(nest.streams if ragged else {access.pointer for access in nest.streams})
-    vectors = 2 if arrays <= tuning.FEW_ARRAYS else 1
-    per_thread = min(min(nest.vector, 8) * vectors, tuning.MOST_BYTES_PER_THREAD // _widest(nest))
-    block = widest = _block(nest, enough, 4 * WARP * per_thread)
+    # Beside wider elements, 16 bytes to a thread would need a layout of their own, or spread those over many lines.
+    has_bytes_among_others = nest.vector > 8 and _widest(nest) > 1
+    vectors = 2 if arrays <= tuning.FEW_ARRAYS and not has_bytes_among_others else 1
+    block = widest = _block(nest, enough, 4 * WARP * min(nest.vector, 8) * vectors)
     if roomy(nest.rows.extent) > 1 and any(nest.columns in a.axes for a in nest.accesses if a not in nest.streams):
         widest //= vectors  # values that depend on the column alone are computed once for the rows of a thread
         if arrays == 1 and len(nest.accesses) > 4:  # an outer product, which mostly loads those

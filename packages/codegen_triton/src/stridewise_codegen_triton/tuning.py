@@ -41,8 +41,6 @@ BATCHED_BLOCK = 1024
 """Each program of a batch first searches the table of runs, so it takes this many elements."""
 FEW_ARRAYS = 3
 """With up to so many, a thread takes two vectors of each."""
-MOST_BYTES_PER_THREAD = 64
-"""Of one array. With more, each load of a warp touches many lines, and uses little of each."""
 NARROWEST_PEELED = 128
 """A narrower tile loses more to its unaligned ends than it gains from vectors."""
 HEAVY_GATHER_BLOCK = 512
@@ -96,8 +94,6 @@ MOST_PAIRED_ROWS = 16
 
 # Reductions down columns
 
-WIDEST_WINDOW = 7
-"""A reduction over several axes of up to this length is a window."""
 SHORT_COLUMN = 32
 THREAD_TO_A_ROW_WAVES = 256
 MOST_UNROLLED_NODES = 1000
@@ -150,4 +146,7 @@ SHORTEST_KEY_SPLIT = 512
 CACHED_BYTES = 1 << 25
 """So much of the keys and values stays in the second cache."""
 TOO_MANY_TO_STORE = 1 << 29
-"""Where Triton cannot use the tensor cores, scores are fused only from this many on."""
+"""Where the library's matmuls are faster, as on a card before Ampere, scores are fused only from this many on."""
+WIDEST_FLOAT32_HEAD = 96
+WIDEST_TRAINED_FLOAT32_HEAD = 32
+"""They are faster for longer heads of float32, whose three products in TF32 run out of registers."""

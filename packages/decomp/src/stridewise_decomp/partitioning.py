@@ -47,13 +47,13 @@ def partition(
     *,
     fallback_random: bool = False,
     recomputes: bool = True,
-    fuses_scores: Callable[[torch.Tensor], bool] = lambda scores: False,
+    fuses_scores: Callable[[torch.Tensor, int], bool] = lambda scores, head: False,
     **settings: Any,
 ) -> tuple[GraphModule, GraphModule]:
     """AOTAutograd's `partition_fn`: saves as few bytes as it can, given that cheap operators fuse.
 
     Without `recomputes`, or if the graph has an effect, it saves what eager saves.
-    The scores of attention that is written out are not saved where `fuses_scores` holds for their traced value.
+    The scores of attention that is written out are not saved if `fuses_scores(traced_scores, head_size)` holds.
     Both graphs come back as `simplify` leaves them.
     """
     barriers = list(filter(is_barrier, joint.graph.nodes))

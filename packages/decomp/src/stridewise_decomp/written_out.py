@@ -53,15 +53,11 @@ def bound_sizes_of_tiles(graph: Graph) -> None:
             bound_above(size, 1 << max(example_of(size) - 1, 63).bit_length())
 
 
-def recompute_scores(joint: Graph, is_fused: Callable[[Tensor], bool]) -> None:
+def recompute_scores(joint: Graph, is_fused: Callable[[Tensor, int], bool]) -> None:
     """`is_fused` tells the traced scores that a target would keep out of memory."""
     for found in list(_written_out(joint)):
-        scores = found.first.meta["val"]
-        if (
-            max(map(example_of, _head_sizes(found))) <= _LARGEST_HEAD
-            and is_fused(scores)
-            and centre_by_result(found.between, found.second)
-        ):
+        scores, head = found.first.meta["val"], max(map(example_of, _head_sizes(found)))
+        if head <= _LARGEST_HEAD and is_fused(scores, head) and centre_by_result(found.between, found.second):
             for node in _with_masks(found):
                 node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
                 if node.target is uniform and node.meta["val"].dtype is torch.float32 and node.meta["val"].ndim > 1:

@@ -61,11 +61,10 @@ def named_target(name: str, device: str, options: Options) -> Target:
         raise
 
 
-def fuses_scores(targets: Mapping[str, Target], scores: torch.Tensor) -> bool:
-    """Whether attention with these traced scores would be fused."""
+def fuses_scores(targets: Mapping[str, Target], scores: torch.Tensor, head: int) -> bool:
+    """Whether attention with these traced scores would be fused, with its backward pass."""
     target = next((x for device, x in targets.items() if device_type(device) == scores.device.type), None)
     if not isinstance(target, Attending) or not scores.is_floating_point() or scores.itemsize == 1:
         return False
-    return target.fuses_scores(
-        DType[str(scores.dtype).removeprefix("torch.").upper()], fakes.example_of(scores.numel()) or 0
-    )
+    dtype = DType[str(scores.dtype).removeprefix("torch.").upper()]
+    return target.fuses_scores(dtype, fakes.example_of(scores.numel()) or 0, head, trains=True)

@@ -203,7 +203,7 @@ class InterpreterTarget:
     def place(self, product: Product, frozen: bool) -> Placement:
         return Placement(generated=True, evaluations=(1, 1), shares=True)
 
-    def fuses_scores(self, dtype: DType, count: int) -> bool:
+    def fuses_scores(self, dtype: DType, count: int, head: int, trains: bool) -> bool:
         return dtype.is_float
 
     def attends(self, step: Attend) -> bool:

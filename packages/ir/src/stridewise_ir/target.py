@@ -130,8 +130,11 @@ class Preparing(Target, Protocol):
 class Attending(Target, Protocol):
     """A target that generates attention."""
 
-    def fuses_scores(self, dtype: DType, count: int) -> bool:
-        """Whether about that many scores are better computed where they are used than stored."""
+    def fuses_scores(self, dtype: DType, count: int, head: int, trains: bool) -> bool:
+        """Whether about that many scores, each a sum of `head` products, are better computed where they are used.
+
+        With `trains`, a backward pass would compute them again.
+        """
 
     def attends(self, step: Attend) -> bool:
         """Whether its own kernel should run this step."""

@@ -61,12 +61,18 @@ def fuse_attention(program: Program, targets: Mapping[str, Target]) -> Program:
         target = targets.get(first.result.buffer.device_type)
         if first not in usage.position or not isinstance(target, Attending) or not is_worth_fusing(first):
             continue
-        if target.fuses_scores(first.result.dtype, hint(product(first.result.shape))):
+        if is_wanted(first, target):
             with blaming("fusion", first.origins):
                 fused = (chain := Chain.after(first, usage)) and _fused(program, chain, usage, target)
             if fused:
                 program, usage = fused, Usage(fused)
     return program
+
+
+def is_wanted(first: Product, target: Attending, trains: bool = False) -> bool:
+    """Whether the target would keep the result of this matmul out of memory."""
+    count, head = hint(product(first.result.shape)), hint(first.operands[0].shape[2])
+    return target.fuses_scores(first.result.dtype, count, head, trains)
 
 
 def _fused(program: Program, chain: Chain, usage: Usage, target: Attending) -> Program | None:
@@ -153,6 +159,8 @@ def _steps(scores: Scores, target: Attending) -> tuple[list[Step], set[Step]]:
             backward.append(_mix(scores, matmul, reduces=False))
     sides = SideResults()
     if backward:
+        if not is_wanted(scores.chain.first, target, trains=True):
+            raise Mismatch
         attention = scores.attention(backward)
         found = attention.exponential(attention.terms)
         # Only a softmax's shift is known to be the largest score.

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from stridewise_ir import Attending, Compute, Product, Program, Target, hint, product
+from stridewise_ir import Attending, Compute, Product, Program, Target
 
-from .attention import SOFTMAXES, fuse_attention
+from .attention import SOFTMAXES, fuse_attention, is_wanted
 from .chains import Chain, is_matmul
 from .products import decompose_calls
 from .scores import is_worth_fusing
@@ -30,9 +30,10 @@ def _reason(chain: Chain, usage: Usage, target: Target | None) -> str:
         return "the target generates no attention"
     if not is_worth_fusing(chain.first):
         return "they are fewer than the elements of their operands"
-    if not target.fuses_scores(scores.dtype, hint(product(scores.shape))):
+    is_saved = not usage.returned.isdisjoint(chain.buffers)
+    if not is_wanted(chain.first, target, trains=is_saved):
         return f"the target leaves products of {scores.dtype} at this size to the library"
-    if not usage.returned.isdisjoint(chain.buffers):
+    if is_saved:
         return "the graph returns them or their softmax, or saves one for the backward pass"
     own = {origin.node for step in (*chain.links, *chain.products) for origin in step.origins}
     for step in (step for buffer in chain.buffers for step in usage.readers[buffer]):

@@ -55,7 +55,7 @@ _LINE = 64
 _FORWARD = {128: (64, 64, 4, 3), 256: (128, 64, 8, 2), _LARGEST_HEAD: (32, 32, 8, 1)}
 _BY_QUERIES = {64: (64, 64, 4, 3), 128: (128, 64, 8, 3), 256: (128, 32, 8, 3), _LARGEST_HEAD: (16, 16, 8, 1)}
 _BY_KEYS = {64: (64, 64, 4, 3), 128: (128, 64, 8, 3), 256: (64, 64, 8, 2), _LARGEST_HEAD: (16, 16, 8, 1)}
-_FLOAT32 = {64: (64, 32, 4, 2), 128: (32, 32, 4, 2), _LARGEST_HEAD: (16, 16, 8, 1)}
+_FLOAT32 = {96: (64, 16, 4, 2), 128: (32, 32, 4, 2), _LARGEST_HEAD: (16, 16, 8, 1)}
 _WITHOUT_TENSOR_CORES = 32, 16, 8, 1
 
 
@@ -74,9 +74,10 @@ def attends(step: Attend, gpu: Gpu) -> bool:
     return all(x.shared_bytes(x.tiling) <= gpu.shared_bytes for x in passes_of(kernel, gpu))
 
 
-def fuses_scores(dtype: DType, count: int, gpu: Gpu) -> bool:
-    """On an older card, only the library's matmuls reach the tensor cores."""
-    return _multiplies(dtype, gpu) and (gpu.has_tensor_cores or count >= tuning.TOO_MANY_TO_STORE)
+def fuses_scores(dtype: DType, count: int, head: int, trains: bool, gpu: Gpu) -> bool:
+    widest = tuning.WIDEST_TRAINED_FLOAT32_HEAD if trains else tuning.WIDEST_FLOAT32_HEAD
+    beats_library = gpu.has_tensor_cores and (dtype.is_half or head <= widest)
+    return _multiplies(dtype, gpu) and (beats_library or count >= tuning.TOO_MANY_TO_STORE)
 
 
 def _multiplies(dtype: DType, gpu: Gpu) -> bool:
