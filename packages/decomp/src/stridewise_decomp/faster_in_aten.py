@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise_decomp._torch import OpOverload, aten, example_of, is_known_contiguous
+from stridewise_decomp._torch import OpOverload, aten, example_of, is_known_contiguous, parameters
 from stridewise_decomp.rules.embeddings import SUM
 
 _TABLE_BEYOND_TLB = 1 << 21
@@ -25,19 +25,11 @@ def _has_many_classes_on_gpu(x: Tensor, *_: Any) -> bool:
     return x.is_cuda and x.ndim > 0 and (example_of(x.shape[-1]) or 0) > _FEW_CLASSES
 
 
-def _is_plain_sum_of_bags(
-    table: Tensor,
-    indices: Tensor,
-    offsets: Tensor,
-    scale_grad_by_freq: bool = False,
-    mode: int = SUM,
-    sparse: bool = False,
-    per_sample_weights: Tensor | None = None,
-    include_last_offset: bool = False,
-    padding_idx: int = -1,
-) -> bool:
+def _is_plain_sum_of_bags(table: Tensor, *args: Any) -> bool:
     """Such sums from a large table wait for its pages. ATen's shorter loop on a CPU has more of those in flight."""
-    is_plain = mode == SUM and per_sample_weights is None and padding_idx < 0 and table.dtype == torch.float32
+    given = dict(zip(parameters(aten._embedding_bag_forward_only.default), (table, *args)))
+    is_plain = given.get("mode", SUM) == SUM and given.get("per_sample_weights") is None
+    is_plain = is_plain and given.get("padding_idx", -1) < 0 and table.dtype == torch.float32
     is_large = (example_of(table.numel()) or 0) >= _TABLE_BEYOND_TLB
     return table.is_cpu and is_plain and is_large and is_known_contiguous(table)
 
