@@ -82,7 +82,7 @@ def test_a_tuned_number_is_timed_only_where_it_changes_the_code():
 def test_every_tuned_number_is_read_where_it_is_used(device):
     folder = Path(tuning.table_of(device).__file__).parent
     source = "".join(path.read_text(encoding="utf-8") for path in folder.rglob("*.py") if path.name != "tuning.py")
-    assert set(re.findall(r"\btuning\.([A-Z_]+)", source)) == set(tuning.numbers(device))
+    assert set(re.findall(r"\btuning\.([A-Z0-9_]+)", source)) == set(tuning.numbers(device))
 
 
 def test_a_wrong_result_gets_no_time(monkeypatch):

@@ -168,8 +168,8 @@ def test_dropout_is_drawn_again_for_the_gradient(check):
     def f(q, k, v):
         return F.dropout((q @ k.mT / 4).softmax(-1), 0.5) @ v
 
-    q, k = (x.detach().to(check.device).requires_grad_() for x in heads(48, 48, batch=2)[:2])
-    v = torch.eye(48, device=check.device).repeat(2, 2, 1, 1).requires_grad_()
+    q, k = (x.detach().to(check.device).requires_grad_() for x in heads(48, 32, batch=2)[:2])
+    v = torch.eye(32, device=check.device).repeat(2, 2, 1, 1).requires_grad_()
     with attention_kernels() as kernels:
         dropped = check.compile(f)(q, k, v)
         grads = torch.autograd.grad(dropped, (q, k, v), tangent := torch.randn_like(dropped))

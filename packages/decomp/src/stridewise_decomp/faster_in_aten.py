@@ -27,7 +27,7 @@ def _has_many_classes_on_gpu(x: Tensor, *_: Any) -> bool:
 
 def _is_plain_sum_of_bags(table: Tensor, *args: Any) -> bool:
     """Such sums from a large table wait for its pages. ATen's shorter loop on a CPU has more of those in flight."""
-    given = dict(zip(parameters(aten._embedding_bag_forward_only.default), (table, *args)))
+    given: dict[str, Any] = dict(zip(parameters(aten._embedding_bag_forward_only.default), (table, *args)))
     is_plain = given.get("mode", SUM) == SUM and given.get("per_sample_weights") is None
     is_plain = is_plain and given.get("padding_idx", -1) < 0 and table.dtype == torch.float32
     is_large = (example_of(table.numel()) or 0) >= _TABLE_BEYOND_TLB
