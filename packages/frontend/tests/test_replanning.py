@@ -1,4 +1,4 @@
-"""With dynamic shapes, a call that is far larger than the first gets a plan for its own sizes."""
+"""With dynamic shapes, a call that the first plan serves badly gets a plan for its own sizes."""
 
 import pytest
 import torch
@@ -7,9 +7,9 @@ from torch import randn
 
 from against_eager import Checker, trainable
 from stridewise import finishing, replanning
-from stridewise_ir import Launch, hint
+from stridewise_ir import Buffer, Launch, hint
 
-check = Checker("cpu", {"target": "interpreter"})
+check, on_cpu = Checker("cpu", {"target": "interpreter"}), Checker("cpu", {})
 
 
 @pytest.fixture
@@ -56,3 +56,36 @@ def test_the_number_of_plans_is_bounded(plans, monkeypatch):
     monkeypatch.setattr(replanning, "_MOST_PLANS", 3)
     check(lambda x: x.cumsum(0), *[(torch.arange(2 * 8**n),) for n in range(5)], dynamic=True, native=False)
     assert len(plans) == 3
+
+
+def nearest(a, b):
+    return (a[:, None] - b).square().sum(-1).amin(1)
+
+
+def lengths_in(plans):
+    lengths = (plan.inputs[[isinstance(x, Buffer) for x in plan.inputs].index(True)].shape[-1] for plan in plans)
+    return [length if isinstance(length, int) else "any" for length in lengths]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "lengths"),
+    [
+        ([(400, 3), (500, 3), (6, 3)], [3]),
+        ([(400, 3), (400, 40), (6, 5)], [3, "any"]),
+        ([(400, 40), (6, 2), (400, 3), (500, 2)], ["any", 3, 2]),
+    ],
+)
+def test_many_short_rows_get_a_plan_for_their_length(plans, shapes, lengths):
+    on_cpu(nearest, *((randn(m, n), randn(90, n)) for m, n in shapes), dynamic=True)
+    assert lengths_in(plans) == lengths
+
+
+def test_the_number_of_fixed_lengths_is_bounded(plans, monkeypatch):
+    monkeypatch.setattr(replanning, "_MOST_PLANS_FOR_SHORT_ROWS", 1)
+    on_cpu(nearest, *((randn(400, n), randn(90, n)) for n in (2, 3, 2)), dynamic=True)
+    assert lengths_in(plans) == [2, "any"]
+
+
+def test_a_length_stays_dynamic_where_it_leaves_one_element_or_none(plans):
+    on_cpu(lambda x: x[:, ::4].sum(1) + x.amax(1), (randn(9000, 3),), dynamic=True)
+    assert lengths_in(plans) == ["any"]

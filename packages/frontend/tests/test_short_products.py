@@ -68,19 +68,6 @@ def test_one_compile_serves_a_short_dynamic_row_and_every_other_length(check):
         check(nearest, *calls, dynamic=True)
 
 
-def test_a_short_dynamic_row_is_summed_in_place_of_being_stored(caplog):
-    def nearest(a, b):
-        return (a[:, None] - b).square().sum(-1).amin(1)
-
-    torch._dynamo.reset()
-    a, b = torch.randn(400, 3), torch.randn(90, 3)
-    with caplog.at_level("DEBUG", "stridewise.scheduled"):
-        compiled = torch.compile(nearest, backend="stridewise", dynamic=True, options={"verify": True})
-        torch.testing.assert_close(compiled(a, b), nearest(a, b))
-    special, general = (record.getMessage() for record in caplog.records if record.name == "stridewise.scheduled")
-    assert "reduce add" in general and "reduce add" not in special
-
-
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_the_gradient_of_a_minimum_sees_the_very_sums_that_were_compared(checkpointed, caplog):
     def distances(a, b):

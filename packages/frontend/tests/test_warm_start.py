@@ -154,7 +154,7 @@ def test_a_hit_has_both_versions_of_a_graph_with_short_rows(start):
     def function(x):
         return x.square().sum(1)
 
-    calls = [(torch.randn(500, 3),), (torch.randn(20, 7),)]
+    calls = [(torch.randn(5000, 3),), (torch.randn(20, 70),)]
     assert [start(function, *calls, dynamic=True) for _ in range(2)] == ["miss", "hit"]
 
 

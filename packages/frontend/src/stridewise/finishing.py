@@ -39,11 +39,12 @@ class Finishing:
 
     def __call__(self, lowered: Program, missing: Collection[int] = (), absent: Collection[str] = ()) -> Boxed:
         """`missing` are the positions of gradients that the program does without."""
-        first = self._finish(lowered, missing, absent)
+        first = partial(self._finish, lowered, missing, absent)
         if set(self.targets) != {"cpu"}:  # a later call on a GPU may be part of the user's own capture
-            return first
+            return first()
         later = replace(self, boundary=replace(self.boundary, saved=()))  # strides are reported only once
-        return with_replanning(first, self.for_later(lowered), partial(later._finish, missing=missing, absent=absent))
+        finish = partial(later._finish, missing=missing, absent=absent)
+        return with_replanning(first, self.for_later(lowered), finish, self.targets["cpu"].traits)
 
     def for_later(self, lowered: Program) -> Program:
         """Without what only an observer needs, since it may be pickled."""

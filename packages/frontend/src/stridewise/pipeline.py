@@ -4,19 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import SymInt
 from torch.fx import GraphModule
 
 from stridewise_decomp import fold_frozen, is_barrier, is_refused, simplify
 from stridewise_lowering import lower_backward, lower_graph
 
 from .backward import CompiledBackward
-from .boundary import Boundary, Role, boundary_of, devices_of, return_inputs_themselves
+from .boundary import Role, boundary_of, devices_of, return_inputs_themselves
 from .compiled import Boxed
 from .denormals import keeping_denormals
 from .finishing import Finishing, Observer, log_stage
 from .options import Options
-from .short_rows import Versions, short_rows
 from .targets import device_type, targets_for
 
 
@@ -42,15 +40,8 @@ def compile_graph(
         fold_frozen(graph, boundary.frozen)
     log_stage("graph", role, graph)
 
-    def version(boundary: Boundary, assuming: Sequence[tuple[SymInt, int]] = ()) -> Boxed:
-        settings: dict[str, Any] = {"devices": set(map(device_type, targets)), "assuming": assuming}
-        finish = Finishing(role, boundary, targets, options, (observer, graph) if observer else None)
-        if role == "backward":
-            return CompiledBackward(lower_backward(graph, boundary.optional, **settings), finish)
-        return finish(lower_graph(graph, is_refused=is_refused, **settings))
-
-    if not (short := short_rows(graph, targets)):
-        return version(boundary)
-    boundary = replace(boundary, saved=())  # two versions might choose different strides
-    special = version(boundary, [(symbol, row.length) for symbol, row in short])
-    return Versions([row for _, row in short], special, version(boundary))
+    devices = set(map(device_type, targets))
+    finish = Finishing(role, boundary, targets, options, (observer, graph) if observer else None)
+    if role == "backward":
+        return CompiledBackward(lower_backward(graph, boundary.optional, devices=devices), finish)
+    return finish(lower_graph(graph, devices=devices, is_refused=is_refused))

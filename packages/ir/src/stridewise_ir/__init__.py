@@ -102,6 +102,7 @@ from .program import map_leaves as map_leaves
 from .program import variables as variables
 from .shapes import dense_strides as dense_strides
 from .shapes import stride_order as stride_order
+from .specialising import with_sizes as with_sizes
 from .target import Attending as Attending
 from .target import Chaining as Chaining
 from .target import Exporting as Exporting

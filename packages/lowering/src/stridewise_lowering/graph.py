@@ -61,13 +61,12 @@ def lower_backward(
     *,
     devices: Collection[str] = _DEVICES,
     compile_subgraph: SubgraphCompiler | None = None,
-    assuming: Iterable[tuple[SymInt, int]] = (),
 ) -> Backward:
     """As `lower_graph`, for a graph whose inputs at the positions `gradients` may fail to arrive.
 
     A node is left out when none arrives that it reads, or that its `meta["runs_for"]` names.
     """
-    walk = _Walk(graph, devices, compile_subgraph, assuming)
+    walk = _Walk(graph, devices, compile_subgraph)
     return as_backward(walk.run(), graph.graph, gradients, walk.draft)
 
 

@@ -42,10 +42,6 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def is_symbol(size: Any) -> bool:
-    return isinstance(size, torch.SymInt) and bool(size.node.expr.is_Symbol)
-
-
 def example_of(size: Any) -> int | None:
     """The value that a size had when it was traced, unless it depends on data. Asking adds no guard."""
     return size.node.hint if isinstance(size, torch.SymInt) else size  # type: ignore[return-value]
