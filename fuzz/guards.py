@@ -1,4 +1,4 @@
-"""Checks on the compiler from within: guard bytes around the CPU memory that it allocates, and the IR's verifier."""
+"""Checks on the compiler from within: fences and guard bytes around the CPU memory that it allocates, and the IR's verifier."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -11,7 +11,8 @@ from stridewise_ir import verify
 from stridewise_runtime.memory import Arena
 from stridewise_runtime.support import SUPPORT
 
-GUARD_BYTES = 256
+from .fences import fenced, tensor_in
+
 POISON = 0xFF
 """A NaN in every float type, so that reading memory before it is written shows too."""
 
@@ -19,19 +20,20 @@ POISON = 0xFF
 @contextlib.contextmanager
 def guarded_allocations() -> Iterator[Callable[[], bool]]:
     """Applies to programs that are loaded meanwhile. Yields a function that says whether every guard is intact."""
-    blocks = []
+    slack = []
 
     def allocate(shape, strides, dtype, _nbytes=None):
         nbytes = torch.empty_strided(shape, strides, dtype=dtype, device="meta").untyped_storage().nbytes()
-        blocks.append(torch.full([nbytes + 2 * GUARD_BYTES], POISON, dtype=torch.uint8))
-        inside = blocks[-1].untyped_storage()[GUARD_BYTES : GUARD_BYTES + nbytes]
-        return torch.empty(0, dtype=dtype).set_(inside, 0, shape, strides)
+        memory, start = fenced(nbytes, at_end=len(slack) % 4 == 0)
+        memory.fill_(POISON)
+        slack.extend([memory[:start], memory[start + nbytes :]])
+        return tensor_in(memory, start, nbytes, dtype).as_strided(shape, strides)
 
     def take_arena(nbytes):
-        return Arena(allocate([nbytes + -nbytes % 8], [1], torch.uint8))
+        return Arena(allocate([nbytes + -nbytes % 64], [1], torch.uint8))
 
     def intact():
-        return all((edge == POISON).all() for b in blocks for edge in (b[:GUARD_BYTES], b[-GUARD_BYTES:]))
+        return all((edge == POISON).all() for edge in slack)
 
     with mock.patch.dict(SUPPORT, empty_cpu=allocate, empty_pooled=allocate, take_arena=take_arena, give_back=id):
         yield intact

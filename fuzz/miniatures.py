@@ -1,10 +1,12 @@
 """Targets to which small tensors seem large, so that quick programs meet what is kept for long ones."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from unittest import mock
 
 import stridewise_codegen_numba.tuning
+from stridewise import replanning
 from stridewise_codegen_numba import NumbaTarget
 from stridewise_codegen_triton import TritonTarget
 
@@ -21,6 +23,7 @@ SIZES = [
     "SQUARE_TILE_BYTES",
     "SHORTEST_STREAM",
     "LONGEST_UNBANDED",
+    "SHORT_STENCIL_LINE",
     "FEWEST_PLAIN_WEIGHTS",
 ]
 
@@ -45,6 +48,11 @@ class MiniatureTriton(Miniature, TritonTarget):
 MINIATURES = {"numba": MiniatureNumba, "triton": MiniatureTriton}
 
 
-def shrunken_tuning() -> contextlib.AbstractContextManager:
+@contextlib.contextmanager
+def shrunken_tuning() -> Iterator[None]:
     table = stridewise_codegen_numba.tuning
-    return mock.patch.multiple(table, **{name: getattr(table, name) // SHRINKING + 2 for name in SIZES})
+    with (
+        mock.patch.multiple(table, **{name: getattr(table, name) // SHRINKING + 2 for name in SIZES}),
+        mock.patch.multiple(replanning, _LEAST_BYTES=0, _LEAST_BYTES_IN_SHORT_ROWS=0),
+    ):
+        yield

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 
 import torch
 
+from .fences import fenced_copy
 from .flex import flex
 
 GUARD = 24
@@ -58,6 +59,7 @@ class Input:
         """`storages` holds the shared memory of the other arguments of this call."""
         generator = torch.Generator().manual_seed(self.seed)
         memory = self._memory(generator).to(device, self.dtype)
+        memory = fenced_copy(memory, at_end=self.seed % 2 == 1) if device == "cpu" else memory
         if self.storage and storages is not None:
             memory = storages.setdefault((self.storage, self.dtype, self.seed), memory)
         tensor = memory.as_strided(self.shape, self.strides, self.offset)

@@ -1,5 +1,8 @@
 """Every form of kernel, against the interpreter."""
 
+import ctypes
+import mmap
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -419,3 +422,23 @@ def test_a_sum_of_gathered_rows_fetches_ahead_by_any_index(last):
     assert "prefetch" in TARGET.source(kernel)
     (*_, actual), (*_, expected) = case.results(kernel)
     np.testing.assert_allclose(actual[:-100], expected[:-100], atol=1e-4)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs mprotect")
+@static_and_dynamic
+def test_a_broadcast_load_keeps_its_mask_outside_a_region(dynamic):
+    """Each operand is one page between two that may not be read."""
+    count, before = mmap.PAGESIZE // 4, 100
+    case, i, k, j = sized(dynamic, count + 2 * before, 9, 40)
+    inside = within(i - before, 0, count)
+    value = sum(where(inside, case.read(count, i - before, mask=inside), 0.0) for _ in range(3))
+    at = (i * k.extent + k) * j.extent + j
+    kernel = case.kernel([i, k, j], [], case.write((count + 2 * before) * 360, at, value))
+    *operands, result = case.arrays.values()
+    pages = np.frombuffer(mmap.mmap(-1, 7 * mmap.PAGESIZE), np.float32).reshape(7, count)
+    pages[1::2] = operands
+    for page in pages[::2]:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page.ctypes.data), mmap.PAGESIZE, 0) == 0
+    addresses = [array.ctypes.data for array in (*pages[1::2], result)]
+    TARGET.load(*TARGET.compile([kernel]))((0, 1), *addresses, *case.numbers.values())
+    np.testing.assert_allclose(result.reshape(-1, 360)[500], sum(x[400] for x in operands), 1e-6)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stridewise_codegen_numba.generator.printing import COMBINERS, INFIX, element, function_name, literal
@@ -101,6 +101,7 @@ class Emitter:
         """Pointers that are written past the caches."""
         self.carries: dict[Scan, Term] = {}
         self._numbers = itertools.count()
+        self._guard: tuple[int, Collection[Node]] = 0, ()
 
     # Lines and scopes
 
@@ -119,6 +120,14 @@ class Emitter:
         lines = self.scopes.pop().lines
         if lines:
             self.scopes[-1].lines += [f"{header}:", *(f"    {line}" for line in lines)]
+
+    @contextmanager
+    def guarded(self, margin: Index, safe: Collection[Node]) -> Iterator[None]:
+        """A block for where `margin >= 0`. Only the loads and checks that are `safe` elsewhere are hoisted out."""
+        with self.block(f"if {self.index(margin).text} >= 0"):
+            around, self._guard = self._guard, (self.depth, safe)
+            yield
+            self._guard = around
 
     @contextmanager
     def group(self) -> Iterator[None]:
@@ -186,6 +195,8 @@ class Emitter:
 
         for node in needed:
             term = self.value(self.stashed[node]) if node in self.stashed else self._compute(node, operands)
+            if isinstance(node, Load | Require) and node not in self._guard[1]:
+                term = replace(term, depth=max(term.depth, self._guard[0]))
             is_short = uses[node] == 1 and len(term.text) <= _LONGEST_INLINE
             if isinstance(node, Const) or (is_short and isinstance(node, Expr) and not isinstance(node, Scan)):
                 inline[node] = term

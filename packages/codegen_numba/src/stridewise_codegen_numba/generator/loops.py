@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from stridewise_codegen_numba import tuning
 from stridewise_codegen_numba.generator.emitter import Emitter, Lanes, Term, call, infix
 from stridewise_codegen_numba.generator.plan import LoopPlan
-from stridewise_codegen_numba.generator.regions import Region, find_regions
+from stridewise_codegen_numba.generator.regions import Region, find_interior
 from stridewise_ir import (
     Axis,
     Index,
+    Load,
     Min,
     Node,
+    Require,
     Store,
     Symbol,
     ceil_div,
@@ -23,9 +25,11 @@ from stridewise_ir import (
     larger,
     product,
     rewrite_stores,
+    roots_of,
     smaller,
     substitute,
     unflatten,
+    walk,
 )
 
 Span = tuple[Index, Index]
@@ -91,62 +95,99 @@ def vector_loop(
 
     If `inside` lists the axes that `body` loops over, the order is free, and `body` may get simpler stores.
     """
-    axis = plan.axis
-    if axis is None:
+    if plan.axis is None:
         body(stores)
         return
+    line = _Line(code, plan, plan.axis, body, set(walk(roots_of(stores))))
+    if inside is None:
+        return line.cover(span, stores, ())
+    interior = find_interior(stores, plan.axis, inside, settled, plan.native)
+    if is_nonnegative(interior.margin):
+        return line.cover(span, interior.stores, interior.regions)
+    with code.guarded(interior.margin, line.safe):
+        line.cover(span, interior.stores, interior.regions)
+    with code.block(f"if {code.index(interior.margin).text} < 0"):
+        line.edge(span, stores)
 
-    def run(span: Span, width: int, stores: Sequence[Store], count: Callable[[], Term] | None = None) -> None:
-        with loop(code, axis, span, width):
-            code.lanes = Lanes(axis, width, count and count())
-            body(stores)
-            code.lanes = None
 
-    def edge(span: Span) -> None:
-        length = span[1] - span[0]
-        if isinstance(length, int) and length <= plan.width:
-            width = max(4, 1 << (length - 1).bit_length())
-            run(span, width, stores, None if length == width else lambda: Term(str(length)))
-        elif length % plan.native == 0:
-            run(span, plan.native, stores)
+@dataclass(frozen=True)
+class _Line:
+    """The loops along the vector axis of one row."""
+
+    code: Emitter
+    plan: LoopPlan
+    axis: Axis
+    body: Body
+    safe: Collection[Node]
+    """The kernel's own nodes. A region's have lost their masks, and so must not run where it is empty."""
+
+    def cover(self, span: Span, stores: Sequence[Store], regions: Sequence[Region]) -> None:
+        plan, (start, stop) = self.plan, span
+        if plan.may_repeat and (edges := _thin_edges(span, regions, plan.native)) is not None:
+            for region in regions:
+                self._overlapping_steps(region)
+            for position in edges:
+                self.body(rewrite_stores(stores, {self.axis: position}))
+        elif not regions and not plan.streamed and (last := _known_end(span, self.axis, plan.width)) is not None:
+            whole = last - last % plan.width
+            if not is_nonnegative(start - whole):
+                self._steps((start, smaller(stop, whole)), plan.width, stores)
+            if whole < last:
+                code = self.code
+                with code.group() if stop == last else code.block(f"if {code.index(stop).text} > {whole}"):
+                    self.edge((whole, last), stores)
         else:
-            run(span, plan.native, stores, lambda: code.index(span[1] - axis))
+            self._regions_and_gaps(span, stores, regions or [Region(0, stop, hint(self.axis.extent), tuple(stores))])
 
-    start, stop = span
-    regions = [] if inside is None else find_regions(stores, axis, inside, settled, plan.native)
-    if plan.may_repeat and (edges := _thin_edges(span, regions, plan.native)) is not None:
+    def edge(self, span: Span, stores: Sequence[Store]) -> None:
+        length, native = span[1] - span[0], self.plan.native
+        if isinstance(length, int) and length <= self.plan.width:
+            width = max(4, 1 << (length - 1).bit_length())
+            self._steps(span, width, stores, None if length == width else lambda: Term(str(length)))
+        elif length % native == 0:
+            self._steps(span, native, stores)
+        else:
+            self._steps(span, native, stores, lambda: self.code.index(span[1] - self.axis))
+
+    def _steps(self, span: Span, width: int, stores: Sequence[Store], count: Callable[[], Term] | None = None) -> None:
+        with loop(self.code, self.axis, span, width):
+            self._step(stores, width, count and count())
+
+    def _step(self, stores: Sequence[Store], width: int, count: Term | None = None) -> None:
+        self.code.lanes = Lanes(self.axis, width, count)
+        self.body(stores)
+        self.code.lanes = None
+
+    def _regions_and_gaps(self, span: Span, stores: Sequence[Store], regions: Sequence[Region]) -> None:
+        code, plan, (reached, stop) = self.code, self.plan, span
+        gaps = []
         for region in regions:
-            with _overlapping_steps(code, axis, region, plan):
-                body(region.stores)
-        for position in edges:
-            body(rewrite_stores(stores, {axis: position}))
-        return
-    if not regions and not plan.streamed and (last := _known_end(span, axis, plan.width)) is not None:
-        whole = last - last % plan.width
-        if not is_nonnegative(start - whole):
-            run((start, smaller(stop, whole)), plan.width, stores)
-        if whole < last:
-            with code.group() if stop == last else code.block(f"if {code.index(stop).text} > {whole}"):
-                edge((whole, last))
-        return
+            width = _widest_step(plan, region.typical_length, lambda length, width: length % width)
+            first = larger(region.start, reached)
+            if plan.streamed:
+                first += _steps_to_line(code, plan.streamed[0], self.axis, first)
+            first = smaller(first, stop)
+            end = first + larger(smaller(region.stop, stop) - first, 0) // width * width
+            with code.guarded(end - first - 1, self.safe) if self._would_hoist(region) else nullcontext():
+                self._steps((first, end), width, region.stores)
+            gaps.append((reached, first))
+            reached = end
+        gaps = [gap for gap in (*gaps, (reached, stop)) if not is_nonnegative(gap[0] - gap[1])]
+        if gaps:
+            with _each_gap(code, gaps) if len(gaps) > 1 else nullcontext(gaps[0]) as gap:
+                self.edge(gap, stores)
 
-    gaps, reached = [], start
-    for region in regions or [Region(0, stop, hint(axis.extent), tuple(stores))]:
-        width = _step(region.typical_length, plan)
-        first = larger(region.start, reached)
-        if plan.streamed:
-            first += _steps_to_line(code, plan.streamed[0], axis, first)
-        first = smaller(first, stop)
-        end = first + larger(smaller(region.stop, stop) - first, 0) // width * width
-        run((first, end), width, region.stores)
-        gaps.append((reached, first))
-        reached = end
-    gaps = [gap for gap in (*gaps, (reached, stop)) if not is_nonnegative(gap[0] - gap[1])]
-    if len(gaps) == 1:
-        edge(gaps[0])
-    elif gaps:
-        with _each_gap(code, gaps) as gap:
-            edge(gap)
+    def _would_hoist(self, region: Region) -> bool:
+        unmasked = (node for node in walk(roots_of(region.stores)) if node not in self.safe)
+        return any(isinstance(node, Load | Require) and self.axis not in node.axes for node in unmasked)
+
+    def _overlapping_steps(self, region: Region) -> None:
+        """Whole vectors, of which the last ends where the region does."""
+        code = self.code
+        width = _widest_step(self.plan, hint(region.stop - region.start), lambda length, width: -length % width)
+        with code.block(f"for step in range({region.start}, {region.stop}, {width})"):
+            code.define(self.axis, code.variable(Term(f"minimum(step, {region.stop - width})", code.depth), "at"))
+            self._step(region.stores, width)
 
 
 def _thin_edges(span: Span, regions: Sequence[Region], native: int) -> list[int] | None:
@@ -159,19 +200,6 @@ def _thin_edges(span: Span, regions: Sequence[Region], native: int) -> list[int]
     fill_vectors = all(stop - start >= native for start, stop in zip(known[1::2], known[2::2]))
     is_thin = sum(map(len, gaps)) <= tuning.MOST_SCALAR_EDGES
     return [position for gap in gaps for position in gap] if fill_vectors and is_thin else None
-
-
-@contextmanager
-def _overlapping_steps(code: Emitter, axis: Axis, region: Region, plan: LoopPlan) -> Iterator[None]:
-    """Whole vectors, of which the last ends where the region does."""
-    length, width = hint(region.stop - region.start), plan.width
-    while width > plan.native and (width > length or -length % width > max(plan.native - 1, length // 8)):
-        width //= 2
-    with code.block(f"for step in range({region.start}, {region.stop}, {width})"):
-        code.define(axis, code.variable(Term(f"minimum(step, {region.stop - width})", code.depth), "at"))
-        code.lanes = Lanes(axis, width)
-        yield
-        code.lanes = None
 
 
 def _known_end(span: Span, axis: Axis, width: int) -> int | None:
@@ -194,10 +222,10 @@ def _steps_to_line(code: Emitter, store: Store, axis: Axis, position: Index) -> 
     return symbol
 
 
-def _step(length: int, plan: LoopPlan) -> int:
-    """The widest step that leaves little of a stretch of this length to the edge."""
+def _widest_step(plan: LoopPlan, length: int, waste: Callable[[int, int], int]) -> int:
+    """The widest step that fits a stretch of this length, and wastes little of it."""
     width = plan.width
-    while width > plan.native and length % width > max(plan.native - 1, length // 8):
+    while width > plan.native and (width > length or waste(length, width) > max(plan.native - 1, length // 8)):
         width //= 2
     return width
 

@@ -69,6 +69,9 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> LoopPlan:
     native = machine.vector_bytes // (8 if min(sizes) == 8 else 4)
 
     candidates = [axis for axis in kernel.outer + kernel.inner if _can_vectorise(kernel, axis)]
+    if not kernel.inner and (straight := [a for a in candidates if _runs_along(accesses, a, native)]):
+        # What another axis would hoist is never worth a transposition.
+        candidates = [a for a in candidates if a in straight or not _transposable(kernel, accesses, a, native)[1]]
     tiles = {axis: _transposable(kernel, accesses, axis, native) for axis in candidates}
     costs: dict[Axis | None, float] = {a: _cost(kernel, a, native, tiles[a][1]) for a in reversed(candidates)}
     costs[None] = _cost(kernel, None, 1, ())
@@ -90,11 +93,16 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> LoopPlan:
         chunks = _tile_chunks(kernel, work, axis, across, native, transposed[0], machine.is_zen)
         widest = tuning.TILE_SIDE // 2 if chunks.get(axis) == tuning.TILE_SIDE // 2 else tuning.TILE_SIDE
         return LoopPlan(axis, native, min(width, widest), work, chunks, across, transposed)
-    streamed = _too_large_to_cache(kernel, axis)
+    written = _only_written(kernel)
+    streamed = _too_large_to_cache(kernel, written, axis)
     chunks = _task_chunks(kernel, work / (tuning.STREAMED_TASKS if streamed else 1), {axis: width})
     banded = _wants_bands(kernel, accesses, axis, width)
-    may_repeat = not (kernel.inner or streamed) and len(_only_written(kernel)) == len(kernel.stores)
+    may_repeat = not (kernel.inner or streamed) and len(written) == len(kernel.stores)
     return LoopPlan(axis, native, width, work, chunks, banded=banded, streamed=streamed, may_repeat=may_repeat)
+
+
+def _runs_along(accesses: Sequence[Load | Store], axis: Axis, lanes: int) -> bool:
+    return hint(axis.extent) >= lanes and all(stride_along(access.address, axis) in (0, 1) for access in accesses)
 
 
 def _only_written(kernel: Kernel) -> tuple[Store, ...]:
@@ -261,13 +269,13 @@ def cut(axes: Sequence[Axis], positions: float, units: Mapping[Axis, int]) -> di
     return chunks
 
 
-def _too_large_to_cache(kernel: Kernel, axis: Axis) -> tuple[Store, ...]:
+def _too_large_to_cache(kernel: Kernel, written: Sequence[Store], axis: Axis) -> tuple[Store, ...]:
     if kernel.inner or kernel.batched or hint(axis.extent) < tuning.SHORTEST_STREAM:
         return ()
     loads = [node for node in kernel.nodes if isinstance(node, Load)]
     if sum(map(_likely_bytes, loads)) + sum(map(_likely_bytes, kernel.stores)) < 2 * tuning.UNCACHED_BYTES:
         return ()  # with little else passing through, the last cache keeps even so large a result
-    plain = (store for store in _only_written(kernel) if store.mask is None and stride_along(store.address, axis) == 1)
+    plain = (store for store in written if store.mask is None and stride_along(store.address, axis) == 1)
     return tuple(store for store in plain if typical_bytes(store) >= tuning.UNCACHED_BYTES)
 
 

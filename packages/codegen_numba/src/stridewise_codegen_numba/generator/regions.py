@@ -20,7 +20,6 @@ from stridewise_ir import (
     Mod,
     Node,
     NonNegative,
-    Require,
     Store,
     hint,
     is_nonnegative,
@@ -46,36 +45,40 @@ class Region:
     stores: tuple[Store, ...]
 
 
-def find_regions(
+@dataclass(frozen=True)
+class Interior:
+    """On rows where `margin >= 0`, which is most, `stores` do what the original ones do, and `regions` hold."""
+
+    margin: Index
+    stores: tuple[Store, ...]
+    regions: Sequence[Region] = ()
+    """They are disjoint, and in order."""
+
+
+def find_interior(
     stores: Sequence[Store], axis: Axis, inside: Collection[Axis], settled: Collection[Node], shortest: int
-) -> list[Region]:
-    """Disjoint regions in order. `inside` are axes looped within a vector; `settled` nodes are left alone."""
+) -> Interior:
+    """`inside` are axes looped within a vector; `settled` nodes are left alone."""
     nodes = [node for node in walk(roots_of(stores), settled.__contains__) if node not in settled]
     accesses: list[Load | Store] = [*stores, *(node for node in nodes if isinstance(node, Load))]
     is_stencil = sum(access.mask is not None for access in accesses) >= tuning.STENCIL_LOADS
+    kept, rows = {node: node for node in settled}, _Probe(axis, None, inside)
+    inner = rewrite_stores(stores, kept, rows.decide) if is_stencil else tuple(stores)
     if not is_stencil and not any(_is_irregular(access, axis) for access in accesses):
-        return []
+        return Interior(0, inner)
     regions, reached = [], 0
     for share in _PROBES:
         if (position := int(share * hint(axis.extent))) < reached:
             continue
-        probe = _Probe(axis, position, inside, is_stencil)
-        simpler = rewrite_stores(stores, {node: node for node in settled}, probe.decide)
+        probe = _Probe(axis, position, inside)
+        simpler = rewrite_stores(inner, kept, probe.decide)
         first, reached = _typical(probe.start), _typical(probe.stop)
         # On a short line, a stencil's edges would take as many steps as the whole does, with masks that vary.
-        is_short_line = (
-            is_stencil and isinstance(axis.extent, int) and reached - first < axis.extent <= tuning.SHORT_STENCIL_LINE
-        )
-        # A check that no longer varies would be made before the loop, and so even where the region is empty.
-        checks = (
-            node
-            for node in walk(roots_of(simpler), settled.__contains__)
-            if isinstance(node, Require) and axis not in node.axes
-        )
-        hoists_check = any(node not in nodes and node not in settled for node in checks)
-        if probe.decided and reached - first >= shortest and not (is_short_line or hoists_check):
+        if is_stencil and isinstance(axis.extent, int) and reached - first < axis.extent <= tuning.SHORT_STENCIL_LINE:
+            return Interior(0, tuple(stores))
+        if probe.decided and reached - first >= shortest:
             regions.append(Region(probe.start, probe.stop, reached - first, simpler))
-    return regions
+    return Interior(rows.margin, inner, regions)
 
 
 def _is_irregular(access: Load | Store, axis: Axis) -> bool:
@@ -92,12 +95,16 @@ def _typical(index: Index) -> int:
 
 
 class _Probe:
-    """Decides each test as it falls at one typical position, and narrows the region to where that holds."""
+    """Decides each test as it falls at one typical position, and narrows the region to where that holds.
 
-    def __init__(self, axis: Axis, position: int, inside: Collection[Axis], is_stencil: bool) -> None:
-        self.axis, self.position, self.inside, self.is_stencil = axis, position, inside, is_stencil
+    Without a position, it decides the tests that are the same all along the axis, and narrows the margin.
+    """
+
+    def __init__(self, axis: Axis, position: int | None, inside: Collection[Axis]) -> None:
+        self.axis, self.position, self.inside = axis, position, inside
         self.start: Index = 0
         self.stop: Index = axis.extent
+        self.margin: Index = 0
         self.decided = False
 
     def decide(self, node: Node) -> Any:
@@ -126,12 +133,13 @@ class _Probe:
             return False
         worst = {axis: axis.extent - 1 if strides[axis] < 0 else 0 for axis in self.inside}
         stride, offset = strides[self.axis], substitute(test, {**worst, self.axis: 0})
-        if stride == 0:
-            # A border of another axis: on the rare rows that are on it, the region is empty.
+        if (stride == 0) != (self.position is None):
+            return False
+        if self.position is None:
             others = offset.axes if isinstance(offset, Node) else ()
-            if not self.is_stencil or any(_at(offset, others, share) < 0 for share in (0.25, 0.75)):
+            if any(_at(offset, others, share) < 0 for share in (0.25, 0.75)):
                 return False
-            self.stop = smaller(self.stop, self.axis.extent * (offset + 1))
+            self.margin = smaller(self.margin, offset) if self.decided else offset
         elif stride * self.position + _typical(offset) < 0:
             return False
         elif stride > 0:
