@@ -104,8 +104,7 @@ def _record_stream(value: Any) -> bool:
 def _computes(node: Node) -> bool:
     """The others set what later nodes run under, such as autocast."""
     values = (x for each in (node, *node.all_input_nodes) for x in streams.examples_of(each))
-    is_ordinary = node.op != "output" and not streams.reads_external_objects(node)
-    return is_ordinary and any(isinstance(x, _COMPUTED) for x in values)
+    return node.op != "output" and any(isinstance(x, _COMPUTED) for x in values)
 
 
 def _split(module: GraphModule, backend: Callable[..., Any], left: Collection[Node]) -> Iterator[_Piece]:
@@ -113,9 +112,7 @@ def _split(module: GraphModule, backend: Callable[..., Any], left: Collection[No
     position = {node: at for at, node in enumerate(nodes)}
     made_on: dict[Node, tuple[int | None, int]] = {}
     switches = 0  # calls of `set_stream` so far
-    # Dynamo cannot trace its own form of this call again.
-    flex = module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.flex_attention)
-    compiled = set(filter(_computes, nodes)) - _cuts(module) - {*left, *flex}
+    compiled = {x for x in nodes if _computes(x) and streams.can_compile_again(x)} - _cuts(module) - set(left)
     for (is_compiled, stream), members in groupby(nodes, lambda node: (node in compiled, streams.stream_of(node))):
         group = dict.fromkeys(members)
         end = max(map(position.__getitem__, group))

@@ -40,8 +40,10 @@ def uses_streams(node: Node) -> bool:
     return str(node.target).startswith("streams.") or any(isinstance(x, torch.Stream | torch.Event) for x in given)
 
 
-def reads_external_objects(node: Node) -> bool:
-    return node.target is external_object or getattr(node.target, "__name__", "") == "invoke_leaf_function"
+def can_compile_again(node: Node) -> bool:
+    """Not what reads the table of external objects, nor `flex_attention`: Dynamo cannot trace its own form of that."""
+    reads_table = node.target is external_object or getattr(node.target, "__name__", "") == "invoke_leaf_function"
+    return not reads_table and node.target is not torch.ops.higher_order.flex_attention
 
 
 def compile_again(module: GraphModule, backend: Callable[..., Any]) -> Callable[..., Any]:
