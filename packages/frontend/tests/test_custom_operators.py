@@ -1,5 +1,7 @@
 """Operators that the compiler cannot see into get eager's arguments, in eager's order."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -147,3 +149,16 @@ def test_an_operator_with_a_decomposition_fuses(check, monkeypatch):
     swish.register_fake(torch.empty_like)
     stridewise.register_decomposition(swish)(lambda x: x * x.sigmoid())
     check(lambda x: swish(x + 1) * 2, (torch.randn(5, 7).t(),))
+
+
+def test_torch_warns_once_of_an_operator_that_returns_an_undeclared_alias():
+    with torch.library._scoped_library("stridewise_aliasing", "FRAGMENT") as library:
+        library.define("flat(Tensor x) -> Tensor")
+        library.impl("flat", lambda x: x.view(-1), "CPU")
+        library.impl("flat", lambda x: x.new_empty(x.numel()), "Meta")
+        compiled = torch.compile(lambda x: torch.ops.stridewise_aliasing.flat(x) + 1, backend="stridewise")
+        with torch._functorch.config.patch(error_on_custom_op_aliasing=False):  # it is on wherever CI is set
+            with pytest.warns(UserWarning, match="stridewise_aliasing::flat.*alias"):
+                compiled(torch.ones(2, 3))
+            with warnings.catch_warnings(action="error"):
+                assert compiled(torch.ones(2, 3)).tolist() == [2] * 6

@@ -41,7 +41,7 @@ def direct_inference() -> AbstractContextManager[Any]:
 
 
 def _without_gradients(compiled: _Boxed, facts: Any, general: _Boxed) -> _Boxed:
-    first_call = [general]  # in which torch checks that custom operators return no aliases
+    is_first_call = True
     written = list(facts.mutated_graph_handled_indices_seen_by_autograd)
     dynamic = [(at, x.dynamic_dims) for at, x in enumerate(facts.output_info) if x.dynamic_dims is not None]
     dynamic = dynamic if facts.dynamic_outputs else []
@@ -49,8 +49,9 @@ def _without_gradients(compiled: _Boxed, facts: Any, general: _Boxed) -> _Boxed:
     graph = compiled.compiled_fn if isinstance(compiled, runtime_wrappers.SerializableCompiledFunction) else compiled
 
     def run(args: list[Any]) -> Any:
-        if first_call:
-            first_call.clear()
+        nonlocal is_first_call
+        if is_first_call:  # in which torch checks that custom operators return no aliases
+            is_first_call = False
             return general(args)
         if written:
             torch.autograd.graph.increment_version([args[at] for at in written])
