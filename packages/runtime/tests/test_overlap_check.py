@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from scheduled_by_hand import function_of, launch, vector
-from stridewise_ir import Program
+from stridewise_ir import Buffer, DType, Program
 from stridewise_runtime.overlap import OverlapCheck, span_bytes
 
 x, y, z = (vector(name) for name in "xyz")
@@ -24,6 +26,12 @@ def test_the_caller_names_writes_of_its_own():
     line = torch.ones(24)
     with pytest.raises(RuntimeError, match="inputs 0 and 1"):
         function_of(WRITES_Z, written_later=[0])(line[:8], line[4:12], line[12:20])
+
+
+def test_the_token_of_effects_is_not_looked_at():
+    token = Buffer("token", DType.FLOAT32, (0,), (1,))
+    check = OverlapCheck.of(replace(WRITES_Z, inputs=(token, x, y, z)), (), ())
+    check([None, *torch.ones(3, 8)])
 
 
 layouts = st.tuples(st.tuples(*[st.integers(0, 4)] * 2), st.tuples(*[st.integers(0, 9)] * 2), st.integers(0, 20))

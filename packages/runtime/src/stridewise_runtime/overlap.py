@@ -27,7 +27,7 @@ class OverlapCheck:
 
     def __init__(self, lengths: dict[int, int | None], written: Collection[int]) -> None:
         """`lengths` has the bytes that each input spans, by position, or None if that must be measured."""
-        self.written = frozenset(written)
+        self._written = frozenset(written)
         self._fixed = [at for at, length in lengths.items() if length is not None]
         self._fixed_lengths = [length for length in lengths.values() if length is not None]
         self._measured = [at for at, length in lengths.items() if length is None]
@@ -39,10 +39,9 @@ class OverlapCheck:
         lengths = {
             at: x.nbytes if isinstance(x, Buffer) and isinstance(x.nbytes, int) else None
             for at, x in enumerate(program.inputs)
-            if (isinstance(x, Buffer | Handle) or at in written_later) and at not in donated
+            if (isinstance(x, Buffer | Handle) or at in written_later) and at not in donated and not _lacks_memory(x)
         }
-        lengths = {at: length for at, length in lengths.items() if length != 0}  # an effect's token is even None
-        written = [at for at in lengths if program.inputs[at] in program.defined or at in written_later]
+        written = lengths.keys() & {*program.written_inputs, *written_later}
         return OverlapCheck(lengths, written) if written and len(lengths) > 1 else None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -53,7 +52,7 @@ class OverlapCheck:
         measured = tuple((*_span(args[at]), at) for at in self._measured) if self._measured else ()
         if (starts, measured) in self._apart:
             return
-        meeting = _meeting([*zip(starts, self._fixed_lengths, self._fixed), *measured], self.written)
+        meeting = _meeting([*zip(starts, self._fixed_lengths, self._fixed), *measured], self._written)
         for first, second in meeting:
             if share_memory(args[first], args[second]):
                 raise OverlapError(
@@ -64,6 +63,11 @@ class OverlapCheck:
             if len(self._apart) >= _MOST_REMEMBERED:
                 self._apart.clear()
             self._apart.add((starts, measured))
+
+
+def _lacks_memory(declared: object) -> bool:
+    """An empty tensor does. So does the token that orders effects, which is traced as one and may arrive as None."""
+    return isinstance(declared, Buffer) and 0 in declared.shape
 
 
 def _meeting(spans: list[tuple[int, int, int]], written: Container[int]) -> list[tuple[int, int]]:
