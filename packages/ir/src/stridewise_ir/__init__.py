@@ -78,6 +78,7 @@ from .control import bodies_in as bodies_in
 from .counting import multiply_adds as multiply_adds
 from .expr import FALSE as FALSE
 from .expr import TRUE as TRUE
+from .expr import all_of as all_of
 from .expr import index_value as index_value
 from .expr import masked as masked
 from .expr import rebound as rebound

@@ -7,9 +7,10 @@ number takes the dtype of the expression beside it. `==` is identity, so equalit
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -350,6 +351,10 @@ def _atoms(index: Index) -> set[Symbolic]:
 def within(index: Index, start: Index, stop: Index) -> Expr:
     """`start <= index < stop`."""
     return nonnegative(index - start) & nonnegative(stop - 1 - index)
+
+
+def all_of(masks: Iterable[Expr]) -> Expr:
+    return reduce(operator.and_, masks, TRUE)
 
 
 def load(source: View | Pointer, indices: Sequence[Index], mask: Expr | None = None) -> Expr:

@@ -1,7 +1,5 @@
 """Convolutions that do not suit tiles as they are: as a plain reduction, or with their padding in the image."""
 
-import functools
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,6 +15,7 @@ from stridewise_ir import (
     Reduce,
     Store,
     View,
+    all_of,
     apply,
     axes_for,
     const,
@@ -96,7 +95,7 @@ def with_padded_image(step: Product, form: Convolution) -> list[Compute | Produc
     padded = Buffer(f"{step.result.buffer.name}_padded", x.dtype, shape, dense_strides(shape), x.buffer.device).whole
     axes = axes_for(shape)
     at = [position - margin for position, margin in zip(positions(axes), (0, 0, *form.padding), strict=True)]
-    inside = functools.reduce(operator.and_, (within(i, 0, size) for i, size in zip(at, x.shape, strict=True)))
+    inside = all_of(within(i, 0, size) for i, size in zip(at, x.shape, strict=True))
     copy = Compute(axes, Store(padded, positions(axes), where(inside, load(x, at, inside), 0)), origins=step.origins)
     return [copy, replace(step, operands=(padded, *others), form=replace(form, padding=(0,) * len(form.padding)))]
 

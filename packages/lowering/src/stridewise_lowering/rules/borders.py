@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from stridewise_ir import FALSE, Expr, Index, View, const, larger, load, smaller, stride_order, where, within
+from stridewise_ir import FALSE, Expr, Index, View, all_of, const, larger, load, smaller, stride_order, where, within
 
 from .._torch import aten
 from ..builder import At, Builder, put, read
 from ..registry import lowers
-from .windows import add_into_planes, all_of
+from .windows import add_into_planes
 
 
 def _reflect(i: Index, size: Index) -> Index:

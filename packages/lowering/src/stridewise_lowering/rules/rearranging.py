@@ -8,6 +8,7 @@ from stridewise_ir import (
     Expr,
     Index,
     View,
+    all_of,
     const,
     dense_strides,
     flatten,
@@ -25,7 +26,6 @@ from .._torch import aten, prims
 from ..builder import At, Builder, Number, number, put, wrap_dim
 from ..registry import lowers
 from ..views import narrowed
-from .windows import all_of
 
 _MOST_SELECTED = 4
 """A concatenation of more tensors than this is written piece by piece, rather than selected element by element."""

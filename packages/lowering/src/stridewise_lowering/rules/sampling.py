@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 
-from stridewise_ir import DType, Expr, Index, Op, View, apply, const, nonnegative, where
+from stridewise_ir import DType, Expr, Index, Op, View, all_of, apply, const, nonnegative, where
 
 from .._torch import aten
 from ..builder import At, Builder, number, read
 from ..registry import Unsupported, lowers
 from .floats import choose, polynomial
-from .windows import add_into_planes, all_of
+from .windows import add_into_planes
 
 
 class _Mode(IntEnum):

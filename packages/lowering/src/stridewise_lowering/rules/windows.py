@@ -1,17 +1,15 @@
 """Windows over the last dimensions of a tensor: what each holds, and which ones hold an element."""
 
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Protocol
 
 from stridewise_ir import (
-    TRUE,
     Expr,
     Index,
     Op,
     View,
+    all_of,
     ceil_div,
     const,
     exact_quotient,
@@ -116,10 +114,6 @@ class Adaptive:
 def each(values: Sequence[int], rank: int) -> Sequence[int]:
     """A parameter for each dimension, where one number may stand for all."""
     return list(values) * rank if len(values) == 1 else values
-
-
-def all_of(masks: Iterable[Expr]) -> Expr:
-    return reduce(operator.and_, masks, TRUE)
 
 
 def members(windows: Sequence[Windows], at: At, inner: At) -> tuple[At, Expr]:
