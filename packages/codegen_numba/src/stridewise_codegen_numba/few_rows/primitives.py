@@ -69,7 +69,12 @@ def pick(x: Value, *positions: Value) -> Value:
 @primitive
 def totals(*vectors: Value) -> Value:
     """The sum of each vector's lanes, side by side. There are no more vectors than lanes."""
-    level, lanes = list(vectors), vectors[0].lanes
+    return sums_of_lanes(list(vectors))[0]
+
+
+def sums_of_lanes(level: list[Value]) -> list[Value]:
+    """The sum of each vector, in consecutive lanes. Adding two vectors' halves at once shares the shuffles."""
+    lanes = level[0].lanes
     width = lanes // 2
     while width:
         # Two vectors of groups become one of twice as many, each half as wide.
@@ -77,4 +82,4 @@ def totals(*vectors: Value) -> Value:
         pairs = zip(level[::2], [*level[1::2], level[-1]], strict=False)
         level = [a.shuffle(low, b) + a.shuffle([position + width for position in low], b) for a, b in pairs]
         width //= 2
-    return level[0]
+    return level

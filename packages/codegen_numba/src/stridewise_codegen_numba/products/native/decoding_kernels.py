@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from stridewise_codegen_numba.few_rows.primitives import sums_of_lanes
 from stridewise_codegen_numba.products.native.intrinsics import LINE_FLOATS, lanes_of, load_floats
 from stridewise_codegen_numba.products.native.microkernels import loop, pinned, zero_sums
 from stridewise_codegen_numba.vectors.annotations import Bytes, Floats, Int
@@ -18,18 +19,6 @@ _MOST_VECTORS = 8
 def _load_part(row: Address, start: int, size: int) -> Value:
     is_whole = start + lanes_of(row.code) <= size
     return load_floats(row + start, None if is_whole else row.code.constant(size - start, int64))
-
-
-def _sums_of_lanes(vectors: list[Value]) -> list[Value]:
-    """The sum of each vector, in consecutive lanes. Adding two vectors' halves at once shares the shuffles."""
-    lanes = width = vectors[0].lanes
-    while width > 1:
-        width //= 2
-        low = [start + lane for start in range(0, 2 * lanes, 2 * width) for lane in range(width)]
-        high = [lane + width for lane in low]
-        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]])
-        vectors = [a.shuffle(low, b) + a.shuffle(high, b) for a, b in pairs]
-    return vectors
 
 
 @primitive
@@ -51,7 +40,7 @@ def score_keys(
                     totals[n].set(pinned(fma(factor, x, totals[n].get())))
         for n in range(_TILE_KEYS):
             prefetch(pointer(ahead + (first + n) * ahead_stride, element), 2, value_size)
-        folded = _sums_of_lanes([total.get() for totals in sums for total in totals])
+        folded = sums_of_lanes([total.get() for totals in sums for total in totals])
         for query in range(height):
             vector, lane = divmod(query * _TILE_KEYS, lanes)
             store(scores + query * scores_stride + first, part(folded[vector], lane, _TILE_KEYS))
