@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stridewise_codegen_numba.loader import Library
-from stridewise_ir import Launcher
+from stridewise_ir import Launcher, Wiring
 
 LAUNCH_HEADER = 3  # words before the arguments: runs, threads and faults
 _WORD = ctypes.c_int64
@@ -167,7 +167,7 @@ def _chain_library() -> Library:
     return Library(_CHAIN, ["chain"], {"now": ctypes.cast(now, ctypes.c_void_p).value or 0})
 
 
-def chain(codes: Sequence[bytes], wiring: Sequence[Sequence[tuple[int | None, int]]]) -> Launcher:
+def chain(codes: Sequence[bytes], wiring: Wiring) -> Launcher:
     linked = {code: _link(code) for code in dict.fromkeys(codes)}
     script = [LAUNCH_HEADER + max(map(len, wiring), default=0)]
     formats: dict[int, str] = {}

@@ -23,6 +23,7 @@ from stridewise_ir import (
     Product,
     Sort,
     Traits,
+    Wiring,
     without_float8,
 )
 
@@ -146,7 +147,7 @@ class NumbaTarget:
     def load(self, code: bytes) -> Launcher:
         return launching.load(code)
 
-    def chain(self, codes: Sequence[bytes], wiring: Sequence[Sequence[tuple[int | None, int]]]) -> Launcher:
+    def chain(self, codes: Sequence[bytes], wiring: Wiring) -> Launcher:
         return launching.chain(codes, wiring)
 
     def standalone_targets(self, processors: Sequence[str] | None) -> Mapping[str, Linking]:

@@ -140,19 +140,19 @@ class Attending(Target, Protocol):
         """Whether its own kernel should run this step."""
 
 
-Wiring: TypeAlias = Sequence[Sequence[tuple[int | None, int]]]
-"""Each argument of each kernel of a chain, as `(slot, offset)`: `frame[slot] + offset`, or without a slot `offset`.
-
-A slot that feeds a float64 has offset 0, and feeds nothing else.
-"""
-
-
 @runtime_checkable
 class Sorting(Target, Protocol):
     """A target that generates sorts."""
 
     def sorts(self, step: Sort) -> bool:
         """Whether its own kernel should run this step."""
+
+
+Wiring: TypeAlias = Sequence[Sequence[tuple[int | None, int]]]
+"""Each argument of each kernel of a chain, as `(slot, offset)`: `frame[slot] + offset`, or without a slot `offset`.
+
+A slot that feeds a float64 has offset 0, and feeds nothing else.
+"""
 
 
 @runtime_checkable

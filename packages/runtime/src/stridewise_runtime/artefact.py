@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
+
+from stridewise_ir import Wiring
 
 from .workload import Workload
-
-Wiring: TypeAlias = tuple[tuple[tuple[int | None, int], ...], ...]
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class KernelCode:
 
 @dataclass(frozen=True)
 class Chain:
-    """Kernels, by name, that run in one native call. `wiring` is as for `Chaining.chain`."""
+    """Kernels, by name, that run in one native call."""
 
     kernels: tuple[str, ...]
     wiring: Wiring

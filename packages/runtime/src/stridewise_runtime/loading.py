@@ -8,10 +8,10 @@ from functools import cache as memoised
 from functools import partial
 from typing import Any, TypeAlias
 
-from stridewise_ir import Chaining, Launcher, Target
+from stridewise_ir import Chaining, Launcher, Target, Wiring
 
 from . import _torch
-from .artefact import Artefact, Chain, Import, KernelCode, Wiring
+from .artefact import Artefact, Chain, Import, KernelCode
 from .frozen import Frozen, KeepingMarks
 from .kernels import KernelCache
 from .replay import Capture, with_cuda_graphs
