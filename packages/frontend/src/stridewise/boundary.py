@@ -114,11 +114,10 @@ def report_strides(scheduled: Program, boundary: Boundary) -> None:
 def devices_of(graph: GraphModule) -> set[str]:
     """Every device that a graph of Dynamo's or of AOTAutograd's touches."""
     found: set[torch.device] = set()
-    for module in graph.modules():
-        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
-            value = node.meta.get("val", node.meta.get("example_value"))
-            values: Iterable[Any] = value if isinstance(value, list | tuple) else [value]
-            found.update(fakes.device_of(x) for x in values if isinstance(x, torch.Tensor))
+    for node in fakes.all_nodes(graph):
+        value = node.meta.get("val", node.meta.get("example_value"))
+        values: Iterable[Any] = value if isinstance(value, list | tuple) else [value]
+        found.update(fakes.device_of(x) for x in values if isinstance(x, torch.Tensor))
     return set(map(str, found))
 
 

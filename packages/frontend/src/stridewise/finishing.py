@@ -63,7 +63,7 @@ class Finishing:
             input_strides=boundary.input_strides,
         )
         log_stage("scheduled", self.role, scheduled)
-        artefact = build_artefact(scheduled, boundary, self.targets)
+        artefact = _build(scheduled, boundary, self.targets)
         report_strides(scheduled, boundary)
         overwritten = [at for at in scheduled.written_inputs if at in boundary.donated]
         compiled = CompiledGraph(artefact, self.targets, self.options, overwritten, _repeated(scheduled, boundary))
@@ -72,7 +72,7 @@ class Finishing:
         from stridewise_debugging import Stages  # only an observer needs that package
 
         def load_variant(program: Program) -> Boxed:
-            variant = build_artefact(program, boundary, self.targets)
+            variant = _build(program, boundary, self.targets)
             with fakes.real_tensors():
                 return load(variant, self.targets, kernel_cache(), capture="never")
 
@@ -99,7 +99,7 @@ class Finishing:
         self.targets = matching_targets(fingerprints, self.options)
 
 
-def build_artefact(scheduled: Program, boundary: Boundary, targets: Mapping[str, Target]) -> Artefact:
+def _build(scheduled: Program, boundary: Boundary, targets: Mapping[str, Target]) -> Artefact:
     with fakes.real_tensors():
         return build(
             scheduled,

@@ -149,7 +149,7 @@ def _may_convolve(node: Node) -> bool:
 
 
 def _convolves_float32_on_a_gpu(graph: GraphModule) -> bool:
-    nodes = (node for module in graph.modules() if isinstance(module, GraphModule) for node in module.graph.nodes)
+    nodes = fakes.all_nodes(graph)
     results = [node.meta.get("example_value") for node in nodes if node.op == "call_function" and _may_convolve(node)]
     return any(isinstance(x, Tensor) and x.is_cuda and x.dtype is torch.float32 for x in leaves(results))
 

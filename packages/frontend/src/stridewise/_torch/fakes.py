@@ -1,5 +1,6 @@
 """Facts about traced graphs and their fake tensors."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -20,6 +21,11 @@ def real_tensors() -> AbstractContextManager[Any]:
 
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
+
+
+def all_nodes(graph: GraphModule) -> Iterator[Node]:
+    """Those of its subgraphs too."""
+    return (node for module in graph.modules() if isinstance(module, GraphModule) for node in module.graph.nodes)
 
 
 def is_view(target: Any) -> bool:

@@ -241,7 +241,7 @@ def _viewed(node: Any) -> Any:
 
 def _check_reads_of_storage(module: GraphModule) -> None:
     """Of an input, an exported model has the elements, but not what lies before or between them."""
-    for node in (node for body in module.modules() if isinstance(body, GraphModule) for node in body.graph.nodes):
+    for node in fakes.all_nodes(module):
         if (name := str(node.target)).startswith("aten.as_strided"):
             source = _viewed(node.args[0])
             if source.op == "placeholder" and fakes.example_of(source.meta["val"].numel()) != 0:
