@@ -101,6 +101,7 @@ from .program import blaming as blaming
 from .program import leaves as leaves
 from .program import map_leaves as map_leaves
 from .program import variables as variables
+from .shapes import as_affine as as_affine
 from .shapes import dense_strides as dense_strides
 from .shapes import stride_order as stride_order
 from .target import Attending as Attending

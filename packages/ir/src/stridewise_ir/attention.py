@@ -13,7 +13,7 @@ from .index import Axis, Index, Mod, larger, smaller
 from .kernel import Store, roots_of
 from .node import Node, substitute, walk
 from .ops import Op
-from .shapes import stride_along
+from .shapes import as_affine, stride_along
 
 _UNDERFLOW = 104
 """`exp(-104)` is 0 in float32."""
@@ -83,6 +83,11 @@ class Attention:
         return [node for node in self.nodes if isinstance(node, Contraction) and node not in self.mixes]
 
     @property
+    def widths(self) -> list[Index]:
+        """The depth of each dot, and the number of columns of each mix."""
+        return [axis.extent for axis in (*(dot.over[0] for dot in self.dots), *self.outer[4:])]
+
+    @property
     def mixes_dots(self) -> bool:
         """Whether its scores depend on the queries and keys at all."""
         return any(has_dot(mix.left) for mix in self.mixes)
@@ -148,11 +153,7 @@ class Attention:
         """Those of a plain load along the five axes and `more`."""
         if not isinstance(access, Load) or access.mask is not None:
             return None
-        axes = *self.axes, *more
-        strides = [stride for axis in axes if (stride := stride_along(access.address, axis)) is not None]
-        start = substitute(access.address, dict.fromkeys(axes, 0))
-        is_affine = len(strides) == len(axes) and all(isinstance(x, int) or not x.varies for x in (start, *strides))
-        return strides if is_affine else None
+        return found[1] if (found := as_affine(access.address, (*self.axes, *more))) else None
 
     def scaled_and_masked(self, score: Expr) -> tuple[float, Load | None] | None:
         """The scale and the mask, if a score is no more than `dot * scale + mask`."""

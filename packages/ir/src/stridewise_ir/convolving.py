@@ -9,7 +9,6 @@ from .kernel import Convolution
 
 
 @np.errstate(all="ignore")
-@np.errstate(all="ignore")
 def convolve(form: Convolution, first: Any, second: Any, shape: Sequence[int]) -> Any:
     """The result of that shape, a tap at a time."""
     result = np.zeros(shape)

@@ -29,8 +29,7 @@ def _of_kernel(kernel: Kernel) -> tuple[Index, DType] | None:
         return product(places + weight[1:]), anchor.operands[0].pointer.dtype
     if kernel.attends:
         attention = Attention(kernel.outer, kernel.inner, kernel.stores)
-        widths = total([*(dot.over[0].extent for dot in attention.dots), *(axis.extent for axis in kernel.outer[4:])])
-        return volume(attention.axes) * widths, attention.dots[0].right.dtype
+        return volume(attention.axes) * total(attention.widths), attention.dots[0].right.dtype
     if contractions := kernel.contractions:
         return volume(kernel.outer + kernel.inner) * len(contractions), contractions[0].right.dtype
     return None

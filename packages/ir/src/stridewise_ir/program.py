@@ -79,10 +79,7 @@ class Compute(Step):
 
     @cached_property
     def uses(self) -> tuple[Variable, ...]:
-        views = [node.source for node in self.nodes if isinstance(node, Load)]
-        sizes = [axis.extent for axis in self.axes + self.inner]
-        named = [node for node in self.nodes if isinstance(node, Symbol | Scalar)]
-        return variables([views, sizes, named, _layout(self.store.target)])
+        return _used_by([self.store], self.nodes, self.axes + self.inner)
 
     @property
     def defines(self) -> tuple[Variable, ...]:
@@ -96,7 +93,7 @@ class Routine(Enum):
     SELECTION = auto()
     """`args[0][args[1]]`: it computes nothing."""
     MATMUL = auto()
-    """Of its last two operands."""
+    """Of its last two operands, or of its first two if scales follow them."""
     VECTOR_PRODUCT = auto()
     CONVOLUTION = auto()
     """Of an image and a weight. A `True` among its `args` says that it is transposed."""
@@ -211,10 +208,7 @@ class Attend(Step):
     @cached_property
     def uses(self) -> tuple[Variable, ...]:
         attention = self.attention
-        views = [node.source for node in attention.nodes if isinstance(node, Load)]
-        sizes = [axis.extent for axis in attention.outer + attention.inner]
-        named = [node for node in attention.nodes if isinstance(node, Symbol | Scalar)]
-        return variables([views, sizes, named, [_layout(store.target) for store in attention.stores]])
+        return _used_by(attention.stores, attention.nodes, attention.outer + attention.inner)
 
     @cached_property
     def defines(self) -> tuple[Buffer, ...]:
@@ -409,6 +403,12 @@ def variables(tree: Any) -> tuple[Variable, ...]:
         numbers += _layout(leaf)
     found += [node for node in walk(numbers) if isinstance(node, Symbol | Scalar)]
     return tuple(dict.fromkeys(found))
+
+
+def _used_by(stores: Sequence[Store], nodes: Sequence[Node], axes: Sequence[Axis]) -> tuple[Variable, ...]:
+    views = [node.source for node in nodes if isinstance(node, Load)]
+    named = [node for node in nodes if isinstance(node, Symbol | Scalar)]
+    return variables([views, [axis.extent for axis in axes], named, [_layout(store.target) for store in stores]])
 
 
 def _layout(value: Any) -> tuple[Any, ...]:

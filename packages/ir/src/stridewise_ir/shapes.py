@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from .index import Axis, Index, Monomial, by_position, hint, memoise, product, terms, total
+from .node import substitute
 
 
 def ceil_div(a: Index, b: Index) -> Index:
@@ -59,6 +60,13 @@ def stride_along(index: Index, axis: Axis) -> Index | None:
         elif any(axis in atom.axes for atom in atoms):
             return None
     return stride
+
+
+def as_affine(index: Index, axes: Sequence[Axis]) -> tuple[Index, list[Index]] | None:
+    """The start of `index` and its stride along each axis, if all of those are sizes."""
+    strides = [stride for axis in axes if (stride := stride_along(index, axis)) is not None]
+    start = substitute(index, dict.fromkeys(axes, 0))
+    return (start, strides) if len(strides) == len(axes) and (isinstance(start, int) or not start.varies) else None
 
 
 def stride_order(strides: Sequence[Index]) -> list[int]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from stridewise_codegen_numba.products.cells import Cells
+from stridewise_codegen_numba.products.cells import FLOATS
 from stridewise_codegen_numba.products.descriptions import multiplier, operand_record
 from stridewise_codegen_numba.products.entry import Entry, Parts
 from stridewise_codegen_numba.products.epilogue import COLUMN, ROW, STRIDE, Windows, window_axes
@@ -47,7 +47,6 @@ from stridewise_ir import (
     where,
 )
 
-_FLOATS = Cells(DType.FLOAT32, DType.FLOAT32)
 _PLACE = (ROW * STRIDE + COLUMN,)
 
 
@@ -155,7 +154,7 @@ class _Forward(_Pass):
         )
 
         def in_blocks() -> str:
-            return f"{entry.link('attention', 'attention')}({problem}, {multiplier(entry, _FLOATS)})"
+            return f"{entry.link('attention', 'attention')}({problem}, {multiplier(entry, FLOATS)})"
 
         if not decodes:
             return entry.parts(in_blocks())
@@ -252,13 +251,12 @@ class _Backward(_Pass):
             sums[name].append(replace(store, value=added, combine=None))
         fields |= {name: self.on_scores(stores, known, name) for name, stores in sums.items() if stores}
         band = attention.band_of_terms
-        if not band.is_certain and (found := attention.exponential(attention.terms)):
+        if found and not band.is_certain:
             fields |= {"shifts": self.operand(found[2], self.query, None, is_read=False), "floor": band.floor}
-        sizes = [*(dot.over[0].extent for dot in attention.dots), *(axis.extent for axis in attention.outer[4:])]
         problem = entry.record(
             "AttentionBackward",
             launch=entry.launch(self.windows.epilogue(epilogues[0]), planes=PLANES),
-            multiply=multiplier(entry, _FLOATS),
+            multiply=multiplier(entry, FLOATS),
             copy_floats=entry.link("packing", "copy", DType.FLOAT32),
             pack_and_multiply=entry.link("packing_tiles", "pack_and_multiply"),
             sequences=self.batch.extent,
@@ -266,7 +264,7 @@ class _Backward(_Pass):
             members=self.member.extent,
             queries=self.query.extent,
             keys=self.key.extent,
-            widest=reduce(larger, sizes),
+            widest=reduce(larger, attention.widths),
             parts=attention.batch_parts,
             may_sweep_twice=not attention.other_stores,
             **self.limits(band),

@@ -38,3 +38,6 @@ class Cells:
 
     def for_right(self, value: Expr) -> Expr:
         return (value.to(DType.UINT8) ^ 0x80).to(self.right) if self.is_offset else value.to(self.right)
+
+
+FLOATS = Cells(DType.FLOAT32, DType.FLOAT32)

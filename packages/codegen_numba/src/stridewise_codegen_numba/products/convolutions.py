@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 
 from stridewise_codegen_numba.products.algorithms import is_depthwise, is_pointwise, winograd_pays
+from stridewise_codegen_numba.products.cells import FLOATS
 from stridewise_codegen_numba.products.descriptions import (
     DEPTH_UNIT,
     operand_record,
@@ -18,7 +19,6 @@ from stridewise_codegen_numba.products.entry import Entry, Field, Parts
 from stridewise_codegen_numba.products.epilogue import make_epilogue, window_axes
 from stridewise_codegen_numba.products.geometry import LONGEST_COPIED_DEPTH
 from stridewise_codegen_numba.products.sides import (
-    FLOATS,
     convolution_record,
     even_span,
     in_two_dimensions,

@@ -8,18 +8,15 @@ from dataclasses import dataclass, replace
 
 from stridewise_codegen_numba import tuning
 from stridewise_codegen_numba.products.algorithms import is_depthwise, is_pointwise
-from stridewise_codegen_numba.products.descriptions import (
-    operand_record,
-    routines_record,
-    strides_of,
-)
+from stridewise_codegen_numba.products.cells import FLOATS
+from stridewise_codegen_numba.products.descriptions import operand_record, routines_record, strides_of
 from stridewise_codegen_numba.products.entry import Entry, Field, Parts
 from stridewise_codegen_numba.products.epilogue import Epilogue, make_epilogue, window_axes
 from stridewise_codegen_numba.products.geometry import TALL
 from stridewise_codegen_numba.products.operands import Matrix, in_memory
 from stridewise_codegen_numba.products.packers import Computed
 from stridewise_codegen_numba.products.sides import (
-    FLOATS,
+    as_one_line,
     convolution_record,
     even_span,
     in_two_dimensions,
@@ -111,16 +108,12 @@ def _deep_operands(kernel: Kernel, cores: int) -> tuple[Matrix, Matrix] | None:
     right = in_memory(Computed(contraction.right, batch, column, depth))
     if not (left and right) or {left.pointer.dtype, right.pointer.dtype} != {DType.FLOAT32}:
         return None
-    left, right = (
-        replace(x, shape=(*x.shape[:2], 1, x.shape[2]), strides=(*x.strides[:2], 0, x.strides[2]))
-        for x in (left, right)
-    )
-    return left, right
+    return as_one_line(left), as_one_line(right)
 
 
 def _units(kernel: Kernel, cores: int) -> _Units | None:
-    if kernel.head and isinstance(form := kernel.head.form, Convolution) and form.kind == "weight_gradient":
-        return _Units.of(form, [axis.extent for axis in kernel.outer], kernel.head.operands[1], cores)
+    if kernel.head and kernel.head.form.kind == "weight_gradient":
+        return _Units.of(kernel.head.form, [axis.extent for axis in kernel.outer], kernel.head.operands[1], cores)
     if len(kernel.contractions) == 1 and len(kernel.inner) == 1 and (operands := _deep_operands(kernel, cores)):
         return _Units.of_matmul(*operands, cores)
     return None
@@ -159,10 +152,8 @@ def weight_gradient(entry: Entry, form: Convolution, x: Tile, gradient: Tile, co
 
     if is_pointwise(form, window) and x.shape[2:] == gradient.shape[2:]:
         x, gradient = _with_places_joined(x, gradient)
-    operands = (Matrix(tile.pointer, tile.shape, tile.strides) for tile in (x, gradient))
-    return _in_parts(
-        entry, form, window, next(operands), next(operands), units, make_epilogue(kernel, axes, at), True, is_by_tap
-    )
+    left, right = (Matrix(tile.pointer, tile.shape, tile.strides) for tile in (x, gradient))
+    return _in_parts(entry, form, window, left, right, units, make_epilogue(kernel, axes, at), True, is_by_tap)
 
 
 def _in_parts(

@@ -15,9 +15,9 @@ from stridewise_ir import (
     Load,
     Pointer,
     Tile,
+    as_affine,
     ceil_div,
     roots_of,
-    stride_along,
     substitute,
     walk,
 )
@@ -52,14 +52,12 @@ def prefetched_records(entry: Entry, axes: Sequence[Axis], at: Sequence[Index]) 
     kernel = entry.kernel
 
     def record(pointer: object, address: Index) -> str | None:
-        address = substitute(address, dict(zip(kernel.outer, at, strict=True)))
-        strides = [stride for axis in axes if (stride := stride_along(address, axis)) is not None]
-        is_plain = len(strides) == len(axes) and substitute(address, dict.fromkeys(axes, 0)) == 0
-        is_floats = isinstance(pointer, Pointer) and pointer.dtype is DType.FLOAT32
-        if not (is_plain and is_floats) or strides[-1] != 1 or strides[-2] == 0:
+        found = as_affine(substitute(address, dict(zip(kernel.outer, at, strict=True))), axes)
+        if not (found and isinstance(pointer, Pointer) and pointer.dtype is DType.FLOAT32):
             return None
-        assert isinstance(pointer, Pointer)
-        return operand_record(entry, pointer, strides, is_read=False)
+        start, strides = found
+        has_rows = start == 0 and strides[-1] == 1 and strides[-2] != 0
+        return operand_record(entry, pointer, strides, is_read=False) if has_rows else None
 
     first, *later = kernel.stores
     nodes = walk(roots_of(kernel.stores), lambda node: isinstance(node, Contraction))

@@ -1,4 +1,4 @@
-"""The stores of a kernel with an anchor, as an ordinary kernel over one window of the product's result."""
+"""The stores of a kernel that holds a product, as an ordinary kernel over one window of the product's result."""
 
 from __future__ import annotations
 
@@ -19,11 +19,10 @@ from stridewise_ir import (
     Scalar,
     Store,
     Symbol,
+    as_affine,
     load,
     rewrite_stores,
     roots_of,
-    stride_along,
-    substitute,
     total,
     walk,
 )
@@ -82,10 +81,9 @@ class Windows:
 
         def generalise(address: Index) -> Index:
             if address not in general:
-                strides = [stride for axis in axes if (stride := stride_along(address, axis)) is not None]
-                offset = substitute(address, dict.fromkeys(axes, 0))
                 general[address] = address
-                if len(strides) == len(axes) and (isinstance(offset, int) or not offset.varies):
+                if found := as_affine(address, axes):
+                    offset, strides = found
                     kept = (0,), (0,), (0, 1) if may_transpose else (0,), (0, 1)
                     steps = [self._argument(stride, *known) for stride, known in zip(strides, kept, strict=True)]
                     general[address] = total([self._argument(offset, 0), *(a * s for a, s in zip(axes, steps))])

@@ -20,16 +20,7 @@ from stridewise_codegen_numba.products.epilogue import Epilogue, make_epilogue, 
 from stridewise_codegen_numba.products.operands import Matrix, in_memory, in_panels
 from stridewise_codegen_numba.products.packers import Computed, make_packer
 from stridewise_codegen_numba.products.placement import Reading, swapping_pays
-from stridewise_ir import (
-    DType,
-    Index,
-    Scalar,
-    Symbol,
-    ceil_div,
-    hint,
-    positions,
-    stride_along,
-)
+from stridewise_ir import DType, Index, Scalar, Symbol, ceil_div, hint, positions, stride_along
 
 
 def _plain(operand: Computed) -> Matrix | None:

@@ -8,20 +8,7 @@ from dataclasses import dataclass
 from stridewise_codegen_numba.products.cells import BYTES
 from stridewise_codegen_numba.products.geometry import Geometry
 from stridewise_codegen_numba.products.packers import Computed
-from stridewise_ir import (
-    Axis,
-    Blocked,
-    DType,
-    Expr,
-    Index,
-    Kernel,
-    Load,
-    Pointer,
-    Tile,
-    positions,
-    stride_along,
-    substitute,
-)
+from stridewise_ir import Axis, Blocked, DType, Expr, Index, Kernel, Load, Pointer, Tile, as_affine, positions
 
 
 @dataclass(frozen=True)
@@ -64,8 +51,5 @@ def in_panels(operand: Computed, geometry: Geometry) -> Matrix | None:
 def _strided(operand: Expr, axes: Sequence[Axis]) -> Matrix | None:
     if not isinstance(operand, Load) or operand.mask is not None or not isinstance(operand.source, Pointer):
         return None
-    strides = tuple(stride for axis in axes if (stride := stride_along(operand.address, axis)) is not None)
-    offset = substitute(operand.address, dict.fromkeys(axes, 0))
-    if len(strides) < len(axes) or (not isinstance(offset, int) and offset.varies):
-        return None
-    return Matrix(operand.source, tuple(axis.extent for axis in axes), strides, offset=offset)
+    found = as_affine(operand.address, axes)
+    return found and Matrix(operand.source, tuple(axis.extent for axis in axes), tuple(found[1]), offset=found[0])

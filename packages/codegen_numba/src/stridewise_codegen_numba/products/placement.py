@@ -37,21 +37,19 @@ def place(product: Product, frozen: bool, machine: Machine) -> Placement:
         return _LIBRARY
     geometry = Geometry.of(machine)
     packs = frozen and dtype is DType.FLOAT32
-    match product.form:
-        case Convolution() as form:
-            return place_convolution(product, form, packs, geometry, machine.standalone)
-        case _:
-            (batches, m, depth), n = map(hint, product.operands[0].shape), hint(product.result.shape[2])
-            is_tiny = batches >= tuning.FEWEST_SUMMED_BATCHES and m * n * depth <= tuning.LARGEST_SUMMED
-            if isinstance(product.operands[0].shape[2], int) and (depth <= tuning.LONGEST_SUMMED_DEPTH or is_tiny):
-                return Placement(as_sum=True)
-            if not machine.standalone and _library_wins(product, machine):
-                return _LIBRARY
-            # A few rows use each weight so briefly that its layout makes no difference.
-            streams = m <= geometry.few and stride_order(product.operands[1].strides[1:]) == [1, 0]
-            layout = panels(geometry) if packs and not streams and n > geometry.few else None
-            # The panels are packed once for many rows, and so is the left operand if it is the one that streams.
-            return Placement(generated=True, layout=layout, evaluations=(int(m > n and not layout), 1))
+    if isinstance(product.form, Convolution):
+        return place_convolution(product, product.form, packs, geometry, machine.standalone)
+    (batches, m, depth), n = map(hint, product.operands[0].shape), hint(product.result.shape[2])
+    is_tiny = batches >= tuning.FEWEST_SUMMED_BATCHES and m * n * depth <= tuning.LARGEST_SUMMED
+    if isinstance(product.operands[0].shape[2], int) and (depth <= tuning.LONGEST_SUMMED_DEPTH or is_tiny):
+        return Placement(as_sum=True)
+    if not machine.standalone and _library_wins(product, machine):
+        return _LIBRARY
+    # A few rows use each weight so briefly that its layout makes no difference.
+    streams = m <= geometry.few and stride_order(product.operands[1].strides[1:]) == [1, 0]
+    layout = panels(geometry) if packs and not streams and n > geometry.few else None
+    # The panels are packed once for many rows, and so is the left operand if it is the one that streams.
+    return Placement(generated=True, layout=layout, evaluations=(int(m > n and not layout), 1))
 
 
 def fuses_scores(dtype: DType, count: int, machine: Machine) -> bool:
@@ -61,8 +59,7 @@ def fuses_scores(dtype: DType, count: int, machine: Machine) -> bool:
 def attends(step: Attend, machine: Machine) -> bool:
     attention = step.attention
     at_query = [*(dot.left for dot in attention.dots), *(mix.right for mix in attention.mixes if len(mix.over) > 1)]
-    sizes = [axis.extent for axis in (*attention.outer[4:], *(dot.over[0] for dot in attention.dots))]
-    if step.library_fuses and max(map(hint, sizes)) > LARGEST_HEAD:
+    if step.library_fuses and max(map(hint, attention.widths)) > LARGEST_HEAD:
         return False
     if not attention.is_forward and (block_lists(attention.nodes) or any(store.scatters for store in attention.stores)):
         return False  # torch has no gradient of `flex_attention` on a CPU

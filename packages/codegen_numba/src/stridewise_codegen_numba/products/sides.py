@@ -6,31 +6,24 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import TypeVar
 
-from stridewise_codegen_numba.products.cells import Cells
-from stridewise_codegen_numba.products.descriptions import (
-    strides_of,
-)
+from stridewise_codegen_numba.products.descriptions import strides_of
 from stridewise_codegen_numba.products.entry import Entry, Field
-from stridewise_ir import (
-    Convolution,
-    DType,
-    Index,
-    Kernel,
-    Tile,
-)
+from stridewise_ir import Convolution, DType, Index, Kernel, Tile
 
-FLOATS = Cells(DType.FLOAT32, DType.FLOAT32)
+_Tile = TypeVar("_Tile", bound=Tile)
 
 
 def in_two_dimensions(form: Convolution, first: Tile, second: Tile) -> tuple[Convolution, Tile, Tile]:
     if len(form.stride) == 2:
         return form, first, second
     form = Convolution((1, *form.stride), (0, *form.padding), (1, *form.dilation), form.groups, form.kind)
-    first, second = (
-        replace(x, shape=two_sides(x.shape), strides=(*x.strides[:2], 0, x.strides[2])) for x in (first, second)
-    )
-    return form, first, second
+    return form, as_one_line(first), as_one_line(second)
+
+
+def as_one_line(x: _Tile) -> _Tile:
+    return replace(x, shape=two_sides(x.shape), strides=(*x.strides[:2], 0, x.strides[2]))
 
 
 def two_sides(shape: Sequence[Index]) -> tuple[Index, ...]:
