@@ -78,6 +78,7 @@ from .control import bodies_in as bodies_in
 from .counting import multiply_adds as multiply_adds
 from .expr import FALSE as FALSE
 from .expr import TRUE as TRUE
+from .expr import all_of as all_of
 from .expr import index_value as index_value
 from .expr import masked as masked
 from .expr import rebound as rebound
@@ -100,6 +101,7 @@ from .program import blaming as blaming
 from .program import leaves as leaves
 from .program import map_leaves as map_leaves
 from .program import variables as variables
+from .shapes import as_affine as as_affine
 from .shapes import dense_strides as dense_strides
 from .shapes import stride_order as stride_order
 from .specialising import with_sizes as with_sizes
