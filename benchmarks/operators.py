@@ -4,13 +4,16 @@ What torch.compile adds to any call, whatever its backend, is measured first and
 """
 
 import argparse
+import contextlib
 import functools
 import math
+import multiprocessing
 import re
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from torch.autograd import DeviceType
@@ -24,6 +27,7 @@ SLOWEST = 1.25
 ROUNDS, MOST_ROUNDS = 3, 12
 SECONDS_PER_TURN = 0.004
 PASSES = "forward", "training"
+_SPAWN = multiprocessing.get_context("spawn")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -33,8 +37,32 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=list(FORMS), help="shapes, layouts and dtypes")
     parser.add_argument("--passes", nargs="+", choices=PASSES, default=PASSES, help="training is forward and backward")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--jobs", type=int, default=1, help="how many cases compile side by side")
     parser.add_argument("--all", action="store_true", help="list the fast cases too")
     return parser.parse_args()
+
+
+class Turns:
+    """Processes compile side by side, and time one by one. A CPU is timed only while no other compiles."""
+
+    def __init__(self, jobs: int) -> None:
+        self._jobs, self._clock, self._cores = jobs, _SPAWN.Lock(), _SPAWN.Semaphore(jobs)
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        with self._clock:
+            self._cores.acquire()
+        try:
+            yield
+        finally:
+            self._cores.release()
+
+    @contextlib.contextmanager
+    def timing(self, device: str) -> Iterator[None]:
+        with self._clock, contextlib.ExitStack() as cores:
+            for _ in range(self._jobs if device == "cpu" else 0):
+                cores.enter_context(self._cores)
+            yield
 
 
 def step_of(function: Callable, arguments: list, trains: bool) -> Callable[[], object] | None:
@@ -57,24 +85,22 @@ def host_seconds(step: Callable, count: int) -> float:
     return (time.perf_counter() - begin) / count
 
 
-def device_seconds(step: Callable, count: int) -> float:
+def device_seconds(step: Callable, count: int, turns: Turns) -> float:
     """The time in kernels and copies, without the gaps between them."""
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+    with profile(activities=[ProfilerActivity.CUDA]) as trace, turns.timing("cuda"):
         host_seconds(step, count)
         torch.cuda.synchronize()
     return sum(e.time_range.elapsed_us() for e in trace.events() if e.device_type == DeviceType.CUDA) / count / 1e6
 
 
-def race(steps: list[Callable], device: str, fixed: float) -> tuple[float, float]:
-    """The least seconds of eager's step, and of ours less `fixed`. A loss gets more rounds, in case it was noise."""
-    clock = host_seconds if device == "cpu" else device_seconds
-    counts = [math.ceil(SECONDS_PER_TURN / host_seconds(step, 2)) if device == "cpu" else 5 for step in steps]
-    eager = ours = math.inf
+def race(eagers: Callable[[], float], ours: Callable[[], float]) -> tuple[float, float]:
+    """The least seconds that each clock gives. A loss gets more rounds, in case it was noise."""
+    least = math.inf, math.inf
     for done in range(1, MOST_ROUNDS + 1):
-        eager, ours = min(eager, clock(steps[0], counts[0])), min(ours, max(clock(steps[1], counts[1]) - fixed, 0))
-        if done >= ROUNDS and ours <= SLOWEST * eager:
+        least = min(least[0], eagers()), min(least[1], ours())
+        if done >= ROUNDS and least[1] <= SLOWEST * least[0]:
             break
-    return eager, ours
+    return least
 
 
 def steps_of(case: str, form: str, trains: bool, device: str) -> list[Callable] | None:
@@ -95,7 +121,6 @@ def steps_of(case: str, form: str, trains: bool, device: str) -> list[Callable] 
     return [eager, ours]
 
 
-@functools.cache
 def cost_of_a_call(trains: bool) -> float:
     """What tracing alone adds to a tiny operator on a CPU, once a large one has emptied the caches."""
     large = torch.ones(2**21)
@@ -111,37 +136,66 @@ def cost_of_a_call(trains: bool) -> float:
     return cold_seconds(traced) - cold_seconds(lambda x: -x)
 
 
-def measure(case: str, form: str, trains: bool, device: str) -> tuple[float, float] | None:
-    """Eager's seconds, and ours."""
-    fixed = cost_of_a_call(trains) if device == "cpu" else 0
-    steps = steps_of(case, form, trains, device)
-    return race(steps, device, fixed) if steps else None
+def measure(case: str, form: str, trains: bool, device: str, fixed: float, turns: Turns) -> tuple[float, float] | None:
+    """Eager's seconds, and ours less `fixed`."""
+    with turns.compiling():
+        if not (steps := steps_of(case, form, trains, device)):
+            return None
+    if device == "cuda":
+        return race(*(functools.partial(device_seconds, step, 5, turns) for step in steps))
+    with turns.timing(device):
+        eager, ours = (functools.partial(host_seconds, step, calls_in_a_turn(step)) for step in steps)
+        return race(eager, lambda: max(ours() - fixed, 0))
 
 
-def chosen(arguments: argparse.Namespace) -> Iterator[tuple[str, str, str]]:
+def calls_in_a_turn(step: Callable) -> int:
+    return math.ceil(SECONDS_PER_TURN / host_seconds(step, 2))
+
+
+_shared: list[Turns] = []  # in a worker
+
+
+def _start_worker(turns: Turns) -> None:
+    warnings.simplefilter("ignore")
+    _shared.append(turns)
+
+
+def _measure_in_worker(*what) -> tuple[float, float] | str | None:
+    try:
+        return measure(*what, *_shared)
+    except Exception as error:  # one failure must not end a run of an hour
+        return f"{error!r:.200}"
+    finally:
+        torch.cuda.empty_cache()
+
+
+def chosen(arguments: argparse.Namespace) -> list[tuple[str, str, str]]:
     cases = [case for kind in arguments.kinds for case in KINDS[kind] if arguments.pattern.search(case)]
-    return ((case, form, name) for form in arguments.forms for case in cases for name in arguments.passes)
+    return [(case, form, name) for form in arguments.forms for case in cases for name in arguments.passes]
 
 
 def main() -> None:
     arguments = parse_arguments()
-    warnings.simplefilter("ignore")
+    device, fixed = arguments.device, dict.fromkeys(PASSES, 0.0)
+    if device == "cpu":
+        fixed = {name: cost_of_a_call(name == "training") for name in PASSES}
+        print("Taken off:", ", ".join(f"{seconds * 1e6:.0f} µs {name}" for name, seconds in fixed.items()))
     timed = slow = failed = 0
-    if arguments.device == "cpu":
-        print("Taken off:", ", ".join(f"{cost_of_a_call(name == 'training') * 1e6:.0f} µs {name}" for name in PASSES))
-    for case, form, name in tqdm(list(chosen(arguments)), unit="case", disable=None):
-        try:
-            times = measure(case, form, name == "training", arguments.device)
-        except Exception as error:  # one failure must not end a run of an hour
-            failed += 1
-            tqdm.write(f"failed  {form}, {name}: {case}: {error!r:.200}")
-            continue
-        if times:
-            eager, ours = times
-            is_slow = ours > SLOWEST * eager
-            timed, slow = timed + 1, slow + is_slow
-            if is_slow or arguments.all:
-                tqdm.write(f"{ours / eager:6.2f} x {eager * 1e6:7.0f} µs  {form:13}  {name:8}  {case}")
+    with ProcessPoolExecutor(arguments.jobs, _SPAWN, _start_worker, (Turns(arguments.jobs),)) as workers:
+        coming = {
+            (case, form, name): workers.submit(_measure_in_worker, case, form, name == "training", device, fixed[name])
+            for case, form, name in chosen(arguments)
+        }
+        for (case, form, name), future in tqdm(coming.items(), unit="case", disable=None):
+            if isinstance(times := future.result(), str):
+                failed += 1
+                tqdm.write(f"failed  {form}, {name}: {case}: {times}")
+            elif times:
+                eager, ours = times
+                is_slow = ours > SLOWEST * eager
+                timed, slow = timed + 1, slow + is_slow
+                if is_slow or arguments.all:
+                    tqdm.write(f"{ours / max(eager, 1e-9):6.2f} x {eager * 1e6:7.0f} µs  {form:13}  {name:8}  {case}")
     print(f"{slow} of {timed} take more than {SLOWEST} times as long as eager; {failed} failed")
     sys.exit(bool(slow or failed))
 

@@ -1,4 +1,4 @@
-"""Checks on the compiler from within: fences and guard bytes around the CPU memory that it allocates, and the IR's verifier."""
+"""Checks on the compiler from within: guards around the CPU memory that it allocates, and the IR's verifier."""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -123,6 +123,6 @@ def test_the_sweep_has_a_case_for_every_operator():
 
 def test_the_sweep_times_what_has_a_gradient(monkeypatch):
     monkeypatch.setitem(operator_cases.FORMS, "tiny", operator_cases.Form((1, 2, 3, 4)))
-    eager, _ = operators.measure("x.sin()", "tiny", True, "cpu")
+    eager, _ = operators.measure("x.sin()", "tiny", True, "cpu", 0, operators.Turns(1))
     assert eager > 0
-    assert operators.measure("x.isnan()", "tiny", True, "cpu") is None
+    assert operators.measure("x.isnan()", "tiny", True, "cpu", 0, operators.Turns(1)) is None

@@ -171,3 +171,14 @@ def test_every_16_bit_float_and_every_tie(half, hardware):
     near = np.concatenate([widened.view(np.uint32) + np.uint32(tie + step) for step in (-1, 0, 1)])
     (results,) = evaluate([near.view(np.float32)], DType.FLOAT32, lambda x: [x.to(half)], target=target)
     np.testing.assert_array_equal(*results)
+
+
+def test_only_selections_among_bfloat16s_skip_their_rounding():
+    def build(a, b):
+        a, b = a.to(DType.FLOAT32), b.to(DType.FLOAT32)
+        chosen = apply(Op.MAXIMUM, -a, abs(b)), apply(Op.MINIMUM, a, 0.5), where(a < b, b, -np.inf)
+        return [x.to(DType.BFLOAT16) for x in (*chosen, apply(Op.MAXIMUM, a, 0.3), where(a < b, a, a * b))]
+
+    every = np.arange(1 << 16, dtype=np.uint16)
+    for actual, expected in evaluate([every, np.roll(every, 12345)], DType.BFLOAT16, build):
+        np.testing.assert_array_equal(actual, expected)

@@ -71,6 +71,13 @@ def test_adaptive_pools(size):
     check(lambda x: adaptive(x, size), randn(2, 6, 8))
 
 
+@pytest.mark.parametrize("shape", [(2, 23, 17), (2, 13, 17, 11)])
+def test_the_gradient_of_few_uneven_windows(shape):
+    pool = getattr(aten, f"_adaptive_avg_pool{len(shape) - 1}d")
+    backward = getattr(aten, f"_adaptive_avg_pool{len(shape) - 1}d_backward")
+    check(lambda x: backward(pool(x, [3] * (len(shape) - 1)), x), randn(*shape))
+
+
 def test_three_dimensions():
     def function(x):
         top, indices = F.max_pool3d(x, 2, 2, 1, return_indices=True)
@@ -116,7 +123,7 @@ def test_patches(geometry):
 
 
 @pytest.mark.parametrize("mode", ["reflection", "replication"])
-@pytest.mark.parametrize("padding", [(2, 1), (5, 5), (-2, 1, 3, 4), (3, -4, -1, 0), (1, 2, 0, 1, 2, 2)])
+@pytest.mark.parametrize("padding", [(2, 1), (5, 5), (1, 2, 2, 1), (-2, 1, 3, 4), (3, -4, -1, 0), (1, 2, 0, 1, 2, 2)])
 def test_padding(mode, padding):
     name = f"{mode}_pad{len(padding) // 2}d"
 
@@ -125,6 +132,16 @@ def test_padding(mode, padding):
         return padded, getattr(aten, name + "_backward")(padded, x, padding)
 
     check(function, randn(*(2, 3, 5, 6)[-1 - len(padding) // 2 :]))
+
+
+@pytest.mark.parametrize("padding", [(9, 12), (-3, 2, 1, -1), (7, 7, 0, 3)])
+def test_the_gradient_of_replicating_one_element_or_a_cropped_edge(padding):
+    name = f"replication_pad{len(padding) // 2}d"
+
+    def function(x):
+        return getattr(aten, name + "_backward")(getattr(aten, name)(x, padding), x, padding)
+
+    check(function, randn(*(2, 1, 4)[-1 - len(padding) // 2 :]))
 
 
 @pytest.mark.parametrize(
@@ -139,7 +156,7 @@ def test_grid_sample(rank, mode, padding, align):
         return y, backward(y, x, grid, mode, padding, align, [True, True])
 
     check(function, randn(2, 3, *(4, 1, 5)[-rank:]).double(), randn(2, *(2, 6, 5)[-rank:], rank).double() * 1.5)
-    check(function, randn(1, 2, *(3, 6, 5)[-rank:]), randn(1, *(2, 4, 5)[-rank:], rank), rtol=1e-4, atol=1e-4)
+    check(function, randn(1, 1, *(3, 6, 5)[-rank:]), randn(1, *(2, 4, 5)[-rank:], rank), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("padding", ["zeros", "border"])

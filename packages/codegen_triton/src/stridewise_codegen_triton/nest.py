@@ -178,8 +178,8 @@ def nest_of(kernel: Kernel) -> GridNest:
     traffic = _contiguous_traffic(kernel.stores, outer + inner)
     across, down = (max((traffic[axis] for axis in axes), default=0) for axes in (outer[len(blocks) :], inner))
     streams = any(not a.axes.isdisjoint(outer) and not a.axes.isdisjoint(inner) for a in _accesses(kernel.stores))
-    is_pairing = not streams and typical(volume(inner)) >= tuning.LONG_PAIRING
-    form = Pattern.COLUMNS if across > down and not is_pairing else Pattern.ROWS
+    is_long = typical(volume(inner)) >= tuning.NARROWEST_LOOP
+    form = Pattern.COLUMNS if across > down and (streams or not is_long) else Pattern.ROWS
     return _arrange(kernel, form, blocks, outer[len(blocks) :], inner)
 
 

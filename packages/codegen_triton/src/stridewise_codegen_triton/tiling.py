@@ -86,8 +86,8 @@ def choose_tiling(nest: GridNest, multiprocessors: int, may_hold: bool, ragged: 
         length = power_above(typical(nest.columns.extent))
     if nest.form is Pattern.COLUMNS:
         return _columns(nest, enough, length)
-    if not nest.streams and nest.form is Pattern.ROWS and typical(nest.columns.extent) >= tuning.LONG_PAIRING:
-        return _all_pairs(nest, enough)
+    if (rows := _rows_sharing_loads(nest, enough)) > 1:
+        return Tiling(rows, (tuning.NARROWEST_LOOP,), 4, loops=True)
     peels = ragged and nest.form is Pattern.ROWS and not nest.count(Scan)
     if length is not None and length <= _longest_held(nest):
         return (
@@ -277,10 +277,13 @@ def _thread_to_a_row(nest: GridNest) -> Tiling:
 # Rows that are contiguous
 
 
-def _all_pairs(nest: GridNest, enough: int) -> Tiling:
-    """Nothing is read for each pair of row and column, so a thread uses what it loads for many rows."""
-    rows = _clamp(power_above(roomy(nest.rows.extent) // (tuning.BUSY_WAVES * enough)), 1, tuning.MOST_PAIRED_ROWS)
-    return Tiling(rows, (256,), 4, loops=True)
+def _rows_sharing_loads(nest: GridNest, enough: int) -> int:
+    """Where caches feed a kernel, issuing its loads bounds it. So what depends on the column alone serves many rows."""
+    shared = [access for access in nest.accesses if nest.columns in access.axes and nest.rows not in access.axes]
+    is_long = nest.form is Pattern.ROWS and typical(nest.columns.extent) >= tuning.NARROWEST_LOOP
+    if not (shared and is_long) or nest.large_streams:
+        return 1
+    return min(power_above(roomy(nest.rows.extent) // (tuning.BUSY_WAVES * enough)), tuning.MOST_ROWS_SHARING_LOADS)
 
 
 def _looped_rows(nest: GridNest, enough: int, peels: bool) -> Tiling:

@@ -88,9 +88,8 @@ LONG_HELD_ROW = 4096
 NARROWEST_LOOP = 256
 WIDEST_LOOP = 4096
 """Elements in a turn of a loop over a long row. The widest is halved where many values are alive."""
-LONG_PAIRING = 256
-MOST_PAIRED_ROWS = 16
-"""From this length on, a row that reads no memory of its own is shared out among threads, up to so many at a time."""
+MOST_ROWS_SHARING_LOADS = 16
+"""A loop that streams nothing from memory takes up to so many rows at a time."""
 
 # Reductions down columns
 

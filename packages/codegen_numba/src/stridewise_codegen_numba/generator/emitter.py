@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from stridewise_codegen_numba.generator.exactness import needs_no_rounding
 from stridewise_codegen_numba.generator.printing import COMBINERS, INFIX, element, function_name, literal
 from stridewise_codegen_numba.generator.unrolling import interleaved
 from stridewise_ir import (
@@ -239,6 +240,8 @@ class Emitter:
         raise TypeError(f"no code for {node}")
 
     def _apply(self, node: Apply, args: list[Term]) -> Term:
+        if node.op is Op.CAST and node.dtype is DType.BFLOAT16 and needs_no_rounding(node.args[0]):
+            return call("upper_half", args[0])
         if node.op in (Op.CAST, Op.BITCAST):
             return call(node.op.label, args[0], element(node.dtype))
         data = node.args[1:] if node.op is Op.WHERE else node.args

@@ -178,8 +178,7 @@ def _to_half(x: Value, element: Element) -> Value:
         return x.like(x.builder.bitcast(half, float16.llvm(x.lanes)), float16)
     if element == bfloat16:
         bits = x.view(uint32)
-        rounded = where(x != x, 0x7FC00000, bits + 0x7FFF + (bits >> 16 & 1))
-        return (rounded >> 16).convert(uint16).view(bfloat16)
+        return upper_half(where(x != x, 0x7FC00000, bits + 0x7FFF + (bits >> 16 & 1)))
     size = absolute(x)
     bits = size.view(uint32)
     normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
@@ -219,6 +218,12 @@ def cast(x: Value, element: Element) -> Value:
     if x.element.kind == "float" and element.kind != "float":
         x = (_saturated if x.code.machine.is_arm else _lowest_unless_it_fits)(x, element)
     return x.convert(element)
+
+
+@primitive
+def upper_half(x: Value) -> Value:
+    """A float32 as a bfloat16, where that loses nothing."""
+    return (x.view(uint32) >> 16).convert(uint16).view(bfloat16)
 
 
 @primitive

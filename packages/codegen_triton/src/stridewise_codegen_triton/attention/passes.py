@@ -61,7 +61,7 @@ _WITHOUT_TENSOR_CORES = 32, 16, 8, 1
 
 def attends(step: Attend, gpu: Gpu) -> bool:
     attention = step.attention
-    sizes = [value_range(axis.extent)[1] for axis in (*attention.outer[4:], *(dot.over[0] for dot in attention.dots))]
+    sizes = [value_range(width)[1] for width in attention.widths]
     dtypes = {node.right.dtype for node in attention.dots + attention.mixes}
     if max(sizes) > _LARGEST_HEAD or not all(_multiplies(dtype, gpu) for dtype in dtypes):
         return False

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from stridewise_decomp._torch import aten
 from stridewise_decomp.layouts import contiguous
@@ -156,8 +157,9 @@ def nll_loss_backward(
     grad = times(grad / total if reduction == MEAN else grad, _weights_of(classes, weight))
     zero = x.new_zeros(())
     at_target = torch.where(ignored, zero, cast(grad, x.dtype))
+    integer = torch.int32 if statically_known_true(x.shape[_class_dim(x)] < 2**31) else torch.int64
     # A selection, not a scatter, so that it fuses with the gradient of the softmax before it.
-    return torch.where(positions(x, _class_dim(x)) == classes, at_target, zero)
+    return torch.where(cast(positions(x, _class_dim(x)), integer) == cast(classes, integer), at_target, zero)
 
 
 def _margins(x: Tensor, target: Tensor, margin: float) -> tuple[Tensor, Tensor, Tensor]:

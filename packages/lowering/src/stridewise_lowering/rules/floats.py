@@ -90,10 +90,10 @@ def fitted(function: Callable[[float], float], x: Expr, low: float, high: float,
 def interpolated(function: Callable[[float], float], x: Expr, low: float, high: float, degree: int) -> Expr:
     """The same in any dtype, for a function that is known as precisely."""
     centred = fma(x, 2 / (high - low), (low + high) / (low - high))
-    return polynomial(centred, _interpolate(function, low, high, degree))
+    return polynomial(centred, _chebyshev_coefficients(function, low, high, degree))
 
 
 @cache
-def _interpolate(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+def _chebyshev_coefficients(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     series = chebyshev.Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
     return [float(coefficient) for coefficient in chebyshev.cheb2poly(series.coef)]

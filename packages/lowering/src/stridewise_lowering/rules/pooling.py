@@ -1,6 +1,7 @@
 """Pooling, unpooling, and unfolding into patches. Gradients are gathers wherever few windows overlap."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from stridewise_ir import (
@@ -12,7 +13,6 @@ from stridewise_ir import (
     const,
     flatten,
     hint,
-    is_nonnegative,
     load,
     product,
     stride_order,
@@ -21,14 +21,16 @@ from stridewise_ir import (
 )
 
 from .._torch import aten, operator_name
-from ..builder import At, Builder, number, read
+from ..builder import At, Builder, number, put, read
 from ..registry import Unsupported, lowers
 from .gathers import checked_index
-from .windows import Adaptive, Sliding, Windows, add_into_planes, each, holders, members
+from .windows import Adaptive, Sliding, Windows, add_into_planes, each, holders, members, position_dtype
 
 _MOST_GATHERED_WINDOWS = 16
 _MOST_VISITS = 20
 """If a gather would visit each window more often than this, a CPU does better to go to the maxima alone."""
+_LEAST_SHRINKING = 4
+"""An average's gradient is spread along one dimension at a time, while that leaves it so many times smaller."""
 
 
 def spatial_rank(b: Builder) -> int:
@@ -77,7 +79,7 @@ def adaptive_max_pool(b: Builder, x: View, output_size: Sequence[int]) -> tuple[
 
 def _maxima(b: Builder, x: View, windows: Sequence[Windows]) -> tuple[View, View | None]:
     lengths, plane = [w.length for w in windows], x.shape[-len(windows) :]
-    integer = _position_dtype(plane)
+    integer = position_dtype(plane)
 
     def candidate(at: At, inner: At) -> Expr:
         position, exists = members(windows, at, inner)
@@ -99,11 +101,6 @@ def _maxima(b: Builder, x: View, windows: Sequence[Windows]) -> tuple[View, View
         return where(best < 0, ~best, best) + number(first, integer)
 
     return maxima, b.define(winner, 1) if b.is_used(1) else None
-
-
-def _position_dtype(plane: At) -> DType:
-    """int32 where it is enough, because it fills a vector as the values do."""
-    return DType.INT32 if is_nonnegative(2**30 - product(plane)) else DType.INT64
 
 
 @lowers(aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward)
@@ -128,7 +125,7 @@ def _route_to_maxima(b: Builder, grad: View, winners: View, windows: Sequence[Wi
 
     def share(at: At, inner: At) -> Expr:
         window, exists = holders(windows, at, inner)
-        integer = _position_dtype(plane)
+        integer = position_dtype(plane)
         won = load(winners, window, exists).to(integer).eq(number(flatten(at[-rank:], plane), integer))
         return where(exists & won, read(grad, window, exists), 0)
 
@@ -202,10 +199,24 @@ def _averages(b: Builder, x: View, windows: Sequence[Windows], divisor: int | No
 
 
 def _share_out(b: Builder, grad: View, windows: Sequence[Windows], divisor: int | None) -> View:
-    shares = b.allocate(grad.shape, grad.dtype.computed_as, stride_order(b.results[0].strides))
+    order = stride_order(b.results[0].strides)
+    shares = b.allocate(grad.shape, grad.dtype.computed_as, order)
     b.fill(shares, lambda at: _divided(read(grad, at), windows, at, divisor))
-    overlaps = [w.overlap for w in windows]
-    return b.define(lambda at: b.reduce(Op.ADD, overlaps, lambda j: _or_zero(shares, *holders(windows, at, j))))
+
+    def spread(source: View, dims: range, at: At) -> Expr:
+        def share(inner: At) -> Expr:
+            window, exists = holders([windows[d] for d in dims], at[: len(at) + dims.stop], inner)
+            return _or_zero(source, window + at[len(at) + dims.stop :], exists)
+
+        return b.reduce(Op.ADD, [windows[d].overlap for d in dims], share)
+
+    dims = range(-len(windows), 0)
+    while len(dims) > 1 and windows[dims[-1]].overlap != 1:
+        shape = put(shares.shape, len(b.shape) + dims[-1], b.shape[dims[-1]])
+        if hint(product(shape)) * _LEAST_SHRINKING > hint(product(b.shape)):
+            break
+        shares, dims = b.fill(b.allocate(shape, shares.dtype, order), partial(spread, shares, dims[-1:])), dims[:-1]
+    return b.define(partial(spread, shares, dims))
 
 
 # Patches

@@ -7,13 +7,28 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 
-from stridewise_ir import DType, Expr, Index, Op, View, all_of, apply, const, nonnegative, where
+from stridewise_ir import (
+    DType,
+    Expr,
+    Index,
+    Op,
+    View,
+    all_of,
+    apply,
+    const,
+    flatten,
+    hint,
+    nonnegative,
+    product,
+    unflatten,
+    where,
+)
 
 from .._torch import aten
 from ..builder import At, Builder, number, read
 from ..registry import Unsupported, lowers
 from .floats import choose, polynomial
-from .windows import add_into_planes
+from .windows import add_into_planes, position_dtype
 
 
 class _Mode(IntEnum):
@@ -31,6 +46,7 @@ class _Padding(IntEnum):
 _TAPS = {_Mode.NEAREST: 1, _Mode.LINEAR: 2, _Mode.CUBIC: 4}
 # Keys' cubic kernel with a = -0.75, as polynomials in the distance.
 _NEAR, _FAR = (1, 0, -2.25, 1.25), (3, -6, 3.75, -0.75)
+_SMALL_TABLES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -120,8 +136,12 @@ class _Sampler:
         return where(position > 0, where(position < last, position, last), 0), direction
 
 
+def _product(factors: Sequence[Expr]) -> Expr:
+    return math.prod(factors[1:], start=factors[0])
+
+
 def _weighted(value: Expr, factors: Sequence[Expr]) -> Expr:
-    return value * math.prod(factors[1:], start=factors[0])
+    return value * _product(factors)
 
 
 def _total(terms: Sequence[Expr]) -> Expr:
@@ -146,17 +166,48 @@ def grid_sample(b: Builder, x: View, grid: View, mode: int, padding: int, align_
     return b.define(element)
 
 
+def _spread(b: Builder, sampler: _Sampler, grad: View) -> View:
+    """The input's gradient: each point adds to its neighbours."""
+    rank, plane = sampler.rank, sampler.x.shape[2:]
+    neighbours = *grad.shape[2:], *sampler.extents
+
+    def taps_at(at: At) -> list[_Tap]:
+        return sampler.taps(at[0], at[1:-rank], at[-rank:])
+
+    def offset(at: At) -> Expr:
+        taps = taps_at(at)
+        inside = number(flatten([tap.index for tap in taps], plane), position_dtype(plane))
+        return where(all_of(tap.exists for tap in taps), inside, -1)
+
+    def weight(at: At) -> Expr:
+        return _product([tap.weight for tap in taps_at(at)])
+
+    def computed(channel: At, source: At) -> tuple[At, Expr, Expr]:
+        taps = taps_at((channel[0], *source))
+        value = read(grad, channel + source[:rank]) * weight((channel[0], *source))
+        return tuple(tap.index for tap in taps), value, all_of(tap.exists for tap in taps)
+
+    # A CPU does one channel after another. They share two tables, if those are small, or smaller than the gradient.
+    entries = 2 * hint(product([grad.shape[0], *neighbours]))
+    if not b.on_cpu or grad.shape[1] == 1 or entries > max(hint(product(grad.shape)), _SMALL_TABLES):
+        return add_into_planes(b, rank, neighbours, computed)
+    offsets = b.temporary([grad.shape[0], *neighbours], position_dtype(plane), offset)
+    weights = b.temporary(offsets.shape, grad.dtype.computed_as, weight)
+
+    def looked_up(channel: At, source: At) -> tuple[At, Expr, Expr]:
+        found = read(offsets, (channel[0], *source))
+        position = unflatten(apply(Op.MAXIMUM, found, 0).as_index(product(plane)), plane)
+        return position, read(grad, channel + source[:rank]) * read(weights, (channel[0], *source)), found >= 0
+
+    return add_into_planes(b, rank, neighbours, looked_up)
+
+
 @lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
 def grid_sample_backward(
     b: Builder, grad: View, x: View, grid: View, mode: int, padding: int, align: bool, wanted: Sequence[bool]
 ) -> tuple[View | None, View]:
     sampler = _Sampler(x, grid, mode, padding, align)
     rank = sampler.rank
-
-    def spread(plane: At, source: At) -> tuple[At, Expr, Expr]:
-        taps = sampler.taps(plane[0], source[:rank], source[rank:])
-        value = _weighted(read(grad, plane + source[:rank]), [tap.weight for tap in taps])
-        return tuple(tap.index for tap in taps), value, all_of(tap.exists for tap in taps)
 
     def steepness(dim: int, at: At, channel: At) -> Expr:
         terms = [
@@ -178,5 +229,4 @@ def grid_sample_backward(
             value = where(nonnegative(at[-1] - d), read(parts[d], at[:-1]), value)
         return value
 
-    by_input = add_into_planes(b, rank, [*grad.shape[2:], *sampler.extents], spread) if wanted[0] else None
-    return by_input, b.define(by_grid, len(b.results) - 1)
+    return _spread(b, sampler, grad) if wanted[0] else None, b.define(by_grid, len(b.results) - 1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from stridewise_ir import (
+    DType,
     Expr,
     Index,
     Op,
@@ -13,8 +14,10 @@ from stridewise_ir import (
     ceil_div,
     const,
     exact_quotient,
+    is_nonnegative,
     larger,
     nonnegative,
+    product,
     smaller,
     stride_order,
     within,
@@ -114,6 +117,11 @@ class Adaptive:
 def each(values: Sequence[int], rank: int) -> Sequence[int]:
     """A parameter for each dimension, where one number may stand for all."""
     return list(values) * rank if len(values) == 1 else values
+
+
+def position_dtype(plane: At) -> DType:
+    """int32 where it is enough, because it fills a vector as the values do."""
+    return DType.INT32 if is_nonnegative(2**30 - product(plane)) else DType.INT64
 
 
 def members(windows: Sequence[Windows], at: At, inner: At) -> tuple[At, Expr]:
