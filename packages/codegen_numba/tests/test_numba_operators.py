@@ -182,3 +182,13 @@ def test_only_selections_among_bfloat16s_skip_their_rounding():
     every = np.arange(1 << 16, dtype=np.uint16)
     for actual, expected in evaluate([every, np.roll(every, 12345)], DType.BFLOAT16, build):
         np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("op", [Op.SIN, Op.COS, Op.TAN])
+def test_large_float64_angles_even_beside_a_root(op):
+    quarters = np.rint(2 ** np.random.default_rng(0).uniform(16, 42, 3000))
+    with mpmath.workprec(200):
+        angles = np.array([float(mpmath.pi / 2 * int(n)) for n in quarters] + list(quarters))
+        exact = np.array([float(getattr(mpmath, op.label)(x)) for x in angles.tolist()])
+    ((actual, _),) = evaluate([angles], DType.FLOAT64, lambda x: [apply(op, x)])
+    assert_within(actual, exact, ULPS[op], op.label)

@@ -139,6 +139,13 @@ def test_plain_sums_from_a_large_table_stay_with_aten_on_a_cpu(rows, mode, stays
     assert bool(traced(operator, args, {}, "fake").graph.find_nodes(op="call_function", target=operator)) == stays
 
 
+@pytest.mark.parametrize(("batch", "stays"), [(4096, True), (16, False)])
+def test_a_large_bilinear_layer_stays_with_aten(batch, stays):
+    operator, x = aten._trilinear.default, torch.randn(batch, 64)
+    args = x, torch.randn(32, 64, 64), x, [1, 3], [0], [1, 2], [2, 3]
+    assert bool(traced(operator, args, {}, "fake").graph.find_nodes(op="call_function", target=operator)) == stays
+
+
 @pytest.mark.parametrize("padding", [-1, 7])
 @pytest.mark.parametrize("by_frequency", [False, True])
 def test_a_large_narrow_table_gets_wide_sums_only_for_the_rows_that_occur(padding, by_frequency):

@@ -159,3 +159,11 @@ def test_loading_needs_no_compiler(tmp_path):
     )
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "model.stridewise"])
     assert float(printed) == pytest.approx(model(x).float().sum().item(), rel=0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_bags(mode, tmp_path):
+    model = nn.EmbeddingBag(50, 16, mode=mode, padding_idx=3).cuda().requires_grad_(False)
+    args = torch.randint(50, (300,), device="cuda"), torch.tensor([0, 0, 7, 290], device="cuda")
+    agree(export(tmp_path, model, args), model, *args)

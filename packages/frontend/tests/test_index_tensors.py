@@ -5,7 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch import tensor
 
-from against_eager import repeated, trainable
+from against_eager import Checker, repeated, trainable
+from stridewise import finishing
+from stridewise_codegen_numba import generator
+from stridewise_ir import Reduce
+from stridewise_runtime import KernelCache
 
 
 def test_an_index_after_slices_wraps_when_negative(check):
@@ -162,3 +166,25 @@ def test_the_gradient_of_bags_that_are_empty_or_hold_only_padding(check, mode):
 def test_margins_of_several_labels(check, classes):
     labels = F.pad(torch.randint(classes, (7, 3)), (0, classes - 3), value=-1)
     check(F.multilabel_margin_loss, (trainable(7, classes), labels), native=False)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("layout", ["rows", "even edges", "squares", "one bag"])
+def test_a_bag_loops_over_its_own_indices_where_the_graph_makes_the_offsets(layout, dynamic, monkeypatch):
+    def bags(ids, table):
+        count, length = ids.shape
+        if layout == "rows":
+            return F.embedding_bag(ids, table)
+        steps = torch.arange(count + 1)
+        edges = {"even edges": steps * length, "squares": steps * steps, "one bag": steps[:2] * length}[layout]
+        return F.embedding_bag(ids.flatten(), table, edges, mode="sum", include_last_offset=True)
+
+    kernels, with_limit = [], generator.with_limit
+    monkeypatch.setattr(generator, "with_limit", lambda kernel: kernels.append(with_limit(kernel)) or kernels[-1])
+    monkeypatch.setattr(finishing, "kernel_cache", KernelCache)
+    torch._dynamo.reset()
+    Checker("cpu", {"verify": True})(
+        bags, (torch.randint(9, (40, 40)), torch.randn(9, 5)), dynamic=dynamic, native=False
+    )
+    sums = [kernel for kernel in kernels if any(isinstance(node, Reduce) for node in kernel.nodes)]
+    assert sums and all(kernel.limit is not None for kernel in sums)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from against_eager import INF, NAN, trainable
+from against_eager import INF, NAN, Checker, trainable
 
 
 def test_the_first_nan_is_both_maximum_and_minimum(check):
@@ -180,3 +180,45 @@ def test_many_columns_and_long_scans(shape, dtype):
     for at, expected in enumerate(folds(x)):
         actual = torch.compile(lambda x, at=at: folds(x)[at], backend="stridewise", dynamic=False)(x)
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        torch.tensor([0.0] + [1e30] * 63),
+        torch.tensor([0.0] + [1e200] * 63, dtype=torch.float64),
+        torch.tensor([0.1] * 60 + [10.0] * 60),
+        torch.cat([torch.arange(1.0, 41), torch.zeros(2)]),
+        torch.full([200_000], 1 - 1e-6),
+    ],
+    ids=["a zero first", "in float64", "down and up", "a zero last", "a long decay"],
+)
+def test_a_running_product_on_a_cpu_goes_in_order(x):
+    Checker("cpu", {})(lambda x: x.cumprod(0), (x,), dynamic=False, exact=True)
+
+
+def test_a_long_running_sum_takes_no_steps_between_its_blocks():
+    x = torch.full([2_000_000], 0.1)
+    summed = torch.compile(lambda x: x.cumsum(0), backend="stridewise", dynamic=False)(x)
+    torch.testing.assert_close(summed, x.cumsum(0), rtol=3e-7, atol=0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_a_spatial_transformer_at_the_identity_gets_eagers_slopes(align_corners, dynamic):
+    def warp(x, theta):
+        return F.grid_sample(x, F.affine_grid(theta, (1, 1, 28, 23), align_corners), align_corners=align_corners)
+
+    Checker("cpu", {})(warp, (torch.rand(1, 1, 28, 23), torch.eye(2, 3)[None].requires_grad_()), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("padding", ["border", "zeros"])
+def test_cubic_sampling_far_outside_the_image(check, padding):
+    grid = torch.tensor([1e7, -1e8, 3e9, 0.3, -0.2, 1e8]).view(1, 1, 3, 2)
+    check(lambda x, grid: F.grid_sample(x, grid, "bicubic", padding, True), (torch.randn(1, 2, 6, 7), grid))
+
+
+@pytest.mark.parametrize("pool", [F.adaptive_avg_pool2d, F.adaptive_max_pool2d])
+def test_the_gradient_of_adaptive_pooling_at_dynamic_sizes(check, pool):
+    calls = [(trainable(2, 4, *plane),) for plane in [(8, 9), (31, 17), (2, 5)]]
+    check(lambda x: pool(x, (3, 6)), *calls, dynamic=True)

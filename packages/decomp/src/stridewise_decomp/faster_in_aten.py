@@ -1,19 +1,23 @@
-"""The calls that ATen runs faster than their decompositions do. Only a program that has no ATen decomposes them.
+"""The calls that ATen runs faster, or in less memory, than their decompositions do.
 
-`python -m benchmarks.operators` shows what each is worth.
+Only a program that has no ATen decomposes them. `python -m benchmarks.operators` shows what each is worth.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from stridewise_decomp._torch import OpOverload, aten, example_of, is_known_contiguous, parameters
 from stridewise_decomp.rules.embeddings import SUM
+from stridewise_decomp.rules.products import first_product
 
 _TABLE_BEYOND_TLB = 1 << 21
 _FEW_CLASSES = 16
+_MOST_STORED_PRODUCTS = 1 << 22
 
 
 def _is_on_gpu(x: Tensor, *_: Any) -> bool:
@@ -34,9 +38,15 @@ def _is_plain_sum_of_bags(table: Tensor, *args: Any) -> bool:
     return table.is_cpu and is_plain and is_large and is_known_contiguous(table)
 
 
+def _may_store_much(*args: Any) -> bool:
+    """The decomposition stores the product of two operands, of which ATen takes one slice at a time."""
+    return not statically_known_true(math.prod(first_product(*args).values()) <= _MOST_STORED_PRODUCTS)
+
+
 FASTER_IN_ATEN: dict[OpOverload, Callable[..., bool]] = {
     aten._embedding_bag.default: _is_on_gpu,
     aten._embedding_bag_forward_only.default: lambda *args: _is_on_gpu(*args) or _is_plain_sum_of_bags(*args),
+    aten._trilinear.default: _may_store_much,
     aten.nonzero_static.default: _is_on_gpu,
     aten.repeat_interleave.Tensor: _is_on_gpu,
     aten.multilabel_margin_loss_forward.default: _has_many_classes_on_gpu,

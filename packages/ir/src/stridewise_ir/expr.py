@@ -229,6 +229,11 @@ class Reduce(_Fold):
 class Scan(_Fold):
     """`body` combined up to and including the position on its one axis: ADD, MUL, MINIMUM, MAXIMUM, LOGADDEXP."""
 
+    @property
+    def is_sequential(self) -> bool:
+        """Whether a CPU must go in order, as eager does: a later run of factors may overflow though no prefix does."""
+        return self.op is Op.MUL and self.dtype.is_float
+
     def _free_axes(self, below: frozenset[Any]) -> frozenset[Any]:
         return below | frozenset(self.over)
 

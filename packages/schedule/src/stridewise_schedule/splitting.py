@@ -54,6 +54,8 @@ def can_split(nest: Nest) -> bool:
     if any(isinstance(node, Reduce | Scan) for node in walk(fold.body for fold in nest.folds)):
         return False
     if nest.scans:
+        if nest.device == "cpu" and any(isinstance(fold, Scan) and fold.is_sequential for fold in nest.folds):
+            return False
         return all(isinstance(fold, Scan) and fold.op is not Op.LOGADDEXP for fold in nest.folds)
     along = [root for store in nest.stores if not store.axes.isdisjoint(nest.inner) for root in store.roots]
     return not any(isinstance(node, Reduce) for node in walk(along))
@@ -213,11 +215,14 @@ def _split_scans(parts: _Blocks) -> Iterator[Nest]:
     totals: list[Store] = []
     carries, finished = [], {}
     for scan in cut.folds:
-        (total, address), (carry, _) = (_partials(whole, 2 * len(totals) + n, scan.dtype, cut.outer) for n in (0, 1))
-        totals.append(put(total, address, Reduce(scan.op, scan.over, scan.body)))
+        # The error of a block's total would be a step in the results.
+        is_wide = scan.op is Op.ADD and scan.dtype is DType.FLOAT32 and whole.device == "cpu"
+        dtype = DType.FLOAT64 if is_wide else scan.dtype
+        (total, address), (carry, _) = (_partials(whole, 2 * len(totals) + n, dtype, cut.outer) for n in (0, 1))
+        totals.append(put(total, address, Reduce(scan.op, scan.over, scan.body.to(dtype))))
         carries.append(put(carry, address, Scan(scan.op, (block,), load(flat(total), [address]))))
         follows = nonnegative(block - 1)
-        previous = load(flat(carry), [address - volume(whole.outer)], follows)
+        previous = load(flat(carry), [address - volume(whole.outer)], follows).to(scan.dtype)
         finished[scan] = apply(scan.op, where(follows, previous, const(scan.op.identity(scan.dtype), scan.dtype)), scan)
     yield replace(cut, stores=tuple(totals))
     yield replace(whole, inner=(block,), stores=tuple(carries))

@@ -124,6 +124,8 @@ def _can_vectorise(kernel: Kernel, axis: Axis) -> bool:
         return False
     if axis in kernel.outer:
         return kernel.serial is None and not (isinstance(kernel.limit, Node) and axis in kernel.limit.axes)
+    if any(isinstance(node, Scan) and node.is_sequential for node in kernel.nodes):
+        return False
     strides = [stride_along(store.address, axis) for store in kernel.stores if store.scatters]
     # The lanes of a scatter must keep their order among the other inner axes. They may collide if the last just wins.
     overwrites = len(kernel.stores) == 1 and not kernel.stores[0].combine

@@ -15,12 +15,14 @@ from stridewise_ir import (
     IndexValue,
     Kernel,
     Load,
+    NonNegative,
     Op,
     Reduce,
     Require,
     Scan,
     apply,
     index_value,
+    larger,
     rewrite_stores,
     smaller,
     stride_along,
@@ -35,7 +37,7 @@ Fact = tuple[Expr, bool]
 
 
 def with_limit(kernel: Kernel) -> Kernel:
-    """The kernel with a `limit` that data gives, if all its terms beyond that are neutral."""
+    """The kernel with a `limit`, if all its terms beyond that are neutral."""
     reductions = [node for node in kernel.nodes if isinstance(node, Reduce)]
     if (
         not reductions
@@ -89,16 +91,19 @@ def _implied(test: Expr, outcome: bool) -> list[Fact]:
         if isinstance(test, Apply) and test.op in (Op.NOT, Op.AND if outcome else Op.OR):
             parts = dict.fromkeys((part, outcome != (test.op is Op.NOT)) for part in test.args)
             facts += [part for part in parts if part not in facts]
-    return facts
+    return [(~test, True) if isinstance(test, NonNegative) and not holds else (test, holds) for test, holds in facts]
 
 
 def _stop(kernel: Kernel, test: Expr, outcome: bool) -> Expr | None:
     """The position on the first inner axis from which on the fact is false."""
     axis, nodes = kernel.inner[0], walk([test])
-    if any(isinstance(node, Reduce) for node in nodes) or not any(isinstance(node, Load) for node in nodes):
+    if any(isinstance(node, Reduce) for node in nodes):
         return None
     if test.axes.isdisjoint(kernel.inner):
-        return where(test if outcome else ~test, index_value(axis.extent), 0)
+        is_data = any(isinstance(node, Load) for node in nodes)
+        return where(test if outcome else ~test, index_value(axis.extent), 0) if is_data else None
+    if isinstance(test, NonNegative) and test.axes == {axis} and stride_along(test.index, axis) == -1:
+        return index_value(smaller(larger(test.index + axis + 1, 0), axis.extent))
     if not isinstance(test, Apply) or test.op is not (Op.LT if outcome else Op.LE):
         return None
     position, length = test.args if outcome else test.args[::-1]

@@ -289,7 +289,7 @@ def _trigonometric(name: str, x: Value) -> Value:
         near = where(odd, -cosine, sine) / where(odd, sine, cosine)
     else:
         near = (where(odd, cosine, sine).view(form.integer) ^ (quadrant & 2) << x.element.bits - 2).view(x.element)
-    return except_where(absolute(x) > 2.0**17, lambda: libm(name, x), near)
+    return except_where(absolute(x) > 2.0 ** (17 if x.element == float32 else 40), lambda: libm(name, x), near)
 
 
 @primitive

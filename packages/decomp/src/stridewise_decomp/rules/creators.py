@@ -17,8 +17,9 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Tens
     columns = wide.view(size[0], *[1] * len(space), len(space), len(space) + 1).unbind(-1)
     grid = columns[-1]
     for axis, count in enumerate(reversed(space)):
-        at = torch.arange(count, dtype=wide.dtype, device=theta.device) * 2 - (count - 1)
-        at = at / (count - 1 if align_corners and count > 1 else count)
+        # Rounded as in eager. The identity puts each point on a pixel's centre, where the slope of sampling jumps.
+        at = torch.linspace(-1 if count > 1 else 0, 1, count, dtype=wide.dtype, device=theta.device)
+        at = at if align_corners else at * (count - 1) / count
         grid = grid + at.view(count, *[1] * (axis + 1)) * columns[axis]
     return cast(grid, theta.dtype)
 

@@ -97,7 +97,7 @@ def embedding_bag(
         return NotImplemented
     bags, edges = model.shape[0], torch.cat([offsets, offsets.new_full([1], indices.shape[0])])
     lengths = edges[1:] - edges[:-1]
-    if mode == MAX:  # a sum checks each bag on its way
+    if mode == MAX or not weight.is_cpu:  # `sum_of_bags` checks each bag on its way
         require((lengths >= 0) & (offsets[0] == 0), "offsets must start at 0, and neither decrease nor pass the end")
     bag, skipped = _bag_of_each(indices, offsets, bags)
     if padding_idx >= 0:
@@ -112,7 +112,12 @@ def embedding_bag(
         result = rows.gather(0, at).masked_fill(is_vacant, 0)
         winners = cast(aten.index(indices, [at]).masked_fill(is_vacant, 0), winner_model.dtype)
     else:
-        result = sum_of_bags(weight, indices, edges[: bags + 1], per_sample_weights, padding_idx)
+        if weight.is_cpu:
+            result = sum_of_bags(weight, indices, edges[: bags + 1], per_sample_weights, padding_idx)
+        else:  # a GPU's kernel would loop over all the indices for each bag
+            rows = widen(aten.embedding(weight, indices))
+            rows = rows if per_sample_weights is None else rows * per_sample_weights.unsqueeze(1)
+            result = _add_into_zeros(bags, bag, rows.masked_fill(skipped.unsqueeze(1), 0))
         result = result / sizes[:bags, None].clamp_min(1) if mode == MEAN else result
         winners = sizes.new_zeros(0 if is_empty(winner_model) else bags)
     bag = cast(bag[:0] if is_empty(bag_model) else bag, bag_model.dtype)

@@ -146,25 +146,24 @@ def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *arguments: An
     return tuple(gradients)
 
 
+def _letters(rank: int, missing: Sequence[int]) -> str:
+    return "".join(chr(ord("a") + d) for d in range(rank) if d not in [m % rank for m in missing])
+
+
+def first_product(a: Tensor, b: Tensor, _: Tensor, *missing: Any) -> dict[str, int]:
+    """Of `trilinear`'s arguments: the sizes of `a` times `b`, by the letters of their dimensions."""
+    in_a, in_b, in_c, in_result = (_letters(a.ndim + len(missing[0]), dims) for dims in missing[:4])
+    sizes = dict(zip(in_a, a.shape)) | dict(zip(in_b, b.shape))
+    return {letter: sizes[letter] for letter in sorted(sizes) if letter in in_c + in_result}
+
+
 @decomposes(aten._trilinear.default)
-def trilinear(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-    new_in_a: Sequence[int],
-    new_in_b: Sequence[int],
-    new_in_c: Sequence[int],
-    summed: Sequence[int],
-    unroll_dim: int = 1,
-) -> Tensor:
-    rank = a.ndim + len(new_in_a)
-
-    def names(missing: Sequence[int]) -> str:
-        return "".join(chr(ord("a") + d) for d in range(rank) if d not in [m % rank for m in missing])
-
-    kept = [n for n in names(()) if n in names(new_in_c) + names(summed) and n in names(new_in_a) + names(new_in_b)]
-    pair = torch.einsum(f"{names(new_in_a)},{names(new_in_b)}->{''.join(kept)}", widen(a), widen(b))
-    return cast(torch.einsum(f"{''.join(kept)},{names(new_in_c)}->{names(summed)}", pair, widen(c)), a.dtype)
+def trilinear(a: Tensor, b: Tensor, c: Tensor, *missing: Any) -> Tensor:
+    """`missing` are the dimensions that each operand lacks, and then those that are summed."""
+    in_a, in_b, in_c, in_result = (_letters(a.ndim + len(missing[0]), dims) for dims in missing[:4])
+    kept = "".join(first_product(a, b, c, *missing))
+    pair = torch.einsum(f"{in_a},{in_b}->{kept}", widen(a), widen(b))
+    return cast(torch.einsum(f"{kept},{in_c}->{in_result}", pair, widen(c)), a.dtype)
 
 
 @decomposes(aten.linalg_cross.default)

@@ -118,7 +118,8 @@ def _route_to_maxima(b: Builder, grad: View, winners: View, windows: Sequence[Wi
     rank, overlaps = len(windows), [w.overlap for w in windows]
     plane = b.shape[-rank:]
     is_wasteful = hint(product(overlaps) * product(plane)) > _MOST_VISITS * hint(product(grad.shape[-rank:]))
-    if hint(product(overlaps)) > _MOST_GATHERED_WINDOWS or (b.on_cpu and is_wasteful):
+    may_become_so = not isinstance(product(overlaps), int)
+    if hint(product(overlaps)) > _MOST_GATHERED_WINDOWS or (b.on_cpu and (is_wasteful or may_become_so)):
         return add_into_planes(
             b, rank, grad.shape[-rank:], lambda i, j: (_chosen(winners, i + j, plane), read(grad, i + j), None)
         )
@@ -213,7 +214,8 @@ def _share_out(b: Builder, grad: View, windows: Sequence[Windows], divisor: int 
     dims = range(-len(windows), 0)
     while len(dims) > 1 and windows[dims[-1]].overlap != 1:
         shape = put(shares.shape, len(b.shape) + dims[-1], b.shape[dims[-1]])
-        if hint(product(shape)) * _LEAST_SHRINKING > hint(product(b.shape)):
+        is_known = isinstance(windows[dims[-1]].overlap, int)  # else later calls may have far larger windows
+        if is_known and hint(product(shape)) * _LEAST_SHRINKING > hint(product(b.shape)):
             break
         shares, dims = b.fill(b.allocate(shape, shares.dtype, order), partial(spread, shares, dims[-1:])), dims[:-1]
     return b.define(partial(spread, shares, dims))

@@ -101,8 +101,8 @@ class _Sampler:
         scale = (last if self.align_corners else last + 1) * 0.5
         position = (coordinate + 1) * scale if self.align_corners else (coordinate + 1) * scale - 0.5
         if self.mode == _Mode.CUBIC:
-            place = apply(Op.FLOOR, position) + (k - 1)
-            distance, near = abs(position - place), k.eq(1) | k.eq(2)
+            place, fraction = apply(Op.FLOOR, position) + (k - 1), position - apply(Op.FLOOR, position)
+            distance, near = abs(fraction - (k - 1)), k.eq(1) | k.eq(2)
             weight = where(near, polynomial(distance, _NEAR), polynomial(distance, _FAR))
             rates = (polynomial(distance, [n * c for n, c in enumerate(curve)][1:]) for curve in (_NEAR, _FAR))
             slope = where(near, *rates) * where(k < 2, scale, -scale)

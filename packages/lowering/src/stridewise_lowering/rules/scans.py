@@ -25,8 +25,8 @@ def _running(op: Op, operator: Any) -> None:
     @lowers(operator)
     def rule(b: Builder, x: View, dim: int, **_: Any) -> View:
         def body(at: At) -> Expr:
-            # As eager does. The gradient subtracts large results from each other, and so magnifies their errors.
-            is_wide = op is Op.LOGADDEXP and b.on_cpu and b.dtype is DType.FLOAT32
+            # As eager does. Products may leave float32's range and return, and logcumsumexp's gradient cancels.
+            is_wide = op is not Op.ADD and b.on_cpu and b.dtype is DType.FLOAT32
             return load(x, at).to(b.dtype).to(DType.FLOAT64 if is_wide else b.dtype.computed_as)
 
         return _scan(b, boolean_form(op, b.dtype), wrap_dim(dim, x), body)
