@@ -18,11 +18,10 @@ def fenced(nbytes: int, at_end: bool) -> tuple[torch.Tensor, int]:
     return block[FENCE_BYTES:-FENCE_BYTES], inside - nbytes if at_end else 0
 
 
-def tensor_in(memory: torch.Tensor, start: int, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
-    """A flat tensor whose storage is just those bytes."""
+def storage_in(memory: torch.Tensor, start: int, nbytes: int) -> torch.UntypedStorage:
     first = memory.storage_offset() + start
-    return torch.empty(0, dtype=dtype).set_(memory.untyped_storage()[first : first + nbytes])
+    return memory.untyped_storage()[first : first + nbytes]
 
 
 def fenced_copy(flat: torch.Tensor, at_end: bool) -> torch.Tensor:
-    return tensor_in(*fenced(flat.nbytes, at_end), flat.nbytes, flat.dtype).copy_(flat)
+    return flat.new_empty(0).set_(storage_in(*fenced(flat.nbytes, at_end), flat.nbytes)).copy_(flat)

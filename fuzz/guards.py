@@ -11,7 +11,7 @@ from stridewise_ir import verify
 from stridewise_runtime.memory import Arena
 from stridewise_runtime.support import SUPPORT
 
-from .fences import fenced, tensor_in
+from .fences import fenced, storage_in
 
 POISON = 0xFF
 """A NaN in every float type, so that reading memory before it is written shows too."""
@@ -27,7 +27,7 @@ def guarded_allocations() -> Iterator[Callable[[], bool]]:
         memory, start = fenced(nbytes, at_end=len(slack) % 4 == 0)
         memory.fill_(POISON)
         slack.extend([memory[:start], memory[start + nbytes :]])
-        return tensor_in(memory, start, nbytes, dtype).as_strided(shape, strides)
+        return torch.empty(0, dtype=dtype).set_(storage_in(memory, start, nbytes), 0, shape, strides)
 
     def take_arena(nbytes):
         return Arena(allocate([nbytes + -nbytes % 64], [1], torch.uint8))
