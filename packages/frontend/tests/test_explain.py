@@ -21,6 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import stridewise
 from stridewise_ir import InterpreterTarget
@@ -261,6 +262,39 @@ def test_a_retained_gradient_is_left_unchanged():
     hidden.retain_grad()
     stridewise.explain(lambda x: x.sin(), hidden, options=QUICK)
     assert hidden.grad is None
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_lazy_modules_stay_uninitialised(trains):
+    model, twin = (nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()) for _ in range(2))
+    function = (lambda x: model(x).sum().backward()) if trains else model
+    report = stridewise.explain(function, torch.randn(4, 8), options=QUICK)
+    assert [graph.role for graph in report.graphs] == ["forward", "backward"]
+    assert repr(model) == repr(twin) and all(layer.has_uninitialized_params() for layer in model)
+    for each in model, twin:
+        torch.manual_seed(0)
+        each(torch.randn(4, 5)).sin().sum().backward()
+    assert_close(*((each.state_dict(), [p.grad for p in each.parameters()]) for each in (model, twin)))
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_reentrant_checkpoint_leaves_gradients_unchanged(depth):
+    class Hidden:  # a snapshot does not look into classes
+        layer = nn.Linear(8, 8)
+
+    def block(y):
+        torch._dynamo.graph_break()
+        return Hidden.layer(y)
+
+    for _ in range(depth):
+        block = partial(checkpoint, block, use_reentrant=True)
+    x, steps = torch.randn(4, 8, requires_grad=True), []
+    Hidden.layer.bias.grad = torch.ones(8)
+    Hidden.layer.weight.register_post_accumulate_grad_hook(lambda _: steps.append(1))
+    report = stridewise.explain(lambda x: block(x * 2).sin(), x, options=QUICK)
+    assert [graph.role for graph in report.graphs] == ["forward", "forward", "backward", "backward"]
+    assert x.grad is None and Hidden.layer.weight.grad is None and not steps
+    assert_close(Hidden.layer.bias.grad, torch.ones(8))
 
 
 def test_an_error_of_the_function_leaves_its_arguments_unchanged():

@@ -101,6 +101,11 @@ def hold_stream(device: str, cycles: int) -> None:
         torch.cuda._sleep(cycles)
 
 
+def allowing_reentrant_checkpoints() -> AbstractContextManager[object]:
+    """They refuse to run under `autograd.grad`, whose results would lack the gradients that they write to `.grad`."""
+    return patch.object(torch.autograd, "_is_checkpoint_valid", lambda: True)
+
+
 def keeps_graph() -> bool:
     """Whether the running backward pass may be run again."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

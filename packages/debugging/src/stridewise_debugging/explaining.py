@@ -8,8 +8,10 @@ from dataclasses import replace
 from functools import partial
 from types import CodeType
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.fx import GraphModule
 
 from . import _torch
@@ -123,10 +125,27 @@ def _recompiles(codes: Sequence[CodeType], failures: Callable[[CodeType], list[s
 
 def _run_backward(result: Any, snapshot: Snapshot) -> None:
     outputs = [x for x in tensors_in(result) if x.grad_fn is not None]
-    if outputs and snapshot.edges:
+    if outputs and (edges := snapshot.edges()):
         tangents = list(map(torch.ones_like, outputs))
-        # The graph is kept because it may reach into the caller's own.
-        torch.autograd.grad(outputs, snapshot.edges, tangents, retain_graph=True, allow_unused=True)
+        inner = patch.object(torch.autograd, "backward", partial(_inner_backward, snapshot))
+        with _torch.allowing_reentrant_checkpoints(), inner:
+            # The graph is kept because it may reach into the caller's own.
+            torch.autograd.grad(outputs, edges, tangents, retain_graph=True, allow_unused=True)
+
+
+def _inner_backward(snapshot: Snapshot, tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
+    """What a reentrant checkpoint calls. Its writes to `.grad` are undone, and run no hook that steps an optimizer."""
+    tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
+    pending, nodes = [get_gradient_edge(x).node for x in tensors], set()
+    while pending:
+        if (node := pending.pop()) not in nodes:
+            nodes.add(node)
+            pending += [source for source, _ in node.next_functions if source is not None]
+    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+    gradients = torch.autograd.grad(tensors, leaves, grad_tensors, retain_graph=True, allow_unused=True)
+    for leaf, gradient in zip(leaves, gradients):
+        snapshot.keep_gradient(leaf)
+        leaf.grad = gradient
 
 
 def _distinct(

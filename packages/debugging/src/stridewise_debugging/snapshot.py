@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 
 from . import _torch
 from .probes import has_storage
@@ -23,18 +25,27 @@ class Snapshot:
         self._undo = undo
         self._seen: dict[int, Any] = {}
         self._storages: set[int] = set()
-        self.edges: list[GradientEdge] = []
+        self._edges: list[GradientEdge] = []
+        self._lazy: list[Tensor] = []
+
+    def edges(self) -> list[GradientEdge]:
         """Where the gradients of the user's tensors went, before any write gave them another history."""
+        return self._edges + [get_gradient_edge(x) for x in self._lazy if x.requires_grad and not is_lazy(x)]
 
     def keep(self, *roots: Any) -> None:
         """Remember what can be reached from `roots`, unless it is remembered already."""
         is_first = not self._seen  # later roots may be results of the function's own graphs
         for value in _reachable(roots, self._seen):
-            if isinstance(value, Tensor):
+            if is_lazy(value):
+                self._lazy.append(value)
+                self._undo.callback(_restore_lazy_tensor, value, type(value), value.data)
+            elif isinstance(value, LazyModuleMixin):
+                self._keep_lazy_module(value)
+            elif isinstance(value, Tensor):
                 self._keep_tensor(value)
                 if value.requires_grad and not value.is_inference() and (is_first or value.is_leaf):
                     with torch.inference_mode(False):
-                        self.edges.append(get_gradient_edge(value))
+                        self._edges.append(get_gradient_edge(value))
             elif isinstance(value, torch.Generator):
                 self._undo.callback(value.set_state, value.get_state())
             elif isinstance(value, dict | list | deque):
@@ -42,6 +53,17 @@ class Snapshot:
             for name, held in _slots(value).items():
                 if isinstance(held, Tensor):
                     self._undo.callback(object.__setattr__, value, name, held)
+
+    def keep_gradient(self, tensor: Tensor) -> None:
+        self._undo.callback(setattr, tensor, "grad", tensor.grad)
+
+    def _keep_lazy_module(self, module: LazyModuleMixin) -> None:
+        """Its first call changes its class and its sizes, and removes its hooks."""
+        self._undo.callback(setattr, module, "__class__", type(module))
+        for held in vars(module), *vars(module).values():
+            if isinstance(held, dict):
+                self._undo.callback(held.update, dict(held))
+                self._undo.callback(held.clear)
 
     def _keep_tensor(self, tensor: Tensor) -> None:
         if not tensor.is_inference():
@@ -52,7 +74,7 @@ class Snapshot:
                     _restore_history, tensor, tensor.grad_fn, None if tensor.is_leaf else tensor.clone()
                 )
         if tensor.is_leaf or tensor.retains_grad:
-            self._undo.callback(setattr, tensor, "grad", tensor.grad)
+            self.keep_gradient(tensor)
         if not has_storage(tensor):
             self._undo.callback(_restore_values, tensor, tensor.detach().clone())
             return
@@ -127,6 +149,13 @@ def _restore_history(tensor: Tensor, grad_fn: Any, copy: Tensor | None) -> None:
         if copy is not None:
             with torch.enable_grad():
                 tensor.copy_(copy)
+
+
+def _restore_lazy_tensor(tensor: Tensor, kind: type[Tensor], empty: Tensor) -> None:
+    tensor.grad = None
+    # Autograd remembers the shape of a leaf's gradient for as long as a graph lives, unless the leaf's dtype changes.
+    tensor.data = empty.float() if empty.dtype == torch.float64 else empty.double()
+    tensor.data, tensor.__class__ = empty, kind
 
 
 def _restore_layout(tensor: Tensor, original: Tensor) -> None:
