@@ -33,6 +33,8 @@ def first_result(**settings):
         ({"options": {"frezing": True}}, "no option 'frezing'. The options are target, pad_strides, freezing"),
         ({"options": {"trace.enabeld": True}}, "no option 'trace.enabeld'.*Did you mean 'trace.enabled'"),
         ({"options": {"post_grad_custom_post_pass": print}}, "cannot honour Inductor's option 'post_grad_custom_post"),
+        ({"options": {"rocm.archh": []}}, "no option 'rocm.archh'.*Did you mean 'rocm.arch'"),
+        ({"options": {"numerics": "strict"}}, "cannot honour Inductor's option 'numerics'"),
         ({"options": {"freezing": "no"}}, "'freezing' is True or False"),
         ({"options": {"target": "cuda"}}, "no target 'cuda'. The targets are interpreter, numba"),
         ({"options": {"target": 3}}, "a target's name or its class"),
@@ -63,6 +65,22 @@ def test_inductors_other_options_are_logged_once(caplog):
     assert Options.parse(options=options) == Options()
     assert_close(first_result(options=options), torch.ones(3))
     assert sum("has no effect" in record.getMessage() for record in caplog.records) == len(options)
+
+
+def test_each_of_inductors_modes_means_what_its_options_mean():
+    from torch._inductor import list_mode_options  # noqa: TID251
+
+    for mode, options in list_mode_options().items():
+        off = {"cudagraphs": False} if mode.endswith("no-cudagraphs") else {}  # which is Inductor's default
+        assert Options.parse(mode) == Options.parse(options=options | off)
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.14."), reason="the list is that of torch 2.14")
+def test_each_of_inductors_options_is_accepted_at_its_default():
+    from torch._inductor import config  # noqa: TID251
+
+    for name, default in config.get_config_copy().items():
+        Options.parse(options={name: default})
 
 
 def test_a_class_serves_as_a_target():

@@ -16,6 +16,7 @@ MODES: Mapping[str, Mapping[str, Any]] = {
     "reduce-overhead": {"cudagraphs": True},
     "max-autotune": {"max_autotune": True, "cudagraphs": True},
     "max-autotune-no-cudagraphs": {"max_autotune": True, "cudagraphs": False},
+    "lite": {"fallback_random": True},  # as for Inductor's `fallback_by_default`, which this mode turns on
 }
 
 
@@ -54,8 +55,8 @@ class Options:
                 valid = [*defaults, *inductor_options.RENAMED]
                 close = get_close_matches(name, [*valid, *inductor_options.NAMES], 1)
                 raise ValueError(
-                    f"stridewise has no option {given!r}. The options are {', '.join(valid)}, and the usual ones of "
-                    "Inductor's." + (f" Did you mean {close[0]!r}?" if close else "")
+                    f"stridewise has no option {given!r}. The options are {', '.join(valid)}, and Inductor's."
+                    + (f" Did you mean {close[0]!r}?" if close else "")
                 )
             if name == "target":
                 if not (value is None or isinstance(value, str) or callable(value)):
