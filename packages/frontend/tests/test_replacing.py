@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import stridewise
-from stridewise import entry
+from stridewise import entry, replacing
 from stridewise.options import Options
 
 
@@ -39,6 +39,7 @@ def backends():
     [
         (torch.compile, Options()),
         (lambda f: torch.compile(f, backend="inductor", mode="reduce-overhead"), Options(cudagraphs=True)),
+        (torch.compile(mode="lite"), Options(fallback_random=True)),
         (torch.compile(options={"freezing": True, "shape_padding": True}), Options(freezing=True)),
         (lambda f: torch._dynamo.optimize("inductor")(f), Options()),
     ],
@@ -118,6 +119,36 @@ def test_an_unchanged_program_and_its_children_run_with_stridewise(tmp_path, com
     environment = os.environ | {"PYTHONPATH": path, "PYTHONUTF8": "0"}
     done = subprocess.run([sys.executable, *command], cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True)
     assert (done.stdout.splitlines(), done.returncode) == (lines, status)
+
+
+def command_of(monkeypatch, python, program):
+    """What `python PYTHON run PROGRAM` gives to the next Python."""
+    monkeypatch.setattr(sys, "orig_argv", ["python", *python.split(), "run", *program.split()])
+    with patch("os.execve") as execute, patch("subprocess.call", execute), patch("sys.exit"):
+        replacing.run_program(program.split())
+    return " ".join(execute.call_args_list[0].args[os.name != "nt"][1:])
+
+
+@pytest.mark.parametrize(
+    ("python", "kept"),
+    [
+        ("-Om stridewise", "-O"),
+        ("-O -mstridewise", "-O"),
+        ("-uOOmstridewise", "-u -O -O"),
+        ("-BWignore::ImportWarning -X dev -m stridewise", "-B -W ignore::ImportWarning -X dev"),
+        ("--check-hash-based-pycs never -m stridewise", "--check-hash-based-pycs never"),
+    ],
+)
+@pytest.mark.parametrize("program", ["s.py -I", "-m s -E", "-mIES -S", "-c pass -I", "- -I", "-WI s.py"])
+def test_run_keeps_pythons_options_and_leaves_the_programs_alone(monkeypatch, python, kept, program):
+    assert command_of(monkeypatch, python, program) == f"{kept} {program}"
+
+
+@pytest.mark.parametrize("flags", ["-I", "-E", "-S", "-uI", "-X dev -E", "-Werror -S"])
+def test_run_refuses_options_that_would_leave_inductor_in_place(monkeypatch, flags):
+    for python, program in (f"{flags} -m stridewise", "s.py"), ("-m stridewise", f"{flags} s.py"):
+        with pytest.raises(ValueError, match="-E, -I or -S"):
+            command_of(monkeypatch, python, program)
 
 
 def test_run_needs_a_program(monkeypatch, capsys):
