@@ -177,8 +177,8 @@ NORMS_AND_LOSSES = [
 ]
 
 WINDOWS = [
-    *each("F.max_pool2d(x, {})", "2 3,2,1 5,1,2 2,1,0,2"),
-    *each("F.avg_pool2d(x, {})", "2 3,2,1 5,1,2"),
+    *each("F.max_pool2d(x, {})", "2 3,2,1 5,1,2 13,1,6 2,1,0,2"),
+    *each("F.avg_pool2d(x, {})", "2 3,2,1 5,1,2 11,1,5"),
     *each("F.{}_pool3d(volume, 3, 2, 1)", "max avg"),
     *each("F.adaptive_avg_pool2d(x, {})", "5 (h-1,w-1)"),
     "F.adaptive_max_pool2d(x, 5)",
@@ -247,6 +247,7 @@ INDEXING = [
     "F.embedding(ids, table.clone(), max_norm=1.0)",
     *each("F.embedding_bag(ids, table, offsets, mode='{}')", "sum mean max"),
     "F.embedding_bag(ids, table, offsets, mode='sum', per_sample_weights=weights)",
+    "F.embedding_bag(ids.view(-1, h), table)",
 ]
 
 PRODUCTS = [

@@ -78,6 +78,33 @@ def test_the_gradient_of_few_uneven_windows(shape):
     check(lambda x: backward(pool(x, [3] * (len(shape) - 1)), x), randn(*shape))
 
 
+@pytest.mark.parametrize(
+    ("shape", "geometry"),
+    [
+        ((2, 12, 15), ([7, 7], [1, 1], [3, 3], [1, 1], False)),
+        ((2, 20, 19), ([9, 8], [2, 1], [4, 1], [1, 2], True)),
+        ((1, 6, 7, 8), ([5, 5, 5], [1, 1, 1], [2, 2, 2], [1, 1, 1], False)),
+    ],
+)
+def test_large_windows_go_one_dimension_at_a_time(shape, geometry):
+    rank = len(shape) - 1
+    x = torch.randint(5, shape).float()
+    x.view(-1)[::97] = math.nan
+    x[-1, :5] = -math.inf
+
+    def maxima(x):
+        return getattr(aten, f"max_pool{rank}d_with_indices")(x, *geometry)
+
+    def averages(x):
+        settings = *geometry[:3], geometry[4], False, None
+        y = getattr(aten, f"avg_pool{rank}d")(x, *settings)
+        return y, getattr(aten, f"avg_pool{rank}d_backward")(y, x, *settings)
+
+    check(maxima, x)
+    check(averages, randn(*shape))
+    assert len(lower(maxima, x).steps) == 2 * rank
+
+
 def test_three_dimensions():
     def function(x):
         top, indices = F.max_pool3d(x, 2, 2, 1, return_indices=True)

@@ -4,7 +4,7 @@ That is a call with far larger sizes, or with rows that fill vectors only if the
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -63,7 +63,7 @@ def with_replanning(
     return Plans(first, recipe, positions, _Traffic(buffers), _short_lengths(lowered, extents, traits))
 
 
-def _short_lengths(lowered: Program, extents: set[Index], traits: Traits) -> dict[Index, list[int]]:
+def _short_lengths(lowered: Program, extents: Collection[Index], traits: Traits) -> dict[Index, list[int]]:
     """For each symbol that is the length of an input's rows, the values at which those fill no vector."""
     found: dict[Index, list[int]] = {}
     for buffer in (x for x in lowered.inputs if isinstance(x, Buffer) and len(x.shape) > 1):

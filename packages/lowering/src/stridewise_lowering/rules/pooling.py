@@ -1,6 +1,6 @@
 """Pooling, unpooling, and unfolding into patches. Gradients are gathers wherever few windows overlap."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,16 +21,26 @@ from stridewise_ir import (
 )
 
 from .._torch import aten, operator_name
-from ..builder import At, Builder, number, put, read
+from ..builder import At, Builder, number, read
 from ..registry import Unsupported, lowers
 from .gathers import checked_index
-from .windows import Adaptive, Sliding, Windows, add_into_planes, each, holders, members, position_dtype
+from .windows import (
+    Adaptive,
+    Groups,
+    Holding,
+    Sliding,
+    Windows,
+    add_into_planes,
+    each,
+    holders,
+    members,
+    passes,
+    position_dtype,
+)
 
 _MOST_GATHERED_WINDOWS = 16
 _MOST_VISITS = 20
 """If a gather would visit each window more often than this, a CPU does better to go to the maxima alone."""
-_LEAST_SHRINKING = 4
-"""An average's gradient is spread along one dimension at a time, while that leaves it so many times smaller."""
 
 
 def spatial_rank(b: Builder) -> int:
@@ -64,6 +74,12 @@ def _adaptive(b: Builder, sizes: At, counts: At) -> list[Adaptive]:
     return [Adaptive(size, count) for size, count in zip(sizes[-rank:], counts[-rank:])]
 
 
+def _private(b: Builder, x: View, windows: Sequence[Groups], dtype: DType) -> View:
+    """For the result of a pass."""
+    shape = *x.shape[: -len(windows)], *(w.count for w in windows)
+    return b.allocate(shape, dtype, stride_order(b.results[0].strides))
+
+
 # Maxima
 
 
@@ -78,29 +94,48 @@ def adaptive_max_pool(b: Builder, x: View, output_size: Sequence[int]) -> tuple[
 
 
 def _maxima(b: Builder, x: View, windows: Sequence[Windows]) -> tuple[View, View | None]:
-    lengths, plane = [w.length for w in windows], x.shape[-len(windows) :]
-    integer = position_dtype(plane)
+    *earlier, last = passes(windows)
+    plane, origins = x.shape[-len(windows) :], None
+    for part in earlier:
+        maxima = _private(b, x, part, x.dtype)
+        b.fill(maxima, partial(_largest, b, x, part))
+        if b.is_used(1):
+            winner = partial(_winner, b, x, part, maxima, plane, origins)
+            origins = b.fill(_private(b, x, part, position_dtype(plane)), winner)
+        x = maxima
+    maxima = b.define(partial(_largest, b, x, last))
+    return maxima, b.define(partial(_winner, b, x, last, maxima, plane, origins), 1) if b.is_used(1) else None
 
-    def candidate(at: At, inner: At) -> Expr:
+
+def _candidate(x: View, position: At, exists: Expr) -> Expr:
+    return where(exists, read(x, position, exists), x.dtype.lowest)
+
+
+def _largest(b: Builder, x: View, windows: Sequence[Groups], at: At) -> Expr:
+    return b.reduce(Op.MAXIMUM, [w.length for w in windows], lambda inner: _candidate(x, *members(windows, at, inner)))
+
+
+def _winner(
+    b: Builder, x: View, windows: Sequence[Groups], maxima: View, plane: At, origins: View | None, at: At
+) -> Expr:
+    """Eager takes the last NaN, or else the first maximum. Complemented offsets rank below, and in reverse.
+
+    After an earlier pass, `origins` says where in the `plane` each element of `x` came from.
+    """
+    rank, integer = len(windows), position_dtype(plane)
+    first = flatten(members(windows, at, (0,) * rank)[0][-rank:], plane) if origins is None else 0
+
+    def ranking(inner: At) -> Expr:
         position, exists = members(windows, at, inner)
-        return where(exists, read(x, position, exists), x.dtype.lowest)
+        if origins is None:
+            offset = number(flatten(position[-rank:], plane) - first, integer)
+        else:
+            offset = load(origins, position, exists)
+        value = _candidate(x, position, exists)
+        return where(value.ne(value), offset, where(exists & value.eq(read(maxima, at)), ~offset, integer.lowest))
 
-    maxima = b.define(lambda at: b.reduce(Op.MAXIMUM, lengths, lambda inner: candidate(at, inner)))
-
-    def winner(at: At) -> Expr:
-        """Eager takes the last NaN, or else the first maximum. Complemented offsets rank below, and in reverse."""
-        first = flatten(members(windows, at, (0,) * len(windows))[0][-len(windows) :], plane)
-
-        def rank(inner: At) -> Expr:
-            position, exists = members(windows, at, inner)
-            offset = number(flatten(position[-len(windows) :], plane) - first, integer)
-            value = candidate(at, inner)
-            return where(value.ne(value), offset, where(exists & value.eq(read(maxima, at)), ~offset, integer.lowest))
-
-        best = b.reduce(Op.MAXIMUM, lengths, rank)
-        return where(best < 0, ~best, best) + number(first, integer)
-
-    return maxima, b.define(winner, 1) if b.is_used(1) else None
+    best = b.reduce(Op.MAXIMUM, [w.length for w in windows], ranking)
+    return where(best < 0, ~best, best) + number(first, integer)
 
 
 @lowers(aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward)
@@ -190,35 +225,24 @@ def _or_zero(x: View, at: At, exists: Expr) -> Expr:
     return where(exists, read(x, at, exists), 0)
 
 
-def _averages(b: Builder, x: View, windows: Sequence[Windows], divisor: int | None) -> View:
-    def element(at: At) -> Expr:
-        lengths = [w.length for w in windows]
-        total = b.reduce(Op.ADD, lengths, lambda inner: _or_zero(x, *members(windows, at, inner)))
-        return _divided(total, windows, at, divisor)
+def _sums(b: Builder, x: View, windows: Sequence[Groups], finish: Callable[[Expr, At], Expr]) -> View:
+    def total(x: View, part: Sequence[Groups], at: At) -> Expr:
+        return b.reduce(Op.ADD, [w.length for w in part], lambda inner: _or_zero(x, *members(part, at, inner)))
 
-    return b.define(element)
+    *earlier, last = passes(windows)
+    for part in earlier:
+        x = b.fill(_private(b, x, part, x.dtype.computed_as), partial(total, x, part))
+    return b.define(lambda at: finish(total(x, last, at), at))
+
+
+def _averages(b: Builder, x: View, windows: Sequence[Windows], divisor: int | None) -> View:
+    return _sums(b, x, windows, lambda total, at: _divided(total, windows, at, divisor))
 
 
 def _share_out(b: Builder, grad: View, windows: Sequence[Windows], divisor: int | None) -> View:
-    order = stride_order(b.results[0].strides)
-    shares = b.allocate(grad.shape, grad.dtype.computed_as, order)
+    shares = b.allocate(grad.shape, grad.dtype.computed_as, stride_order(b.results[0].strides))
     b.fill(shares, lambda at: _divided(read(grad, at), windows, at, divisor))
-
-    def spread(source: View, dims: range, at: At) -> Expr:
-        def share(inner: At) -> Expr:
-            window, exists = holders([windows[d] for d in dims], at[: len(at) + dims.stop], inner)
-            return _or_zero(source, window + at[len(at) + dims.stop :], exists)
-
-        return b.reduce(Op.ADD, [windows[d].overlap for d in dims], share)
-
-    dims = range(-len(windows), 0)
-    while len(dims) > 1 and windows[dims[-1]].overlap != 1:
-        shape = put(shares.shape, len(b.shape) + dims[-1], b.shape[dims[-1]])
-        is_known = isinstance(windows[dims[-1]].overlap, int)  # else later calls may have far larger windows
-        if is_known and hint(product(shape)) * _LEAST_SHRINKING > hint(product(b.shape)):
-            break
-        shares, dims = b.fill(b.allocate(shape, shares.dtype, order), partial(spread, shares, dims[-1:])), dims[:-1]
-    return b.define(partial(spread, shares, dims))
+    return _sums(b, shares, [Holding(w) for w in windows], lambda total, at: total)
 
 
 # Patches

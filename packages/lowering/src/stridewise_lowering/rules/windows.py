@@ -14,6 +14,7 @@ from stridewise_ir import (
     ceil_div,
     const,
     exact_quotient,
+    hint,
     is_nonnegative,
     larger,
     nonnegative,
@@ -25,20 +26,35 @@ from stridewise_ir import (
 
 from ..builder import At, Builder, read
 
+_WORK_OF_A_PASS = 12
+"""To store an element and to fetch it again takes as long as so many more members of its window."""
 
-class Windows(Protocol):
-    """The windows along one dimension. Positions come with a mask that says whether they exist."""
+
+class Groups(Protocol):
+    """Windows along one dimension. Positions come with a mask that says whether they exist."""
+
+    @property
+    def size(self) -> Index:
+        """The elements in all."""
+
+    @property
+    def count(self) -> Index:
+        """The windows in all."""
 
     @property
     def length(self) -> Index:
         """The most elements that a window holds."""
 
+    def member(self, window: Index, k: Index) -> tuple[Index, Expr]:
+        """The `k`th element of a window."""
+
+
+class Windows(Groups, Protocol):
+    """Those of an operator, which has a gradient too."""
+
     @property
     def overlap(self) -> Index:
         """The most windows that hold one element."""
-
-    def member(self, window: Index, k: Index) -> tuple[Index, Expr]:
-        """The `k`th element of a window."""
 
     def holder(self, element: Index, j: Index) -> tuple[Index, Expr]:
         """The `j`th window that holds an element."""
@@ -114,6 +130,28 @@ class Adaptive:
         return ceil_div((window + 1) * self.size, self.count) - window * self.size // self.count
 
 
+@dataclass(frozen=True)
+class Holding:
+    """For each element, the windows that hold it. A gradient sums over these."""
+
+    windows: Windows
+
+    @property
+    def size(self) -> Index:
+        return self.windows.count
+
+    @property
+    def count(self) -> Index:
+        return self.windows.size
+
+    @property
+    def length(self) -> Index:
+        return self.windows.overlap
+
+    def member(self, element: Index, j: Index) -> tuple[Index, Expr]:
+        return self.windows.holder(element, j)
+
+
 def each(values: Sequence[int], rank: int) -> Sequence[int]:
     """A parameter for each dimension, where one number may stand for all."""
     return list(values) * rank if len(values) == 1 else values
@@ -124,7 +162,7 @@ def position_dtype(plane: At) -> DType:
     return DType.INT32 if is_nonnegative(2**30 - product(plane)) else DType.INT64
 
 
-def members(windows: Sequence[Windows], at: At, inner: At) -> tuple[At, Expr]:
+def members(windows: Sequence[Groups], at: At, inner: At) -> tuple[At, Expr]:
     """The position of an element of the window `at`."""
     indices, masks = zip(*(w.member(i, k) for w, i, k in zip(windows, at[-len(windows) :], inner)))
     return at[: -len(windows)] + indices, all_of(masks)
@@ -132,8 +170,24 @@ def members(windows: Sequence[Windows], at: At, inner: At) -> tuple[At, Expr]:
 
 def holders(windows: Sequence[Windows], at: At, inner: At) -> tuple[At, Expr]:
     """The position of a window that holds the element `at`."""
-    indices, masks = zip(*(w.holder(i, j) for w, i, j in zip(windows, at[-len(windows) :], inner)))
-    return at[: -len(windows)] + indices, all_of(masks)
+    return members([Holding(w) for w in windows], at, inner)
+
+
+def passes(windows: Sequence[Groups]) -> list[Sequence[Groups]]:
+    """Large windows that overlap are pooled along one dimension at a time, from the last."""
+
+    def single(size: Index) -> Groups:
+        return Sliding(size, size, 1, 1, 0, 1)
+
+    def work(part: Sequence[Groups]) -> int:
+        return hint(product(w.count for w in part) * (product(w.length for w in part) + _WORK_OF_A_PASS))
+
+    alone: list[Sequence[Groups]] = [
+        [*(single(w.size) for w in windows[:d]), windows[d], *(single(w.count) for w in windows[d + 1 :])]
+        for d in reversed(range(len(windows)))
+    ]
+    may_grow = any(isinstance(w, Holding) and not isinstance(w.length, int) for w in windows)
+    return alone if may_grow or sum(map(work, alone)) < work(windows) else [windows]
 
 
 def add_into_planes(
