@@ -1,73 +1,124 @@
 """Updates that need no copy of what they update."""
 
-from collections.abc import Collection, Mapping
+from bisect import bisect
 from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
 
-from stridewise_ir import Buffer, Compute, Load, Program, Step, View, positions
+from stridewise_ir import Buffer, Compute, Load, Program, Step, View, axes_for, is_dense, positions, product
 
-from .moving import can_move, moved_program
+from .moving import can_move, moved_program, moved_view
 from .usage import Usage, covers
 
 
 def update_in_place(program: Program) -> Program:
-    """A scatter is a copy and then an update of it. Update the original instead, where that cannot be seen."""
-    return _update_inputs(_update_private_buffers(program))
+    """A write to a view is a copy, an update of it, and a copy back. Update the original, where that cannot be seen.
+
+    Each round takes one level of views of views.
+    """
+    while (updated := _skip_round_trips(_take_over_dead_buffers(program))) is not program:
+        program = updated
+    return program
 
 
-def _copied_buffer(step: Step) -> Buffer | None:
+class _Copy(NamedTuple):
+    step: Compute
+    target: View
+    source: View
+
+
+def _as_copy(step: Step) -> _Copy | None:
     if not isinstance(step, Compute) or not isinstance(value := step.store.value, Load):
         return None
-    assert isinstance(value.source, View)
-    source, store = value.source.buffer, step.store
-    whole = value.source is source.whole and store.target is step.buffer.whole
+    store, source = step.store, value.source
+    assert isinstance(source, View) and isinstance(store.target, View)
     plain = value.mask is None and store.mask is None and store.combine is None and not step.inner
-    same = source.shape == step.buffer.shape == tuple(axis.extent for axis in step.axes)
-    return source if whole and plain and same and value.indices == store.indices == positions(step.axes) else None
+    same = source.shape == store.target.shape == tuple(axis.extent for axis in step.axes)
+    keeps_dtype = source.dtype is source.buffer.dtype is store.target.buffer.dtype
+    is_copy = plain and same and keeps_dtype and value.indices == store.indices == positions(step.axes)
+    return _Copy(step, store.target, source) if is_copy else None
 
 
-def _update_private_buffers(program: Program) -> Program:
+def _first_copies(program: Program, usage: Usage) -> list[_Copy]:
+    """The copies with which buffers begin. Each source has its copy's strides, if they address the same elements."""
+    found = []
+    for copy in filter(None, map(_as_copy, program.steps)):
+        buffer, source = copy.step.buffer, copy.source
+        is_first = usage.writers[buffer][0] is copy.step and covers(copy.step)
+        if is_first and buffer not in usage.given and usage.shared.isdisjoint([buffer, source.buffer]):
+            alike = View(source.buffer, source.shape, buffer.strides, source.offset, source.dtype)
+            found.append(copy._replace(source=alike) if _is_same(alike, source) else copy)
+    return found
+
+
+def _is_same(a: View, b: View) -> bool:
+    at = positions(axes_for(a.shape))
+    return a.buffer is b.buffer and a.address(at) == b.address(at)
+
+
+def _has_each_element(view: View) -> bool:
+    return is_dense(view) and view.offset == 0 and product(view.shape) == product(view.buffer.shape)
+
+
+def _can_live_in(buffer: Buffer, place: View, usage: Usage) -> bool:
+    if place is place.buffer.whole and place.strides == buffer.strides:
+        return True
+    is_written_by_kernels = all(isinstance(step, Compute) for step in usage.writers[buffer])
+    steps = usage.writers[buffer] + usage.readers[buffer]
+    return is_written_by_kernels and usage.is_private(buffer) and all(can_move(x, buffer, place) for x in steps)
+
+
+def _take_over_dead_buffers(program: Program) -> Program:
     usage = Usage(program)
-    moves: dict[Buffer, Buffer] = {}
+    places: dict[Buffer, View] = {}
     dropped = set()
-    for step in program.steps:
-        source = _copied_buffer(step)
-        if source is None or not isinstance(step, Compute):
-            continue
-        copy = step.buffer
-        updated = len(usage.writers[copy]) > 1 and usage.writers[copy][0] is step
-        dead = usage.is_private(source) and usage.readers[source][-1] is step
+    for step, target, source in _first_copies(program, usage):
+        original = source.buffer
+        last_use = max(usage.position[x] for x in usage.readers[original] + usage.writers[original])
+        is_dead = usage.is_private(original) and last_use == usage.position[step] and _has_each_element(source)
         # A source with a definition is better computed straight into the copy.
-        stored = usage.definition(source) is None and source.strides == copy.strides
-        if updated and dead and stored and copy not in usage.given and copy not in usage.shared:
-            moves[copy] = moves.get(source, source)
-            dropped.add(step)
-    return _apply(program, moves, dropped)
+        is_stored = usage.definition(original) is None and source.strides == target.strides
+        if len(usage.writers[target.buffer]) > 1 and is_dead and is_stored:
+            place = moved_view(source, places[original]) if original in places else source
+            if place is not None and _can_live_in(target.buffer, place, usage):
+                places[target.buffer] = place
+                dropped.add(step)
+    return _apply(program, places, dropped)
 
 
-def _update_inputs(program: Program) -> Program:
+def _skip_round_trips(program: Program) -> Program:
     usage = Usage(program)
-    moves: dict[Buffer, Buffer] = {}
+    places: dict[Buffer, View] = {}
+    hosts: set[Buffer] = set()
     dropped: set[Step] = set()
-    for last in program.steps:
-        copy = _copied_buffer(last)
-        if copy is None or not isinstance(last, Compute) or last.buffer not in usage.given:
+
+    @cache
+    def uses(buffer: Buffer) -> list[int]:
+        return sorted({usage.position[step] for step in usage.readers[buffer] + usage.writers[buffer]})
+
+    for first, target, source in _first_copies(program, usage):
+        copy, original = target.buffer, source.buffer
+        if not usage.is_private(copy) or original in places or copy in hosts:
             continue
-        original = last.buffer
-        if not usage.is_private(copy) or copy in moves or original in usage.shared:
+        # The next step to touch the original must put the copy back, and the copy must be done with by the one after.
+        at = bisect(uses(original), usage.position[first])
+        following = uses(original)[at : at + 2]
+        back = _as_copy(program.steps[following[0]]) if following else None
+        if back is None or back.source.buffer is not copy or not _has_each_element(back.source):
             continue
-        first, *updates = usage.writers[copy]
-        unread = _copied_buffer(first) is original and usage.readers[original][-1] is first
-        alone = len(usage.writers[original]) == 1 and covers(first)
-        if (
-            unread
-            and alone
-            and usage.section[first] == usage.section[last]
-            and all(can_move(step, copy, original) for step in updates + usage.readers[copy])
-        ):
-            moves[copy] = original
-            dropped |= {first, last}
-    return _apply(program, moves, dropped)
+        is_final = usage.position[usage.writers[copy][-1]] < following[0]
+        is_done = all(uses(copy)[-1] < later for later in following[1:])
+        returned = moved_view(back.source, source)
+        is_round_trip = returned is not None and _is_same(returned, back.target)
+        has_no_barrier = usage.section[first] == usage.section[program.steps[uses(copy)[-1]]]
+        if is_round_trip and is_final and is_done and has_no_barrier and _can_live_in(copy, source, usage):
+            places[copy] = source
+            hosts.add(original)
+            dropped |= {first, back.step}
+    return _apply(program, places, dropped)
 
 
-def _apply(program: Program, moves: Mapping[Buffer, Buffer], dropped: Collection[Step]) -> Program:
-    return moved_program(replace(program, steps=tuple(s for s in program.steps if s not in dropped)), moves)
+def _apply(program: Program, places: dict[Buffer, View], dropped: set[Step]) -> Program:
+    if not places:
+        return program
+    return moved_program(replace(program, steps=tuple(s for s in program.steps if s not in dropped)), places)

@@ -1,4 +1,4 @@
-"""Rewrites steps when a buffer is replaced by another of the same shape, or of a larger one."""
+"""Rewrites steps when a buffer is replaced by another of the same shape or of a larger one, or by a view."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -20,6 +20,7 @@ from stridewise_ir import (
     Step,
     Store,
     View,
+    as_affine,
     axes_for,
     is_dense,
     leaves,
@@ -27,13 +28,11 @@ from stridewise_ir import (
     map_leaves,
     positions,
     rewrite_stores,
-    stride_along,
-    substitute,
 )
 
 from .usage import Usage
 
-Moves = Mapping[Buffer, Buffer]
+Moves = Mapping[Buffer, Buffer | View]
 _S = TypeVar("_S", bound=Step)
 
 
@@ -48,47 +47,58 @@ def copy_step(target: Buffer, source: View, origins: tuple[Origin, ...] = ()) ->
     return Compute(axes, Store(target.whole, at, load(source, at).to(target.dtype)), origins=origins)
 
 
-def moved_view(view: View, new: Buffer) -> View | None:
+def _place(new: Buffer | View) -> View:
+    return new.whole if isinstance(new, Buffer) else new
+
+
+def _is_shifted(view: View, place: View) -> bool:
+    """Whether the view keeps its strides there. An offset counts elements, and so only serves their dtype."""
+    return place.strides == view.buffer.strides and (place.offset == 0 or view.dtype is place.dtype)
+
+
+def moved_view(view: View, new: Buffer | View) -> View | None:
     """The same elements in `new`, or None if no strides reach them."""
+    place = _place(new)
     if view is view.buffer.whole:
-        return View(new, view.shape, new.strides, 0, new.dtype)
-    if new.strides == view.buffer.strides:
-        return View(new, view.shape, view.strides, view.offset, view.dtype)
-    if view.dtype is not new.dtype:
+        return View(place.buffer, view.shape, place.strides, place.offset, place.dtype)
+    if _is_shifted(view, place):
+        return View(place.buffer, view.shape, view.strides, view.offset + place.offset, view.dtype)
+    if view.dtype is not place.dtype:
         return None
     axes = axes_for(view.shape)
-    address = new.whole.address(view.coordinates(positions(axes)))
-    strides: list[Index] = []
-    for axis, old in zip(axes, view.strides):
-        stride = old if axis.extent == 1 else stride_along(address, axis)
-        if stride is None:
-            return None
-        strides.append(stride)
-    return View(new, view.shape, tuple(strides), substitute(address, dict.fromkeys(axes, 0)), view.dtype)
+    if (affine := as_affine(place.address(view.coordinates(positions(axes))), axes)) is None:
+        return None
+    strides = tuple(old if n == 1 else stride for n, old, stride in zip(view.shape, view.strides, affine[1]))
+    return View(place.buffer, view.shape, strides, affine[0], view.dtype)
 
 
 def views_of(step: Step, buffer: Buffer) -> Iterator[View]:
     found: list[Any]
     if isinstance(step, Compute):
         found = [step.store.target, *(node.source for node in step.nodes if isinstance(node, Load))]
+    elif isinstance(step, Attend):
+        attention = step.attention
+        found = [*(x.target for x in attention.stores), *(x.source for x in attention.nodes if isinstance(x, Load))]
     elif isinstance(step, Call):
-        found = [step.args]
+        found = [step.args, dict(step.kwargs)]
     else:
         assert isinstance(step, Product)
         found = [step.operands, step.result, step.bias, step.library.args, dict(step.library.kwargs)]
     return (view for view in leaves(found) if isinstance(view, View) and view.buffer is buffer)
 
 
-def can_move(step: Step, old: Buffer, new: Buffer) -> bool:
+def can_move(step: Step, old: Buffer, new: Buffer | View) -> bool:
     """Whether the step works just as well on `new`. Only kernels and products take other strides."""
-    if old.strides == new.strides:
+    place = _place(new)
+    if old.strides == place.strides and place is place.buffer.whole:
         return True
+    if not isinstance(step, Compute | Attend | Call | Product):
+        return False
     if isinstance(step, Compute):
         return all(view.dtype is old.dtype for view in views_of(step, old))
-    if isinstance(step, Attend):  # its operands must keep their contiguous rows
-        return False
+    # The operands of attention must keep their contiguous rows.
     adapts = isinstance(step, Product) or (isinstance(step, Call) and step.follows_layout)
-    return adapts and all(moved_view(view, new) is not None for view in views_of(step, old))
+    return all(_is_shifted(x, place) or (adapts and moved_view(x, place) is not None) for x in views_of(step, old))
 
 
 def move_tree(tree: Any, moves: Moves) -> Any:
@@ -97,7 +107,7 @@ def move_tree(tree: Any, moves: Moves) -> Any:
             view = moved_view(leaf, moves[leaf.buffer])
             assert view is not None
             return view
-        return moves.get(leaf, leaf) if isinstance(leaf, Buffer) else leaf
+        return _place(moves[leaf]).buffer if isinstance(leaf, Buffer) and leaf in moves else leaf
 
     return map_leaves(move, tree)
 
@@ -133,9 +143,9 @@ def _move_store(store: Store, moves: Moves) -> Store:
         new = moves.get(view.buffer)
         if new is None:
             return view, indices
-        if new.strides == view.buffer.strides:
+        if _is_shifted(view, _place(new)):
             return move_tree(view, moves), indices
-        return new.whole, view.coordinates(indices)
+        return _place(new), view.coordinates(indices)
 
     def move_load(node: Any) -> Any:
         return load(*access(node.source, node.indices), node.mask) if isinstance(node, Load) else node

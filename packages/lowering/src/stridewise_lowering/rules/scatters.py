@@ -15,6 +15,7 @@ from stridewise_ir import (
     View,
     apply,
     const,
+    hint,
     load,
     product,
     stride_order,
@@ -28,7 +29,7 @@ from ..registry import Unsupported, lowers
 from .division import floor_quotient
 from .gathers import EMPTY_DIMENSION, Checks, Subscript, to_rank
 from .reductions import boolean_form
-from .view_scatters import copy_of
+from .view_scatters import SMALL_PART, copy_of
 
 _COMBINERS = {
     "add": Op.ADD,
@@ -51,12 +52,17 @@ class _Writes:
     value: Callable[[At, At], Expr]
     wanted: Callable[[At, At], Expr] = lambda i, j: TRUE
 
-    def into(self, b: Builder, target: View, combine: Op | None, constant: float | None = None) -> None:
+    def into(self, b: Builder, target: View, combine: Op | None, instead: float | View | None = None) -> None:
+        """`instead` of their values they may write a number, or what another tensor has at the same places."""
+
         def update(i: At, j: At) -> tuple[At, Expr, Expr | None]:
             checks, wanted = Checks(), self.wanted(i, j)
             at = self.locate(checks, i, j)
-            value = self.value(i, j).to(b.dtype) if constant is None else const(constant, target.dtype)
             mask = checks.passed(checks.valid) if wanted is TRUE else wanted & checks.valid
+            if isinstance(instead, View):
+                value = load(instead, at, mask)
+            else:
+                value = self.value(i, j).to(b.dtype) if instead is None else const(instead, target.dtype)
             return at, value, None if mask is TRUE else mask
 
         b.scatter(target, self.apart, self.colliding, update, combine)
@@ -73,23 +79,35 @@ def _scatter(b: Builder, base: View, writes: _Writes, reduce: str | None, includ
     dtype = b.dtype.computed_as
     if not b.on_cpu and dtype.bits < 32:
         dtype = DType.INT32  # there are no narrower atomic operations
+    # Where few elements are written, only those are widened and rounded again.
+    is_sparse = hint(product([*writes.apart, *writes.colliding])) * SMALL_PART <= hint(product(b.shape))
     if dtype is b.dtype and reduce != "mean":
         totals = copy_of(b, base)
     else:
-        totals = b.fill(b.allocate(b.shape, dtype, stride_order(b.results[0].strides)), partial(load, base))
+        totals = b.allocate(b.shape, dtype, stride_order(b.results[0].strides))
+        if is_sparse and reduce != "mean":
+            writes.into(b, b.leave_unwritten(totals), None, base)
+        else:
+            b.fill(totals, partial(load, base))
     if not include_self:
-        writes.into(b, totals, None, constant=op.identity(b.dtype))
+        writes.into(b, totals, None, op.identity(b.dtype))
     writes.into(b, totals, op)
     if reduce == "mean":
         return _divide_by_counts(b, totals, writes, include_self)
-    return totals if totals.buffer is b.results[0] else b.define(partial(load, totals))
+    if totals.buffer is b.results[0]:
+        return totals
+    if not is_sparse:
+        return b.define(partial(load, totals))
+    result = copy_of(b, base)
+    writes.into(b, result, None, totals)
+    return result
 
 
 def _divide_by_counts(b: Builder, totals: View, writes: _Writes, include_self: bool) -> View:
     if b.dtype is DType.BOOL:
         raise Unsupported("it takes a mean of bools")
     counts = b.temporary(b.shape, DType.INT32, lambda _: const(include_self, DType.INT32))
-    writes.into(b, counts, Op.ADD, constant=1)
+    writes.into(b, counts, Op.ADD, 1)
 
     def mean(at: At) -> Expr:
         total, count = load(totals, at), apply(Op.MAXIMUM, load(counts, at), 1).to(totals.dtype)

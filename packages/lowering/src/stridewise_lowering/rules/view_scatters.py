@@ -24,13 +24,13 @@ from ..builder import At, Builder, put, wrap_dim
 from ..registry import Unsupported, lowers
 from ..views import check_selection, narrowed, strided_view
 
-_SMALL_PART = 16
+SMALL_PART = 16
 """A piece that is this many times smaller than the whole is stored, rather than tested for at every element."""
 
 
 def _replace(b: Builder, base: View, new: View, piece: View, locate: Callable[[At], tuple[At, Expr]]) -> View:
     """`piece` is the view of the result that `new` fills. `locate(at)` says where in `new` an element is, and if."""
-    is_small = hint(product(new.shape)) * _SMALL_PART <= hint(product(base.shape))
+    is_small = hint(product(new.shape)) * SMALL_PART <= hint(product(base.shape))
     if base.buffer in b.draft.updated or (is_small and base.buffer not in b.draft.uniform):
         return _copy_and_store(b, base, new, piece)
 
