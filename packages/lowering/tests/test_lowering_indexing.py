@@ -1,9 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from lowering_checks import calls, check, run
-from stridewise_lowering import lower
+from stridewise_lowering import lower, lower_graph
 
 aten = torch.ops.aten
 
@@ -72,6 +74,29 @@ def test_deterministic_scatters_stay_generated_on_the_cpu():
         check(lambda x, i: x.index_add(0, i, x), tensor(3, 2), torch.tensor([1, 1, 0]))
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_deterministic_gradients_of_wide_pooling_are_left_to_aten_on_a_gpu():
+    def gradient(x, places):
+        return torch.ops.aten.max_pool2d_with_indices_backward(x, x, [5, 5], [1, 1], [2, 2], [1, 1], False, places)
+
+    with FakeTensorMode():
+        x, places = (torch.empty(2, 30, 30, dtype=dtype, device="cuda") for dtype in (torch.float32, torch.int64))
+        graph = make_fx(gradient)(x, places)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert calls(lower_graph(graph))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not calls(lower_graph(graph))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "prod", "amax"])
+@pytest.mark.parametrize("include_self", [False, True])
+def test_a_few_sums_into_a_large_narrow_tensor(reduce, include_self):
+    x, values = torch.randint(9, (90, 3)).bfloat16(), torch.randint(4, (4, 3)).bfloat16()
+    index = torch.tensor([[7], [80], [7], [0]]).expand(4, 3)
+    check(lambda x, i, y: x.scatter_reduce(0, i, y, reduce, include_self=include_self), x, index, values)
 
 
 def test_an_empty_dimension_is_left_to_aten_to_refuse():

@@ -105,6 +105,21 @@ def test_large_windows_go_one_dimension_at_a_time(shape, geometry):
     assert len(lower(maxima, x).steps) == 2 * rank
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("length", "stride", "padding"), [(21, 1, 0), (19, 1, 2), (20, 2, 3)])
+def test_a_few_windows_that_span_the_row(length, stride, padding, dynamic):
+    geometry = [2, length], [1, stride], [0, padding]
+
+    def function(x):
+        mean, (top, places) = aten.avg_pool2d(x, *geometry), aten.max_pool2d_with_indices(x, *geometry)
+        spread = aten.avg_pool2d_backward(mean, x, *geometry, False, True, None)
+        routed = aten.max_pool2d_with_indices_backward(top, x, *geometry, [1, 1], False, places)
+        settings = geometry[0], 1, geometry[2], geometry[1]
+        return spread, routed, F.fold(F.unfold(x, *settings), (4, 21), *settings)
+
+    check(function, randn(3, 4, 21), dynamic=dynamic)
+
+
 def test_three_dimensions():
     def function(x):
         top, indices = F.max_pool3d(x, 2, 2, 1, return_indices=True)

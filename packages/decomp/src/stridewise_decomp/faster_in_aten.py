@@ -17,7 +17,8 @@ from stridewise_decomp.rules.products import first_product
 
 _TABLE_BEYOND_TLB = 1 << 21
 _FEW_CLASSES = 16
-_MOST_STORED_PRODUCTS = 1 << 22
+_MOST_STORED = 1 << 22
+"""Elements of a temporary that ATen does without: positions of all pairs, ranks of all elements, or products."""
 
 
 def _is_on_gpu(x: Tensor, *_: Any) -> bool:
@@ -40,14 +41,15 @@ def _is_plain_sum_of_bags(table: Tensor, *args: Any) -> bool:
 
 def _may_store_much(*args: Any) -> bool:
     """The decomposition stores the product of two operands, of which ATen takes one slice at a time."""
-    return not statically_known_true(math.prod(first_product(*args).values()) <= _MOST_STORED_PRODUCTS)
+    return not statically_known_true(math.prod(first_product(*args).values()) <= _MOST_STORED)
 
 
 FASTER_IN_ATEN: dict[OpOverload, Callable[..., bool]] = {
     aten._embedding_bag.default: _is_on_gpu,
     aten._embedding_bag_forward_only.default: lambda *args: _is_on_gpu(*args) or _is_plain_sum_of_bags(*args),
     aten._trilinear.default: _may_store_much,
-    aten.nonzero_static.default: _is_on_gpu,
+    aten._pdist_forward.default: lambda x, *_: not statically_known_true(x.shape[0] ** 2 <= _MOST_STORED),
+    aten.nonzero_static.default: lambda x: _is_on_gpu(x) or not statically_known_true(x.numel() <= _MOST_STORED),
     aten.repeat_interleave.Tensor: _is_on_gpu,
     aten.multilabel_margin_loss_forward.default: _has_many_classes_on_gpu,
     aten.multilabel_margin_loss_backward.default: lambda grad, x, *_: _has_many_classes_on_gpu(x),

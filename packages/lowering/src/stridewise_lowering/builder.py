@@ -32,6 +32,7 @@ from stridewise_ir import (
     is_nonnegative,
     leaves,
     positions,
+    product,
     stride_order,
 )
 
@@ -134,7 +135,7 @@ class Builder:
         return target
 
     def leave_unwritten(self, target: View) -> View:
-        axes = axes_for(target.shape)
+        axes = axes_for(target.shape if 0 in target.shape else [1] * len(target.shape))
         self.emit(axes, Store(target, positions(axes), const(0, target.dtype), FALSE))
         return target
 
@@ -195,6 +196,11 @@ class Builder:
         elif isinstance(value, Symbolic) and dtype.is_integer and dtype.bits < 64:
             message = f"value cannot be converted to type {dtype.value} without overflow"
             self.draft.check(HostOp.AND(HostOp.LE(least, value), HostOp.LE(value, most)), message)
+
+    def check_may_collide(self, colliding: Sequence[Index]) -> None:
+        """A GPU does the writes of a scatter in any order."""
+        if not self.on_cpu and product(colliding) != 1 and torch.are_deterministic_algorithms_enabled():
+            raise Unsupported("colliding writes on this device are not deterministic")
 
     def check_not_empty(self, size: Index, message: str, unless_empty: Index = 1) -> None:
         """For operators that eager refuses on a dimension of size 0."""

@@ -143,8 +143,8 @@ def _move_store(store: Store, moves: Moves) -> Store:
         new = moves.get(view.buffer)
         if new is None:
             return view, indices
-        if _is_shifted(view, _place(new)):
-            return move_tree(view, moves), indices
+        if (isinstance(new, View) or _is_shifted(view, new.whole)) and (moved := moved_view(view, new)) is not None:
+            return moved, indices
         return _place(new), view.coordinates(indices)
 
     def move_load(node: Any) -> Any:

@@ -41,6 +41,8 @@ from .windows import (
 _MOST_GATHERED_WINDOWS = 16
 _MOST_VISITS = 20
 """If a gather would visit each window more often than this, a CPU does better to go to the maxima alone."""
+_MOST_MISSES = 3
+"""Patches are scattered if a gather would look at so many times more places than they have elements."""
 
 
 def spatial_rank(b: Builder) -> int:
@@ -281,5 +283,13 @@ def col2im(b: Builder, x: View, output_size: Sequence[Index], *parameters: Seque
         row = flatten([at[-3], *places], [b.shape[-3], *(w.length for w in windows)])
         return _or_zero(x, (*at[:-3], row, flatten(window[-2:], [w.count for w in windows])), exists)
 
-    overlaps = [w.overlap for w in windows]
+    def placed(plane: At, source: At) -> tuple[At, Expr, Expr]:
+        places, window = source[:2], source[2:]
+        position, exists = members(windows, window, places)
+        row = flatten([plane[-1], *places], [b.shape[-3], *lengths])
+        return position, read(x, (*plane[:-1], row, flatten(window, counts))), exists
+
+    overlaps, lengths, counts = zip(*((w.overlap, w.length, w.count) for w in windows))
+    if hint(product([*overlaps, *b.shape[-2:]])) > _MOST_MISSES * hint(product(lengths + counts)):
+        return add_into_planes(b, 2, lengths + counts, placed)
     return b.define(lambda at: b.reduce(Op.ADD, overlaps, lambda inner: patch(at, inner)))

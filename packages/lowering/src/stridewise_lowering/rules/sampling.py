@@ -18,6 +18,7 @@ from stridewise_ir import (
     const,
     flatten,
     hint,
+    is_nonnegative,
     nonnegative,
     product,
     unflatten,
@@ -46,7 +47,7 @@ class _Padding(IntEnum):
 _TAPS = {_Mode.NEAREST: 1, _Mode.LINEAR: 2, _Mode.CUBIC: 4}
 # Keys' cubic kernel with a = -0.75, as polynomials in the distance.
 _NEAR, _FAR = (1, 0, -2.25, 1.25), (3, -6, 3.75, -0.75)
-_SMALL_TABLES = 1 << 22
+_SMALL_TABLES = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -188,8 +189,8 @@ def _spread(b: Builder, sampler: _Sampler, grad: View) -> View:
         return tuple(tap.index for tap in taps), value, all_of(tap.exists for tap in taps)
 
     # A CPU does one channel after another. They share two tables, if those are small, or smaller than the gradient.
-    entries = 2 * hint(product([grad.shape[0], *neighbours]))
-    if not b.on_cpu or grad.shape[1] == 1 or entries > max(hint(product(grad.shape)), _SMALL_TABLES):
+    is_small = is_nonnegative(_SMALL_TABLES - product([grad.shape[0], *neighbours]))
+    if not b.on_cpu or grad.shape[1] == 1 or not (is_small or hint(grad.shape[1]) >= 2 * math.prod(sampler.extents)):
         return add_into_planes(b, rank, neighbours, computed)
     offsets = b.temporary([grad.shape[0], *neighbours], position_dtype(plane), offset)
     weights = b.temporary(offsets.shape, grad.dtype.computed_as, weight)

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
-
 from stridewise_ir import (
     TRUE,
     DType,
@@ -70,8 +68,7 @@ class _Writes:
 
 def _scatter(b: Builder, base: View, writes: _Writes, reduce: str | None, include_self: bool = True) -> View:
     op = None if reduce is None else boolean_form(_COMBINERS[reduce], b.dtype)
-    if not b.on_cpu and product(writes.colliding) != 1 and torch.are_deterministic_algorithms_enabled():
-        raise Unsupported("colliding writes on this device are not deterministic")
+    b.check_may_collide(writes.colliding)
     if op is None:
         result = copy_of(b, base)
         writes.into(b, result, None)

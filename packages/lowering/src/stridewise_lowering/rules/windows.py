@@ -26,6 +26,7 @@ from stridewise_ir import (
 
 from ..builder import At, Builder, read
 
+_FEW_HOLDERS = 4
 _WORK_OF_A_PASS = 12
 """To store an element and to fetch it again takes as long as so many more members of its window."""
 
@@ -77,7 +78,14 @@ class Sliding:
 
     @property
     def overlap(self) -> Index:
-        return ceil_div(self.length, self.stride) if self.dilation == 1 else self.length
+        most = ceil_div(self.length, self.stride) if self.dilation == 1 else self.length
+        return smaller(most, self.count) if self._may_run_out else most
+
+    @property
+    def _may_run_out(self) -> bool:
+        """Whether there may be far fewer windows than would fit over one element, as when one spans the row."""
+        most = ceil_div(self.length, self.stride)
+        return self.dilation == 1 and hint(most) > _FEW_HOLDERS and not is_nonnegative(2 * self.count - most)
 
     def member(self, window: Index, k: Index) -> tuple[Index, Expr]:
         element = window * self.stride + k * self.dilation - self.padding
@@ -85,12 +93,18 @@ class Sliding:
 
     def place(self, element: Index, j: Index) -> Index:
         """Where the element lies in its `j`th holder."""
+        if self._may_run_out:
+            return element + self.padding - (self._last_holder(element) - j) * self.stride
         return (element + self.padding) % self.stride + j * self.stride if self.dilation == 1 else j
+
+    def _last_holder(self, element: Index) -> Index:
+        last = (element + self.padding) // self.stride
+        return smaller(last, self.count - 1) if self._may_run_out else last
 
     def holder(self, element: Index, j: Index) -> tuple[Index, Expr]:
         k = self.place(element, j)
         if self.dilation == 1:
-            window = (element + self.padding) // self.stride - j
+            window = self._last_holder(element) - j
             return window, within(window, 0, self.count) & nonnegative(self.length - 1 - k)
         start = element + self.padding - k * self.dilation
         window = start // self.stride
@@ -197,6 +211,7 @@ def add_into_planes(
 
     A plane is its last `rank` dimensions. `update(plane, source)` gives a position in the plane, a value and a mask.
     """
+    b.check_may_collide(sources)
     result = b.results[0]
     wide = result.dtype.computed_as
     sums = b.allocate(b.shape, wide, stride_order(result.strides)) if b.dtype.is_half else result.whole
