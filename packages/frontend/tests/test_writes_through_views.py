@@ -48,7 +48,9 @@ def test_no_kernel_visits_the_rest(check, write, dynamic, monkeypatch, tmp_path)
     monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(finishing, "schedule", lambda *a, **k: programs.append(schedule(*a, **k)) or programs[-1])
     arguments = torch.randn(SHAPE, dtype=dtype), torch.tensor([9, 0, 2]), torch.randn(3, 4, 8, dtype=dtype)
-    check(lambda *args: (write(*args), args[2] + 1)[write is not layers], arguments, dynamic=dynamic, native=False)
+    check(
+        lambda *args: (write(*args), args[2] + 1)[0 if write is layers else 1], arguments, dynamic=dynamic, native=False
+    )
     kernels = [step.kernel for program in programs for step in program.steps if isinstance(step, Launch)]
     points = [hint(volume(kernel.outer + kernel.inner)) for kernel in kernels if not kernel.attends]
     assert points and max(points) < math.prod(SHAPE[2:]) // 2

@@ -278,10 +278,10 @@ def _thread_to_a_row(nest: GridNest) -> Tiling:
 
 
 def _rows_sharing_loads(nest: GridNest, enough: int) -> int:
-    """Where caches feed a kernel, issuing its loads bounds it. So what depends on the column alone serves many rows."""
+    """A kernel that streams nothing is bound by issuing its loads, so each that a column needs serves many rows."""
     shared = [access for access in nest.accesses if nest.columns in access.axes and nest.rows not in access.axes]
     is_long = nest.form is Pattern.ROWS and typical(nest.columns.extent) >= tuning.NARROWEST_LOOP
-    if not (shared and is_long) or nest.large_streams:
+    if not (shared and is_long) or nest.streams:
         return 1
     return min(power_above(roomy(nest.rows.extent) // (tuning.BUSY_WAVES * enough)), tuning.MOST_ROWS_SHARING_LOADS)
 
