@@ -24,6 +24,12 @@ ON_A_GPU = {aten.convolution.default, aten.convolution_backward.default}
 # These only get a base without zero strides.
 RESTRIDED = {aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default}
 # The other results of these are private to their backward pass.
+ONLY_STATIC = {
+    aten.isin.Tensor_Tensor,
+    aten._trilinear.default,
+    aten._pdist_forward.default,
+    aten.nonzero_static.default,
+}
 ONE_PUBLIC_RESULT = {aten._embedding_bag.default, aten._embedding_bag_forward_only.default}
 
 
@@ -189,9 +195,7 @@ def test_traced_entries_do_too(family, layout, mode):
     for operator, args, kwargs in first_calls.values():
         graph = traced(operator, args, kwargs, mode)
         is_kept = any(node.target is operator for node in graph.graph.nodes)
-        assert is_kept == (operator in RESTRIDED or (operator is aten.isin.Tensor_Tensor and mode == "symbolic")), (
-            operator
-        )
+        assert is_kept == (operator in RESTRIDED or (operator in ONLY_STATIC and mode == "symbolic")), operator
         assert_like_eager(operator, args, kwargs, graph(*tensors((args, kwargs))))
 
 

@@ -108,7 +108,8 @@ def test_memory_stays_flat_over_thousands_of_changing_shapes():
 
     compiled = torch.compile(lambda x: x - x.softmax(1).sum(0), backend="stridewise", dynamic=True)
     sizes, data = random.Random(0), torch.randn(400 * 400)
-    compiled(torch.randn(300, 200))
+    for columns in 200, *range(2, 16):  # short rows get plans of their own, up to a bound
+        compiled(torch.randn(3000 if columns < 16 else 300, columns))
     before, after = run(1000), run(3000)
     assert after[0] - before[0] < 20
     assert after[1] - before[1] < 1000

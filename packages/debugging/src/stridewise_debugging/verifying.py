@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -74,6 +74,7 @@ class Verifier:
         for step in scheduled.steps:
             for variable in step.defines:
                 writers[variable.name].append((step, variable))  # a name outlasts a change of layout
+        pieces = Counter(variable for step in lowered.steps for variable in step.defines)
         completed: dict[Step, dict[Node, Buffer | Handle]] = defaultdict(dict)
         for node in self._graph.nodes:
             value = lowered.sources.get(node.name)
@@ -82,7 +83,9 @@ class Verifier:
                 maker = _maker(node).name
                 own = [pair for pair in writers[value.name] if any(o.node == maker for o in pair[0].origins)]
                 for step, variable in own[-1:]:
-                    completed[step][node] = variable  # type: ignore[assignment]
+                    # A last piece may go straight to its reader, and never be stored.
+                    if pieces[value] <= 1 or step is self._makers[maker][-1]:
+                        completed[step][node] = variable  # type: ignore[assignment]
         return completed
 
     def _after_call(self, nodes: Sequence[Node], *values: Any) -> None:

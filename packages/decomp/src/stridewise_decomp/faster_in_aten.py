@@ -39,17 +39,16 @@ def _is_plain_sum_of_bags(table: Tensor, *args: Any) -> bool:
     return table.is_cpu and is_plain and is_large and is_known_contiguous(table)
 
 
-def _may_store_much(*args: Any) -> bool:
-    """The decomposition stores the product of two operands, of which ATen takes one slice at a time."""
-    return not statically_known_true(math.prod(first_product(*args).values()) <= _MOST_STORED)
+def _may_be_many(stored: int) -> bool:
+    return not statically_known_true(stored <= _MOST_STORED)
 
 
 FASTER_IN_ATEN: dict[OpOverload, Callable[..., bool]] = {
     aten._embedding_bag.default: _is_on_gpu,
     aten._embedding_bag_forward_only.default: lambda *args: _is_on_gpu(*args) or _is_plain_sum_of_bags(*args),
-    aten._trilinear.default: _may_store_much,
-    aten._pdist_forward.default: lambda x, *_: not statically_known_true(x.shape[0] ** 2 <= _MOST_STORED),
-    aten.nonzero_static.default: lambda x: _is_on_gpu(x) or not statically_known_true(x.numel() <= _MOST_STORED),
+    aten._trilinear.default: lambda *args: _may_be_many(math.prod(first_product(*args).values())),
+    aten._pdist_forward.default: lambda *args: _may_be_many(args[0].shape[0] ** 2),
+    aten.nonzero_static.default: lambda *args: _is_on_gpu(*args) or _may_be_many(args[0].numel()),
     aten.repeat_interleave.Tensor: _is_on_gpu,
     aten.multilabel_margin_loss_forward.default: _has_many_classes_on_gpu,
     aten.multilabel_margin_loss_backward.default: lambda grad, x, *_: _has_many_classes_on_gpu(x),

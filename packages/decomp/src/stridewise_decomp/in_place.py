@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from stridewise_decomp._torch import is_channels_last, is_known_contiguous, is_permuted, is_plain_fake
+from stridewise_decomp._torch import example_of, is_channels_last, is_known_contiguous, is_permuted, is_plain_fake
 from stridewise_decomp.aliases import Aliases
 from stridewise_decomp.calls import name_of, tensors_of
 from stridewise_decomp.writes import is_elementwise_write, is_plain_diagonal_fill
@@ -28,6 +28,9 @@ def repair_writes(module: GraphModule) -> None:
             respelt: dict[Node, Any] = {node: _windows for node in written if node.target == "unfold"}
             respelt |= {node: _fill_diagonal for node in aliases.writes if is_plain_diagonal_fill(node)}
             copied = [node for node in aliases.writes if _loses_strides(node, aliases)]
+            for node in [node for node in copied if _is_scatter_by_position(node) and _is_dense_if_permuted(node)]:
+                copied.remove(node)
+                node.args, respelt[node] = (node.target, *node.args), _scatter_in_memory_order
             for node, function in respelt.items():
                 node.op, node.target = "call_function", function
             for node in copied:
@@ -58,6 +61,29 @@ def _may_change_format(target: Tensor, call: Node) -> bool:
     if not (lone[1] or all(lone[2:])):
         return False
     return any(str(x.stride()) != str(target.stride()) for node in call.all_input_nodes for x in tensors_of(node))
+
+
+def _is_scatter_by_position(call: Node) -> bool:
+    is_method = call.op == "call_method" and call.target in _SCATTER
+    has_tensors_by_name = any(isinstance(x, Node) for x in call.kwargs.values())
+    return is_method and len(call.args) > 2 and type(call.args[1]) is int and not has_tensors_by_name
+
+
+def _memory_order(x: Tensor) -> list[int]:
+    return sorted(range(x.ndim), key=lambda d: -(example_of(x.stride(d)) or 0))
+
+
+def _is_dense_if_permuted(call: Node) -> bool:
+    target = call.meta["example_value"]
+    return is_known_contiguous(target.permute(_memory_order(target)))
+
+
+def _scatter_in_memory_order(method: str, x: Tensor, dim: int, *operands: Any, **settings: Any) -> Tensor:
+    """Its contiguous result then has the order of `x`."""
+    order = _memory_order(x)
+    permuted = (y.permute(order) if isinstance(y, Tensor) and y.ndim == x.ndim else y for y in operands)
+    getattr(x.permute(order), method)(order.index(dim % x.ndim), *permuted, **settings)
+    return x
 
 
 def _write_through_a_copy(node: Node) -> None:

@@ -11,7 +11,7 @@ from torch.fx import Node as GraphNode
 from stridewise_ir import Buffer, Handle, Scalar, View, dense_strides, leaves, map_leaves
 
 from . import _torch
-from .copies import copy_with_strides
+from .copies import copy_into, copy_with_strides
 from .draft import Draft
 from .scalars import is_integer, is_number, scalar_dtype
 from .tensors import is_result_used, owners
@@ -19,6 +19,7 @@ from .tensors import is_result_used, owners
 _COLLECTIVES = {"_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor"}
 _DECLARED = {"profiler", "inductor", "fsdp", "export", *_COLLECTIVES}
 """Like ATen's, these touch no memory but that of their arguments."""
+_SCATTERS = {f"aten::{name}" for name in ("index_put", "index_copy", "index_add", "scatter", "scatter_add")}
 _RESHAPES = {"aten::view.default", "aten::_unsafe_view.default"}
 
 
@@ -27,7 +28,26 @@ def lower_call(draft: Draft, node: GraphNode, args: Sequence[Any], kwargs: Mappi
         args, kwargs = with_needed_strides(draft, node, node.target, args, kwargs)
     # The partitioner adds nodes that say nothing of their results, which are then handles.
     traced = node.meta.get("val", object() if node.users else None)
+    if _updates_an_input(draft, node, args):
+        return _update_a_copy(draft, node, args, kwargs, reason)
     return call_operator(draft, node, node.target, args, kwargs, traced, reason)
+
+
+def _updates_an_input(draft: Draft, node: GraphNode, args: Sequence[Any]) -> bool:
+    if not _torch.is_operator(node.target) or _torch.operator_name(node.target).partition(".")[0] not in _SCATTERS:
+        return False
+    is_input = isinstance(base := args[0], View) and base.buffer in draft.updated
+    return is_input and base.buffer.device_type in draft.devices and not draft.standalone
+
+
+def _update_a_copy(draft: Draft, node: GraphNode, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str) -> View:
+    """In this form the scheduler can drop the copy."""
+    name, _, overload = _torch.operator_name(node.target).removeprefix("aten::").partition(".")
+    copy = copy_into(draft, draft.buffer_like(node.name, node.meta["val"]).whole, args[0])
+    draft.updated.add(copy.buffer)
+    in_place = getattr(getattr(_torch.aten, f"{name}_"), overload)
+    call_operator(draft, node, in_place, (copy, *args[1:]), kwargs, None, reason)
+    return copy
 
 
 def call_operator(

@@ -3,9 +3,10 @@
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, TypeAlias
 
-from torch import SymInt
+from torch import SymInt, Tensor
 from torch.fx import GraphModule
 from torch.fx import Node as GraphNode
 from torch.fx.node import map_arg
@@ -95,7 +96,7 @@ class _Walk:
         is_refused: Refusals = lambda node: False,
         standalone: bool = False,
     ) -> None:
-        self.is_refused = is_refused
+        self.is_refused = cache(is_refused)
         self.graph = graph
         self.compile_subgraph = compile_subgraph
         self.draft = Draft(_torch.ShapeFacts(graph), devices, standalone)
@@ -107,6 +108,8 @@ class _Walk:
 
     def run(self) -> Program:
         draft, graph = self.draft, self.graph.graph
+        for node in filter(self.may_be_generated, graph.nodes):
+            self.is_refused(node)  # this may guard that two sizes are equal, which must be known before either is named
         inputs, self.values = declare_inputs(draft, list(graph.find_nodes(op="placeholder")))
         for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
             if isinstance(target := self.values.get(node.args[0]), View):
@@ -121,6 +124,11 @@ class _Walk:
             apply_update(draft, update)
         sources = {node.name: value for node, value in self.values.items()}
         return Program(tuple(inputs), tuple(map(described, draft.steps)), outputs, draft.constants, sources=sources)
+
+    def may_be_generated(self, node: GraphNode) -> bool:
+        tensors = (x for each in (node, *node.all_input_nodes) for x in leaves(each.meta.get("val")))
+        is_plain = all(self.draft.can_address(x) for x in tensors if isinstance(x, Tensor))
+        return is_plain and _torch.is_operator(node.target) and rule_for(node.target) is not None
 
     def lower_node(self, module: GraphModule, node: GraphNode, values: dict[GraphNode, Any]) -> Any:
         draft, target = self.draft, node.target

@@ -85,7 +85,9 @@ def _mutate_copies(draft: Draft, node: GraphNode, args: tuple[Any, ...], kwargs:
     """Run a mutating operator on views of copies. Kernels make the copies, so they fuse with what comes before."""
     target = args[0]
     kwargs = dict(with_needed_strides(draft, node, target, args, kwargs)[1])
-    copies = [private_copy(draft, base, base.strides) for base in kwargs.pop("_all_bases")]
+    originals = kwargs.pop("_all_bases")
+    copies = [private_copy(draft, base, base.strides) for base in originals]
+    draft.updated.update(copy.buffer for copy, base in zip(copies, originals) if base.buffer in draft.updated)
     traced_bases = [base.meta["val"] for base in node.kwargs["_all_bases"]]  # type: ignore[union-attr]
 
     def view(prefix: str) -> View | None:

@@ -12,6 +12,7 @@ _RULES: dict[str, Rule] = {}
 _MOVING = {
     *("aten::_to_copy", "prims::convert_element_type", "aten::copy", "aten::clone", "stridewise::restride"),
     *("aten::cat", "aten::index", "aten::index_select", "aten::embedding"),
+    *("aten::index_put", "aten::index_copy", "aten::slice_scatter", "aten::select_scatter"),
 }
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from stridewise_ir import Buffer, Compute, Load, Program, Step, View, axes_for, is_dense, positions, product
+from stridewise_ir import Buffer, Call, Compute, Load, Program, Step, View, axes_for, is_dense, positions, product
 
 from .moving import can_move, moved_program, moved_view
 from .usage import Usage, covers
@@ -34,9 +34,22 @@ def _as_copy(step: Step) -> _Copy | None:
     assert isinstance(source, View) and isinstance(store.target, View)
     plain = value.mask is None and store.mask is None and store.combine is None and not step.inner
     same = source.shape == store.target.shape == tuple(axis.extent for axis in step.axes)
-    keeps_dtype = source.dtype is source.buffer.dtype is store.target.buffer.dtype
-    is_copy = plain and same and keeps_dtype and value.indices == store.indices == positions(step.axes)
+    is_copy = plain and same and value.indices == store.indices == positions(step.axes)
     return _Copy(step, store.target, source) if is_copy else None
+
+
+def _usage(program: Program) -> Usage:
+    """In eager, a call that retains the new value of an input retains that input. So it needs no memory of its own.
+
+    A tensor that the user copied into an input is not such a value: it comes by way of a copy that has no updates.
+    """
+    usage = Usage(program)
+    values = {program.inputs[at] for at in program.written_inputs}
+    for copy in filter(None, map(_as_copy, reversed(program.steps))):
+        if copy.target.buffer in values and len(usage.writers[copy.source.buffer]) > 1:
+            values.add(copy.source.buffer)
+    usage.shared -= values - usage.aliased
+    return usage
 
 
 def _first_copies(program: Program, usage: Usage) -> list[_Copy]:
@@ -53,25 +66,26 @@ def _first_copies(program: Program, usage: Usage) -> list[_Copy]:
 
 def _is_same(a: View, b: View) -> bool:
     at = positions(axes_for(a.shape))
-    return a.buffer is b.buffer and a.address(at) == b.address(at)
+    return a.buffer is b.buffer and a.dtype is b.dtype and a.address(at) == b.address(at)
 
 
 def _has_each_element(view: View) -> bool:
-    return is_dense(view) and view.offset == 0 and product(view.shape) == product(view.buffer.shape)
+    sizes = (product(x.shape) * x.dtype.itemsize for x in (view, view.buffer))
+    return is_dense(view) and view.offset == 0 and next(sizes) == next(sizes)
 
 
 def _can_live_in(buffer: Buffer, place: View, usage: Usage) -> bool:
     if place is place.buffer.whole and place.strides == buffer.strides:
         return True
-    is_written_by_kernels = all(isinstance(step, Compute) for step in usage.writers[buffer])
+    is_only_updated = all(isinstance(step, Compute | Call) for step in usage.writers[buffer])
     steps = usage.writers[buffer] + usage.readers[buffer]
-    return is_written_by_kernels and usage.is_private(buffer) and all(can_move(x, buffer, place) for x in steps)
+    return is_only_updated and usage.is_private(buffer) and all(can_move(x, buffer, place) for x in steps)
 
 
 def _take_over_dead_buffers(program: Program) -> Program:
-    usage = Usage(program)
+    usage = _usage(program)
     places: dict[Buffer, View] = {}
-    dropped = set()
+    dropped: set[Step] = set()
     for step, target, source in _first_copies(program, usage):
         original = source.buffer
         last_use = max(usage.position[x] for x in usage.readers[original] + usage.writers[original])
@@ -87,7 +101,7 @@ def _take_over_dead_buffers(program: Program) -> Program:
 
 
 def _skip_round_trips(program: Program) -> Program:
-    usage = Usage(program)
+    usage = _usage(program)
     places: dict[Buffer, View] = {}
     hosts: set[Buffer] = set()
     dropped: set[Step] = set()

@@ -22,6 +22,7 @@ from stridewise_ir import (
     View,
     as_affine,
     axes_for,
+    exact_quotient,
     is_dense,
     leaves,
     load,
@@ -51,9 +52,12 @@ def _place(new: Buffer | View) -> View:
     return new.whole if isinstance(new, Buffer) else new
 
 
-def _is_shifted(view: View, place: View) -> bool:
-    """Whether the view keeps its strides there. An offset counts elements, and so only serves their dtype."""
-    return place.strides == view.buffer.strides and (place.offset == 0 or view.dtype is place.dtype)
+def _shifted(view: View, place: View) -> View | None:
+    """The same elements there, if they keep their strides."""
+    offset = exact_quotient(place.offset * place.dtype.itemsize, view.dtype.itemsize)
+    if place.strides != view.buffer.strides or offset is None:
+        return None
+    return View(place.buffer, view.shape, view.strides, view.offset + offset, view.dtype)
 
 
 def moved_view(view: View, new: Buffer | View) -> View | None:
@@ -61,8 +65,8 @@ def moved_view(view: View, new: Buffer | View) -> View | None:
     place = _place(new)
     if view is view.buffer.whole:
         return View(place.buffer, view.shape, place.strides, place.offset, place.dtype)
-    if _is_shifted(view, place):
-        return View(place.buffer, view.shape, view.strides, view.offset + place.offset, view.dtype)
+    if (shifted := _shifted(view, place)) is not None:
+        return shifted
     if view.dtype is not place.dtype:
         return None
     axes = axes_for(view.shape)
@@ -94,11 +98,12 @@ def can_move(step: Step, old: Buffer, new: Buffer | View) -> bool:
         return True
     if not isinstance(step, Compute | Attend | Call | Product):
         return False
+    others = [view for view in views_of(step, old) if _shifted(view, place) is None]
     if isinstance(step, Compute):
-        return all(view.dtype is old.dtype for view in views_of(step, old))
+        return all(view.dtype is old.dtype for view in others)
     # The operands of attention must keep their contiguous rows.
     adapts = isinstance(step, Product) or (isinstance(step, Call) and step.follows_layout)
-    return all(_is_shifted(x, place) or (adapts and moved_view(x, place) is not None) for x in views_of(step, old))
+    return all(adapts and moved_view(view, place) is not None for view in others)
 
 
 def move_tree(tree: Any, moves: Moves) -> Any:
@@ -143,7 +148,8 @@ def _move_store(store: Store, moves: Moves) -> Store:
         new = moves.get(view.buffer)
         if new is None:
             return view, indices
-        if (isinstance(new, View) or _is_shifted(view, new.whole)) and (moved := moved_view(view, new)) is not None:
+        keeps_views = isinstance(new, View) or new.strides == view.buffer.strides
+        if keeps_views and (moved := moved_view(view, new)) is not None:
             return moved, indices
         return _place(new), view.coordinates(indices)
 

@@ -32,17 +32,19 @@ class Usage:
         """For each step, the number of barriers up to it."""
         self.given = {*program.inputs, *program.constants}
         self.returned = set(variables(program.outputs))
+        self.aliased: set[Variable] = set()
         self.shared: set[Variable] = set()
-        """Variables whose memory something else may hold."""
+        """Variables whose memory something else may hold: another variable, or a call that has retained it."""
         for step in program.steps:
             for variable in step.uses:
                 self.readers[variable].append(step)
             for variable in step.defines:
                 self.writers[variable].append(step)
                 if isinstance(variable, Buffer | Handle) and variable.aliases:
-                    self.shared.update((variable, *variable.aliases))
+                    self.aliased.update((variable, *variable.aliases))
             if isinstance(step, Call) and step.retains:
                 self.shared.update(step.uses)
+        self.shared |= self.aliased
 
     def is_private(self, buffer: Buffer) -> bool:
         return buffer not in self.given and buffer not in self.returned and buffer not in self.shared
