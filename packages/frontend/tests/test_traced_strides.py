@@ -150,3 +150,12 @@ def test_arithmetic_makes_a_pixel_contiguous(check, order):
 
 def test_a_zeroed_input_keeps_its_strides(check):
     check(lambda x, y: torch.minimum(x.zero_(), y), (torch.randn(5, 4).t(), torch.randn(1)))
+
+
+@pytest.mark.parametrize("length", [3, 30])
+def test_the_sizes_of_overlapping_windows_decide_their_order(check, length):
+    def function(x):
+        windows = x.unfold(0, length, 1)
+        return (windows * windows + 1).rsqrt(), 2**windows, windows // x[:length]
+
+    check(function, (torch.randn(40),))

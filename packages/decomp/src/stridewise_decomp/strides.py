@@ -5,8 +5,11 @@ layout that was traced, as does that of `as_strided` in a program which may have
 """
 
 import contextlib
+import itertools
 import operator
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -216,6 +219,8 @@ def _tried(function: Callable[..., Any], args: Any, kwargs: Any, layout: Callabl
         return None
     if any(None in (*_sizes(x), _order_of(x)) or x.ndim > 8 for x in tensors):
         return None
+    if layout is _small_layout and not is_subscript and any(map(_sizes_break_a_tie, tensors)):
+        layout = partial(_small_layout, ranked=sorted({n for x in tensors for n in _sizes(x) if n > 1}))
     layouts = {id(x): (layout(x), x.dtype) for x in tensors}
     if is_subscript and isinstance(args[1], tuple):
         layouts[id(args[0])] = layout(_sliced(*args)), args[0].dtype
@@ -238,6 +243,12 @@ def _tried(function: Callable[..., Any], args: Any, kwargs: Any, layout: Callabl
 
 def _sizes(x: Tensor) -> list[Any]:
     return list(map(example_of, x.shape))
+
+
+def _sizes_break_a_tie(x: Tensor) -> bool:
+    """Of two dimensions with one stride, as in overlapping windows, eager puts a shorter first one inside."""
+    long = [(size, stride) for size, stride in zip(*_true_layout(x)) if size > 1 and stride]
+    return any(m < n and a == b for (m, a), (n, b) in itertools.combinations(long, 2))
 
 
 def _sliced(x: Tensor, subscript: tuple[Any, ...]) -> Tensor:
@@ -265,8 +276,12 @@ def _true_layout(x: Tensor) -> _Layout:
     return _sizes(x), list(map(example_of, x.stride()))
 
 
-def _small_layout(x: Tensor) -> _Layout:
-    """Sizes and strides with the same order, ties, zeros and gaps."""
+def _small_layout(x: Tensor, ranked: Sequence[int] = ()) -> _Layout:
+    """Sizes and strides with the same order, ties, zeros and gaps. Of the sizes, only the `ranked` stay apart."""
+
+    def shrunk(size: int) -> int:
+        return size if size < 2 else _SMALL + bisect_left(ranked, size)
+
     sizes, strides = _true_layout(x)
     small = {0: 0}
     extent = small_extent = 1
@@ -275,5 +290,5 @@ def _small_layout(x: Tensor) -> _Layout:
             least = max(small.values()) + 1
             small[stride] = least if stride < extent else max(least, small_extent + (stride > extent))
         if stride and size > 1:
-            extent, small_extent = stride * size, small[stride] * _SMALL
-    return [min(n, 1) if n < 2 else _SMALL for n in sizes], [small[stride] for stride in strides]
+            extent, small_extent = stride * size, small[stride] * shrunk(size)
+    return list(map(shrunk, sizes)), [small[stride] for stride in strides]

@@ -188,7 +188,7 @@ def holders(windows: Sequence[Windows], at: At, inner: At) -> tuple[At, Expr]:
 
 
 def passes(windows: Sequence[Groups]) -> list[Sequence[Groups]]:
-    """Large windows that overlap are pooled along one dimension at a time, from the last."""
+    """Large windows that overlap are pooled along one dimension at a time, from the last, for as long as that pays."""
 
     def single(size: Index) -> Groups:
         return Sliding(size, size, 1, 1, 0, 1)
@@ -196,12 +196,14 @@ def passes(windows: Sequence[Groups]) -> list[Sequence[Groups]]:
     def work(part: Sequence[Groups]) -> int:
         return hint(product(w.count for w in part) * (product(w.length for w in part) + _WORK_OF_A_PASS))
 
-    alone: list[Sequence[Groups]] = [
-        [*(single(w.size) for w in windows[:d]), windows[d], *(single(w.count) for w in windows[d + 1 :])]
-        for d in reversed(range(len(windows)))
-    ]
+    def along(start: int, stop: int) -> Sequence[Groups]:
+        before, after = (single(w.size) for w in windows[:start]), (single(w.count) for w in windows[stop:])
+        return [*before, *windows[start:stop], *after]
+
+    rank = len(windows)
+    ways = [[*(along(d, d + 1) for d in range(rank - 1, rest - 1, -1)), along(0, rest)] for rest in range(rank, 0, -1)]
     may_grow = any(isinstance(w, Holding) and not isinstance(w.length, int) for w in windows)
-    return alone if may_grow or sum(map(work, alone)) < work(windows) else [windows]
+    return ways[-1] if may_grow else min(ways, key=lambda way: sum(map(work, way)))
 
 
 def add_into_planes(
