@@ -163,3 +163,18 @@ def test_a_weight_can_be_swapped_after_a_call():
         compiled(x)
         torch.utils.swap_tensors(model.bias, torch.nn.Parameter(torch.ones(2)))
         assert compiled(x).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("part", [slice(10, 34), slice(0, 48, 2), slice(3, 51, 2)], ids=str)
+def test_a_trained_vector_that_is_expanded_keeps_its_place(part, dynamic):
+    def function(vector, x):
+        rows = vector[None].expand(3, -1)
+        first, *_ = rows[:, 1:].split(5, 1)
+        return rows.clamp(-1, 2) * x + first.sin().sum() + vector.expand(x.shape).t().cos().sum(0)[:, None]
+
+    torch._dynamo.reset()
+    whole, x = torch.randn(60, requires_grad=True), torch.randn(3, 24, requires_grad=True)
+    results = [f(whole[part], x) for f in (torch.compile(function, backend="stridewise", dynamic=dynamic), function)]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (whole, x)) for y in results))

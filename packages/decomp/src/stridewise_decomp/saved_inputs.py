@@ -1,10 +1,12 @@
 """The backward pass may compute again from an input that eager never saved. It must then not see a later write."""
 
 from collections.abc import Collection
+from operator import getitem
 from typing import Any
 
 from torch import Tag
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
 from stridewise_decomp._torch import (
@@ -18,6 +20,7 @@ from stridewise_decomp._torch import (
     is_view,
 )
 from stridewise_decomp.cleanup import memory_owners
+from stridewise_decomp.layouts import tensors_in
 from stridewise_decomp.operators import restride
 from stridewise_decomp.writes import may_overlap_itself
 
@@ -72,7 +75,19 @@ def pin_vectors(joint: Graph, copied: Collection[str]) -> None:
                 with joint.inserting_before(user):
                     saved = call_beside(user, aten.clone.default, vector)
                 user.replace_input_with(vector, saved)
+                if user in spreads:
+                    _trace_again(user)
             saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _trace_again(view: Node) -> None:
+    """A view of a copy has the copy's offset and strides, and so have its own views."""
+    args, kwargs = map_arg((view.args, view.kwargs), lambda x: x.meta["val"])
+    with fake_mode(next(tensors_in(args))):
+        view.meta["val"] = view.target(*args, **kwargs)  # type: ignore[operator]
+    for user in view.users:
+        if (is_view(user.target) or user.target is getitem) and user.args[0] is view:
+            _trace_again(user)
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -114,7 +129,9 @@ def _copy_of(node: Any) -> Node:
     value = node.meta["val"]
     if node.op != "placeholder" and may_overlap_itself(value):
         base = _copy_of(node.args[0])
-        return node.graph.node_copy(node, lambda x: base if x is node.args[0] else x)  # type: ignore[no-any-return]
+        view: Node = node.graph.node_copy(node, lambda x: base if x is node.args[0] else x)
+        _trace_again(view)
+        return view
     keeps_strides = all(type(stride) is int for stride in value.stride()) and not may_overlap_itself(value)
     operator, settings = (restride, [list(value.stride())]) if keeps_strides else (aten.clone.default, [])
     copy: Node = node.graph.call_function(operator, (node, *settings))
