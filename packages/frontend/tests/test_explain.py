@@ -24,6 +24,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import stridewise
+from stridewise_debugging.probes import Probes
 from stridewise_ir import InterpreterTarget
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -445,3 +446,23 @@ def test_a_result_that_feeds_another_may_cross_a_break():
 
     report = stridewise.explain(function, torch.randn(5, requires_grad=True), options=QUICK)
     assert [graph.role for graph in report.graphs].count("backward") == 2
+
+
+def test_no_dispatch_mode_slows_the_steps_that_are_timed(monkeypatch):
+    def timed_run(*args):
+        run = load(*args)
+        return lambda inputs: (modes.append(torch._C._len_torch_dispatch_stack()), run(inputs))
+
+    modes, load = [], Probes.load
+    monkeypatch.setattr(Probes, "load", timed_run)
+    stridewise.explain(lambda x: x.exp().topk(2), torch.randn(8), options=QUICK)
+    assert set(modes) == {0}
+
+
+def test_a_fused_product_is_listed_under_its_own_line():
+    def layer(x, weight):
+        wide = weight.float()
+        return x @ wide
+
+    [row] = stridewise.explain(layer, torch.randn(2, 256), torch.randn(256, 256).bfloat16()).graphs[0].rows
+    assert [line.code for line in row.lines] == ["return x @ wide", "wide = weight.float()"]

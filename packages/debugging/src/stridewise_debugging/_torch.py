@@ -15,7 +15,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTra
 from torch._dynamo.utils import guard_failures
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 
 def uncompiled(function: Any) -> Any:
@@ -74,6 +74,11 @@ class Intercepting(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = f"higher_order.{operator.name()}" if isinstance(operator, HigherOrderOperator) else str(operator)
         return self._around(name, partial(operator, *args, **kwargs or {}))
+
+
+def without_dispatch_modes() -> AbstractContextManager[object]:
+    """torch watches a graph's first run through one, which adds tens of microseconds to each call of ATen."""
+    return _disable_current_modes()
 
 
 def next_autograd_number() -> int:

@@ -45,6 +45,7 @@ def describe_graph(stages: Stages, measured: Mapping[Step, Measured], parameters
             continue
         reads, writes = ([x for x in group if isinstance(x, Buffer)] for group in (step.uses, step.defines))
         nodes = [origin.node for origin in step.origins]
+        costliest_first = sorted(step.origins, key=lambda origin: origin.node not in products)
         kind: Literal["kernel", "library", "aten"]
         if isinstance(step, Launch):
             if step.kernel not in texts:
@@ -64,7 +65,7 @@ def describe_graph(stages: Stages, measured: Mapping[Step, Measured], parameters
             kind=kind,
             name=name_of(step),
             seconds=taken,
-            lines=tuple(dict.fromkeys(filter(None, map(line_of, step.origins)))),
+            lines=tuple(dict.fromkeys(filter(None, map(line_of, costliest_first)))),
             operators=tuple(dict.fromkeys(origin.operator for origin in step.origins)),
             work=tuple(dict.fromkeys(work_of(line_of(origin), origin.operator) for origin in step.origins)),
             reads=tuple(_read(step, x, writers.get(x)) for x in reads),

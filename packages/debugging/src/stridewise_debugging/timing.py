@@ -77,7 +77,8 @@ def measure_steps(stages: Stages, args: Sequence[Any]) -> dict[Step, Measured]:
     for _ in range(1 + _RUNS):
         inputs = with_copies(args, stages.scheduled.written_inputs)
         clocks.append(Clock(device_of(stages)))
-        run(inputs)
+        with _torch.without_dispatch_modes():
+            run(inputs)
     times = zip(*(clock.intervals() for clock in clocks[1:]))
     return {step: (statistics.median(seconds), *sizes[step]) for step, seconds in zip(sizes, times)}
 
