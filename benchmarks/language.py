@@ -129,3 +129,15 @@ class LanguageModel(nn.Module):
         """Each weight once, and that share of the cache."""
         held = {name: t.nbytes for name, t in self.state_dict().items() if not name.startswith("embedding")}
         return round(sum(nbytes * (filled if "cached" in name else 1) for name, nbytes in held.items()))
+
+
+def mixture(x, scores, up, down, chosen=4):
+    """One layer of experts, routed as `transformers` does it."""
+    shares, experts = scores.softmax(-1).topk(chosen)
+    experts, order = experts.flatten().sort()
+    counts = experts.to(torch.int32 if x.is_cuda else torch.float32).histc(len(up), 0, len(up) - 1)
+    ends = counts.cumsum(0, dtype=torch.int32)
+    gate, value = F.grouped_mm(x[order // chosen], up.mT, offs=ends).chunk(2, -1)
+    rows = F.grouped_mm(F.silu(gate) * value, down.mT, offs=ends)
+    rows = torch.empty_like(rows).index_copy(0, order, rows)
+    return (rows.unflatten(0, shares.shape) * shares[..., None]).sum(1).to(x.dtype)

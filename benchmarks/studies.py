@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from .workloads import ATTENTION, AWKWARD, CLIFFS, DECODING, KERNELS, MODELS, PREFILL, TRAINING
+from .workloads import ATTENTION, AWKWARD, CLIFFS, DECODING, EXPERTS, KERNELS, MODELS, PREFILL, TRAINING
 
 COPY = "copy"
 """The memory floor: a plain copy of as many bytes as the workload must move."""
@@ -49,6 +49,7 @@ def studies(device: str) -> dict[str, Study]:
         "models": against_inductor(MODELS, "ms", "reduce-overhead"),
         "decode": against_inductor(DECODING, "ms", "max-autotune", floor=True),
         "prefill": against_inductor(PREFILL, "ms", "reduce-overhead"),
+        "experts": against_inductor(EXPERTS, "µs", "reduce-overhead"),
         "attention": against_inductor(ATTENTION, "ms", "max-autotune"),
         "training": against_inductor(TRAINING, "ms", "reduce-overhead"),
         "cliffs": Study(list(CLIFFS), ["eager", "stridewise"], gains[:1], "µs"),

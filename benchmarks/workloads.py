@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from . import attention, awkward
-from .language import Int4, Int8, Int8Activations, LanguageModel, Plain, Sizes
+from .language import Int4, Int8, Int8Activations, LanguageModel, Plain, Sizes, mixture
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def among(group):
 
 def make(name: str, device: str) -> Job:
     torch.manual_seed(0)
-    builders = KERNELS | MODELS | DECODING | PREFILL | ATTENTION | TRAINING | CLIFFS | AWKWARD | OTHERS
+    builders = KERNELS | MODELS | DECODING | PREFILL | ATTENTION | TRAINING | CLIFFS | AWKWARD | EXPERTS | OTHERS
     return builders[name](Maker(device))
 
 
@@ -441,6 +441,16 @@ def grid_warp(m):
     images = m.normal(m.either(4, 64), 32, 96, 96).float()
     grid = images.new_empty(len(images), 96, 96, 2).uniform_(-1, 1)
     return Job(lambda x, grid: F.grid_sample(x, grid, align_corners=False), [images, grid])
+
+
+def experts(m: Maker, tokens: int) -> Job:
+    count, width, hidden = m.either((32, 1024, 384), (64, 2048, 1408))
+    up, down = m.normal(count, 2 * hidden, width).bfloat16() / 32, m.normal(count, width, hidden).bfloat16() / 32
+    arguments = m.normal(tokens, width).bfloat16(), torch.randn(tokens, count, device=m.device)
+    return Job(lambda x, scores: mixture(x, scores, up, down), arguments, tolerance=2e-2)
+
+
+EXPERTS = {f"experts_{tokens}": lambda m, tokens=tokens: experts(m, tokens) for tokens in (1, 8, 32, 256)}
 
 
 @among(OTHERS)

@@ -85,7 +85,7 @@ def inline(
                 if (definition := definitions.get(buffer)) is not None
                 and all(versions[storage] == seen for storage, seen in definition.versions.items())
                 and not (definition.faults and step.buffer in usage.given)  # fail before an input is changed
-                and (buffer not in frozen or step.buffer in frozen or _stays_narrow(definition.step, step))
+                and (buffer not in frozen or step.buffer in frozen or _stays_narrow(definition.step, step, unpacking))
                 and _takes_in(step, buffer)
             }
             defines, is_blank = usage.definition(step.buffer) is step, _is_never_written(step, usage)
@@ -142,9 +142,10 @@ def _takes_in(reader: Step, buffer: Variable) -> bool:
     return reader.evaluations(buffer) > 0 if isinstance(reader, Tiled) else isinstance(reader, Compute)
 
 
-def _stays_narrow(operand: Compute, reader: Compute) -> bool:
+def _stays_narrow(operand: Compute, reader: Compute, unpacking: Collection[Variable]) -> bool:
     """A frozen operand is computed once, unless what it is made from is less to read on every call."""
-    return isinstance(reader, Tiled) and bytes_read(operand.nodes) < hint(operand.buffer.nbytes)
+    is_for_product = isinstance(reader, Tiled) or operand.buffer in unpacking
+    return is_for_product and bytes_read(operand.nodes) < hint(operand.buffer.nbytes)
 
 
 def _expand(step: Compute, definitions: Mapping[Any, _Definition]) -> Compute:

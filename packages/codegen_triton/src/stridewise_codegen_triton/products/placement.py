@@ -16,7 +16,7 @@ def streamed_placement(product: Product) -> Placement | None:
     depth = hint(shapes[0][2])
     if depth < tuning.SHALLOWEST or depth * hint(many) < tuning.SMALLEST_WEIGHT:
         return None
-    if product.computed[0 if weight_is_left else 1]:
+    if product.computed and product.computed[0 if weight_is_left else 1]:
         fits = hint(few) <= tuning.MOST_ROWS_TO_UNPACK
     else:  # a count that varies may turn out large, and the library is not far behind
         fits = isinstance(few, int) and few <= MOST_ROWS
