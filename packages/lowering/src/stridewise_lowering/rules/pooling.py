@@ -24,6 +24,7 @@ from .._torch import aten, operator_name
 from ..builder import At, Builder, number, read
 from ..registry import Unsupported, lowers
 from .gathers import checked_index
+from .reductions import position_dtype
 from .windows import (
     Adaptive,
     Groups,
@@ -35,7 +36,6 @@ from .windows import (
     holders,
     members,
     passes,
-    position_dtype,
 )
 
 _MOST_GATHERED_WINDOWS = 16
@@ -103,7 +103,7 @@ def _maxima(b: Builder, x: View, windows: Sequence[Windows]) -> tuple[View, View
         b.fill(maxima, partial(_largest, b, x, part))
         if b.is_used(1):
             winner = partial(_winner, b, x, part, maxima, plane, origins)
-            origins = b.fill(_private(b, x, part, position_dtype(plane)), winner)
+            origins = b.fill(_private(b, x, part, position_dtype(product(plane))), winner)
         x = maxima
     maxima = b.define(partial(_largest, b, x, last))
     return maxima, b.define(partial(_winner, b, x, last, maxima, plane, origins), 1) if b.is_used(1) else None
@@ -124,7 +124,7 @@ def _winner(
 
     After an earlier pass, `origins` says where in the `plane` each element of `x` came from.
     """
-    rank, integer = len(windows), position_dtype(plane)
+    rank, integer = len(windows), position_dtype(product(plane))
     first = flatten(members(windows, at, (0,) * rank)[0][-rank:], plane) if origins is None else 0
 
     def ranking(inner: At) -> Expr:
@@ -163,7 +163,7 @@ def _route_to_maxima(b: Builder, grad: View, winners: View, windows: Sequence[Wi
 
     def share(at: At, inner: At) -> Expr:
         window, exists = holders(windows, at, inner)
-        integer = position_dtype(plane)
+        integer = position_dtype(product(plane))
         won = load(winners, window, exists).to(integer).eq(number(flatten(at[-rank:], plane), integer))
         return where(exists & won, read(grad, window, exists), 0)
 

@@ -12,9 +12,9 @@ from stridewise_ir import (
     apply,
     flatten,
     index_value,
+    is_nonnegative,
     load,
     product,
-    value_range,
     where,
 )
 
@@ -117,8 +117,8 @@ _variance(lambda variance: apply(Op.SQRT, variance), aten.std.correction, aten.s
 
 
 def position_dtype(count: Index) -> DType:
-    """Narrow positions fill a vector as float32 values do."""
-    return DType.INT32 if value_range(count)[1] <= DType.INT32.highest else DType.INT64
+    """Narrow positions fill a vector as float32 values do. The spare bit is for offsets from a window's padding."""
+    return DType.INT32 if is_nonnegative(2**30 - count) else DType.INT64
 
 
 def _first_position(b: Builder, rows: _Rows, extreme: View, result: int) -> View:

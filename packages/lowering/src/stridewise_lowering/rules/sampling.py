@@ -29,7 +29,8 @@ from .._torch import aten
 from ..builder import At, Builder, number, read
 from ..registry import Unsupported, lowers
 from .floats import choose, polynomial
-from .windows import add_into_planes, position_dtype
+from .reductions import position_dtype
+from .windows import add_into_planes
 
 
 class _Mode(IntEnum):
@@ -177,7 +178,7 @@ def _spread(b: Builder, sampler: _Sampler, grad: View) -> View:
 
     def offset(at: At) -> Expr:
         taps = taps_at(at)
-        inside = number(flatten([tap.index for tap in taps], plane), position_dtype(plane))
+        inside = number(flatten([tap.index for tap in taps], plane), position_dtype(product(plane)))
         return where(all_of(tap.exists for tap in taps), inside, -1)
 
     def weight(at: At) -> Expr:
@@ -192,7 +193,7 @@ def _spread(b: Builder, sampler: _Sampler, grad: View) -> View:
     is_small = is_nonnegative(_SMALL_TABLES - product([grad.shape[0], *neighbours]))
     if not b.on_cpu or grad.shape[1] == 1 or not (is_small or hint(grad.shape[1]) >= 2 * math.prod(sampler.extents)):
         return add_into_planes(b, rank, neighbours, computed)
-    offsets = b.temporary([grad.shape[0], *neighbours], position_dtype(plane), offset)
+    offsets = b.temporary([grad.shape[0], *neighbours], position_dtype(product(plane)), offset)
     weights = b.temporary(offsets.shape, grad.dtype.computed_as, weight)
 
     def looked_up(channel: At, source: At) -> tuple[At, Expr, Expr]:

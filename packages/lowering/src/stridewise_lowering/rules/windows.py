@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from stridewise_ir import (
-    DType,
     Expr,
     Index,
     Op,
@@ -169,11 +168,6 @@ class Holding:
 def each(values: Sequence[int], rank: int) -> Sequence[int]:
     """A parameter for each dimension, where one number may stand for all."""
     return list(values) * rank if len(values) == 1 else values
-
-
-def position_dtype(plane: At) -> DType:
-    """int32 where it is enough, because it fills a vector as the values do."""
-    return DType.INT32 if is_nonnegative(2**30 - product(plane)) else DType.INT64
 
 
 def members(windows: Sequence[Groups], at: At, inner: At) -> tuple[At, Expr]:
