@@ -146,13 +146,16 @@ def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *arguments: An
     return tuple(gradients)
 
 
-def _letters(rank: int, missing: Sequence[int]) -> str:
-    return "".join(chr(ord("a") + d) for d in range(rank) if d not in [m % rank for m in missing])
+def _subscripts(a: Tensor, missing: Sequence[Sequence[int]]) -> list[str]:
+    """The letters of `trilinear`'s three operands, and of its result."""
+    rank = a.ndim + len(missing[0])
+    lacking = ({d % rank for d in dims} for dims in missing[:4])
+    return ["".join(chr(ord("a") + d) for d in range(rank) if d not in dims) for dims in lacking]
 
 
 def first_product(a: Tensor, b: Tensor, _: Tensor, *missing: Any) -> dict[str, int]:
     """Of `trilinear`'s arguments: the sizes of `a` times `b`, by the letters of their dimensions."""
-    in_a, in_b, in_c, in_result = (_letters(a.ndim + len(missing[0]), dims) for dims in missing[:4])
+    in_a, in_b, in_c, in_result = _subscripts(a, missing)
     sizes = dict(zip(in_a, a.shape)) | dict(zip(in_b, b.shape))
     return {letter: sizes[letter] for letter in sorted(sizes) if letter in in_c + in_result}
 
@@ -160,7 +163,7 @@ def first_product(a: Tensor, b: Tensor, _: Tensor, *missing: Any) -> dict[str, i
 @decomposes(aten._trilinear.default)
 def trilinear(a: Tensor, b: Tensor, c: Tensor, *missing: Any) -> Tensor:
     """`missing` are the dimensions that each operand lacks, and then those that are summed."""
-    in_a, in_b, in_c, in_result = (_letters(a.ndim + len(missing[0]), dims) for dims in missing[:4])
+    in_a, in_b, in_c, in_result = _subscripts(a, missing)
     kept = "".join(first_product(a, b, c, *missing))
     pair = torch.einsum(f"{in_a},{in_b}->{kept}", widen(a), widen(b))
     return cast(torch.einsum(f"{kept},{in_c}->{in_result}", pair, widen(c)), a.dtype)
