@@ -69,10 +69,10 @@ def plan_kernel(kernel: Kernel, machine: Machine) -> LoopPlan:
     native = machine.vector_bytes // (8 if min(sizes) == 8 else 4)
 
     candidates = [axis for axis in kernel.outer + kernel.inner if _can_vectorise(kernel, axis)]
+    tiles = {axis: _transposable(kernel, accesses, axis, native) for axis in candidates}
     if not kernel.inner and (straight := [a for a in candidates if _runs_along(accesses, a, native)]):
         # What another axis would hoist is never worth a transposition.
-        candidates = [a for a in candidates if a in straight or not _transposable(kernel, accesses, a, native)[1]]
-    tiles = {axis: _transposable(kernel, accesses, axis, native) for axis in candidates}
+        candidates = [a for a in candidates if a in straight or not tiles[a][1]]
     costs: dict[Axis | None, float] = {a: _cost(kernel, a, native, tiles[a][1]) for a in reversed(candidates)}
     costs[None] = _cost(kernel, None, 1, ())
     axis = min(costs, key=lambda a: costs[a] * (2 if _leaves_one_task(kernel, a, native) else 1))
