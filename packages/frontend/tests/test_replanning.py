@@ -89,3 +89,9 @@ def test_the_number_of_fixed_lengths_is_bounded(plans, monkeypatch):
 def test_a_length_stays_dynamic_where_it_leaves_one_element_or_none(plans):
     on_cpu(lambda x: x[:, ::4].sum(1) + x.amax(1), (randn(9000, 3),), dynamic=True)
     assert lengths_in(plans) == ["any"]
+
+
+def test_two_lengths_are_not_both_fixed_where_together_they_leave_one_element(plans):
+    on_cpu(lambda x, y: torch.cat([x, y], 1)[:, ::5].sum(1), (randn(9000, 2), randn(9000, 3)), dynamic=True)
+    [plan] = plans
+    assert sum(isinstance(x.shape[-1], int) for x in plan.inputs if isinstance(x, Buffer)) == 1

@@ -60,21 +60,23 @@ def with_replanning(
     if not positions:
         return first()
     recipe = Recipe(partial(_compile_for, lowered, finish, tuple(positions)))
-    return Plans(first, recipe, positions, _Traffic(buffers), _short_lengths(lowered, extents, traits))
+    return Plans(first, recipe, positions, _Traffic(buffers), _ShortRows(lowered, extents, traits))
 
 
-def _short_lengths(lowered: Program, extents: Collection[Index], traits: Traits) -> dict[Index, list[int]]:
-    """For each symbol that is the length of an input's rows, the values at which those fill no vector."""
-    found: dict[Index, list[int]] = {}
-    for buffer in (x for x in lowered.inputs if isinstance(x, Buffer) and len(x.shape) > 1):
-        for size, step in zip(buffer.shape, buffer.whole.steps):
-            if step == 1 and isinstance(size, Symbol) and size not in found:
-                found[size] = [
-                    length
-                    for length in range(2, traits.shortest_run // 2)
-                    if not any(substitute(extent, {size: length}) in (0, 1) for extent in extents)
-                ]
-    return found
+class _ShortRows:
+    def __init__(self, lowered: Program, extents: Collection[Index], traits: Traits) -> None:
+        inputs = (x for x in lowered.inputs if isinstance(x, Buffer) and len(x.shape) > 1)
+        self._lengths = {size for x in inputs for size, step in zip(x.shape, x.whole.steps) if step == 1}
+        self._short, self._extents = range(2, traits.shortest_run // 2), extents
+
+    def fixed(self, sizes: dict[Symbol, int]) -> tuple[int | None, ...]:
+        """The lengths of inputs' rows that fill no vector. Together they leave no extent below 2, for `with_sizes`."""
+        found: dict[Symbol, int] = {}
+        for symbol, n in sizes.items():
+            is_short = symbol in self._lengths and n in self._short
+            if is_short and not any(substitute(extent, found | {symbol: n}) in (0, 1) for extent in self._extents):
+                found[symbol] = n
+        return tuple(map(found.get, sizes))
 
 
 class _Traffic:
@@ -96,10 +98,10 @@ class Plans(Storable):
         recipe: Recipe[_Sizes],
         positions: dict[Symbol, int],
         traffic: _Traffic,
-        short_lengths: dict[Index, list[int]],
+        short_rows: _ShortRows,
     ) -> None:
         self._recipe, self._symbols, self._read = recipe, tuple(positions), itemgetter(*positions.values())
-        self._traffic, self._short_lengths = traffic, short_lengths
+        self._traffic, self._short_rows = traffic, short_rows
         self._plans: dict[_Sizes, Boxed] = {}
         self._chosen: dict[Any, Boxed] = {}
         traced = self._wanted(tuple(map(hint, positions)))
@@ -118,7 +120,7 @@ class Plans(Storable):
         named, general = dict(zip(self._symbols, sizes)), _Sizes(sizes, (None,) * len(sizes))
         if not self._traffic.reaches(_LEAST_BYTES_IN_SHORT_ROWS, named):
             return next((_Sizes(sizes, x.fixed) for x in self._plans if x.is_right_for(sizes)), general)
-        fixed = tuple(n if n in self._short_lengths.get(symbol, ()) else None for symbol, n in named.items())
+        fixed = self._short_rows.fixed(named)
         taken = {planned.fixed for planned in self._plans if any(planned.fixed)}
         return _Sizes(sizes, fixed) if fixed in taken or len(taken) < _MOST_PLANS_FOR_SHORT_ROWS else general
 
