@@ -139,10 +139,9 @@ class Stream:
         values.line(f"earliest, latest = tl.cast({values.text(turns)}, tl.int64), tl.cast(0, tl.int64)")
         with values.block(f"for own in range({heads * queries})"):
             row = values.operand(substitute(mask.address, {member: 0, query: 0, key: 0}))
-            steps = f"own // {queries} * {values.operand(strides[2])} + own % {queries} * {values.operand(strides[3])}"
-            values.line(
-                f"mask_row = {mask.source} + {row} + ({steps.replace('own', f'tl.cast(own, {values.index_type})')})"
-            )
+            own, by_member, by_query = f"tl.cast(own, {values.index_type})", *map(values.operand, strides[2:4])
+            steps = f"{own} // {queries} * {by_member} + {own} % {queries} * {by_query}"
+            values.line(f"mask_row = {mask.source} + {row} + ({steps})")
             with values.block(f"for scanned in range(0, {values.text(turns)}, {at_once})"):
                 layout = (
                     f"{values.text(strides[4])}, {values.text(self._length)}, {split}, {splits}, {width}, {at_once}"
