@@ -44,7 +44,7 @@ def write_script(reference: Reference, results: Sequence[Node], options: Mapping
         version=torch.__version__,
         parameters=", ".join(node.name for node in reference.given),
         body="\n".join(f"    {line}" for line in [*map(_statement, reference.nodes), f"return {list(results)}"]),
-        options=", ".join(f"{name!r}: {_spelled(value)}" for name, value in options.items()),
+        options=", ".join(f"{name!r}: {_printed(value)}" for name, value in options.items()),
         dynamic=dynamic,
     )
     (folder / "reproduce.py").write_text(script, encoding="utf-8")
@@ -53,12 +53,12 @@ def write_script(reference: Reference, results: Sequence[Node], options: Mapping
 
 def _statement(node: Node) -> str:
     target: Any = node.target
-    function = f"torch.ops.{target}" if hasattr(target, "namespace") else _spelled(target)
+    function = f"torch.ops.{target}" if hasattr(target, "namespace") else _printed(target)
     arguments = [*map(repr, node.args), *(f"{key}={value!r}" for key, value in node.kwargs.items())]
     return f"{node.name} = {function}({', '.join(arguments)})"
 
 
-def _spelled(value: Any) -> str:
+def _printed(value: Any) -> str:
     if not hasattr(value, "__qualname__"):
         return repr(value)
     if value.__module__ in ("_operator", "torch"):

@@ -25,17 +25,17 @@ def repair_writes(module: GraphModule) -> None:
         if isinstance(part, GraphModule):
             aliases = Aliases(part)
             written = {view for targets in aliases.writes.values() for x in targets for view in aliases.lineage(x)}
-            respelt: dict[Node, Any] = {node: _windows for node in written if node.target == "unfold"}
-            respelt |= {node: _fill_diagonal for node in aliases.writes if is_plain_diagonal_fill(node)}
+            replaced: dict[Node, Any] = {node: _windows for node in written if node.target == "unfold"}
+            replaced |= {node: _fill_diagonal for node in aliases.writes if is_plain_diagonal_fill(node)}
             copied = [node for node in aliases.writes if _loses_strides(node, aliases)]
             for node in [node for node in copied if _is_scatter_by_position(node) and _is_dense_if_permuted(node)]:
                 copied.remove(node)
-                node.args, respelt[node] = (node.target, *node.args), _scatter_in_memory_order
-            for node, function in respelt.items():
+                node.args, replaced[node] = (node.target, *node.args), _scatter_in_memory_order
+            for node, function in replaced.items():
                 node.op, node.target = "call_function", function
             for node in copied:
                 _write_through_a_copy(node)
-            if respelt or copied:
+            if replaced or copied:
                 part.recompile()
 
 

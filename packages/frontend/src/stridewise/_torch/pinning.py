@@ -66,7 +66,7 @@ def has_checkpoint_policy(graph: GraphModule) -> bool:
 def describe_symbols() -> list[Any]:
     """All that Dynamo has come to assume. Tracing takes it for granted, and so puts no guard on it again."""
     shapes = shape_env()
-    spelled: Any = cache(lambda x: (type(x).__name__, *map(spelled, x.args)) if x.args else _spell_atom(x))
+    printed: Any = cache(lambda x: (type(x).__name__, *map(printed, x.args)) if x.args else _print_atom(x))
     facts = [
         *(("range", symbol, bounds.lower, bounds.upper) for symbol, bounds in shapes.var_to_range.items()),
         *(("guard", guard.expr) for guard in shapes.guards),
@@ -75,10 +75,10 @@ def describe_symbols() -> list[Any]:
         *(("size", symbol) for symbol in shapes.size_like),
         *(("asserted", x.expr) for assertions in shapes.deferred_runtime_asserts.values() for x in assertions),
     ]
-    return [shapes.settings, sorted(repr((kind, *map(spelled, terms))) for kind, *terms in facts)]
+    return [shapes.settings, sorted(repr((kind, *map(printed, terms))) for kind, *terms in facts)]
 
 
-def _spell_atom(atom: Any) -> str:
+def _print_atom(atom: Any) -> str:
     """Sympy prints too few digits of a float, and is slow."""
     return atom.name if atom.is_Symbol else float(atom).hex() if atom.is_Float else str(atom)
 
