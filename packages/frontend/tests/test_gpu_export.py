@@ -26,7 +26,7 @@ def emulate_gpu(monkeypatch):
     """Real cubins are written. A launch's parameters are read as the driver would, and run the cubin's source."""
     from stridewise_codegen_triton import TritonTarget
     from stridewise_codegen_triton.emulation import emulated
-    from stridewise_codegen_triton.standalone import StandaloneTarget
+    from stridewise_codegen_triton.target import StandaloneTarget
 
     sources, functions, build = {}, [], StandaloneTarget._build
 

@@ -11,10 +11,13 @@ from typing import Any
 from stridewise_codegen_numba import few_rows, launching, products, sorting, tuning, workers
 from stridewise_codegen_numba.generator import generate
 from stridewise_codegen_numba.machine import Machine
+from stridewise_codegen_numba.standalone import image
 from stridewise_codegen_numba.workers import Compilation
 from stridewise_ir import (
     Attend,
+    Convolution,
     DType,
+    Image,
     Index,
     Kernel,
     Launcher,
@@ -29,6 +32,8 @@ from stridewise_ir import (
 
 _OPERATORS_PER_KERNEL = 10
 _MOST_REMEMBERED = 4096
+_STANDALONE_CORES = 16
+"""Work is cut for this many, so that a file does not depend on the machine that wrote it."""
 _objects: dict[Compilation, bytes] = {}
 """Code that this process has compiled. Kernels with an anchor share most of theirs."""
 
@@ -151,6 +156,30 @@ class NumbaTarget:
         return launching.chain(codes, wiring)
 
     def standalone_targets(self, processors: Sequence[str] | None) -> Mapping[str, Linking]:
-        from stridewise_codegen_numba.standalone.target import targets_for
+        return {name: StandaloneTarget(name) for name in image.choose_processors(processors, self.machine)}
 
-        return targets_for(processors, self.machine)
+
+class StandaloneTarget(NumbaTarget):
+    """For an exported model, which has no library to leave work to, and runs on other machines."""
+
+    has_torch = False
+
+    def __init__(self, processor: str) -> None:
+        self._processor = image.PROCESSORS[processor]
+        super().__init__(machine=replace(self._processor.machine, standalone=True), cores=_STANDALONE_CORES)
+        self.traits = replace(self.traits, largest_planned=1 << 62)  # outside the arena, pages are new on every call
+        self._first_placements: dict[object, Placement] = {}
+
+    def place(self, product: Product, frozen: bool) -> Placement:
+        """A weight keeps the layout that its first product wanted, so that plans for other sizes add no copy of it."""
+        placement, form, weight = super().place(product, frozen), product.form, product.operands[1]
+        if frozen and placement.generated:
+            key = form, weight.buffer.name, weight.dtype, weight.shape, weight.strides
+            first = self._first_placements.setdefault(key, placement)
+            if first.layout != placement.layout:
+                placement = first if first.layout else super().place(product, False)
+        is_plain = not isinstance(form, Convolution) or form.kind != "weight_gradient"
+        return Placement(as_sum=True) if is_plain and not placement.generated else placement
+
+    def link(self, chains: Sequence[tuple[Sequence[bytes], Wiring]]) -> Image:
+        return image.link(chains, self.machine, self._processor.features)

@@ -1,17 +1,17 @@
-"""The GPU target for an exported model: cubins, and as data the rules by which a launch picks one of them."""
+"""What an exported model holds for a GPU: cubins, and as data the rules by which a launch picks one of them."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from stridewise_ir import HostOp, Image, Index, Kernel, Program, Symbol, Wiring, substitute
+from stridewise_ir import HostOp, Image, Index, Program, Symbol, Wiring, substitute
 
 from . import driver
 from .dispatch import Choice
 from .nest import VECTOR_BYTES
-from .target import TritonTarget
+from .source import Source
 
 
 @dataclass(frozen=True)
@@ -22,37 +22,34 @@ class _Launch:
     runs: int
 
 
-class StandaloneTarget(TritonTarget):
-    has_torch = True
+def pack(plan: Sequence[Sequence[Choice]], built: Mapping[Source, driver.Binary]) -> bytes:
+    """A kernel's launches, as `link` takes them."""
 
-    def compile(self, kernels: Sequence[Kernel]) -> list[bytes]:
-        plans = [self._launches(kernel) for kernel in kernels]
-        built = self._build_to_fit(kernels, plans)
+    def launch_of(choices: Sequence[Choice]) -> _Launch:
+        return _Launch(_dispatch(choices), tuple(built[x.source] for x in choices), choices[0].source.runs)
 
-        def launch_of(choices: Sequence[Choice]) -> _Launch:
-            return _Launch(_dispatch(choices), tuple(built[x.source] for x in choices), choices[0].source.runs)
+    return pickle.dumps(list(map(launch_of, plan)))
 
-        return [pickle.dumps(list(map(launch_of, plan))) for plan in plans]
 
-    def link(self, chains: Sequence[tuple[Sequence[bytes], Wiring]]) -> Image:
-        image = bytearray()
+def link(chains: Sequence[tuple[Sequence[bytes], Wiring]], processor: str) -> Image:
+    image = bytearray()
 
-        def variant(binary: driver.Binary) -> dict[str, Any]:
-            image.extend(binary.cubin)
-            described = {key: getattr(binary, key) for key in ("name", "threads", "shared", "words", "overlaps")}
-            return described | {"cubin": (len(image) - len(binary.cubin), len(image))}
+    def variant(binary: driver.Binary) -> dict[str, Any]:
+        image.extend(binary.cubin)
+        described = {key: getattr(binary, key) for key in ("name", "threads", "shared", "words", "overlaps")}
+        return described | {"cubin": (len(image) - len(binary.cubin), len(image))}
 
-        def launch(each: _Launch) -> dict[str, Any]:
-            variants = list(map(variant, each.variants))
-            width = len(each.dispatch.inputs)
-            return {"dispatch": each.dispatch, "variants": variants, "width": width, "runs": each.runs}
+    def launch(each: _Launch) -> dict[str, Any]:
+        variants = list(map(variant, each.variants))
+        width = len(each.dispatch.inputs)
+        return {"dispatch": each.dispatch, "variants": variants, "width": width, "runs": each.runs}
 
-        numbers = {code: n for n, code in enumerate(dict.fromkeys(code for codes, _ in chains for code in codes))}
-        layout = {
-            "kernels": [list(map(launch, pickle.loads(code))) for code in numbers],
-            "chains": [[(numbers[code], wires) for code, wires in zip(*chain)] for chain in chains],
-        }
-        return Image("cuda", [f"sm_{self._gpu.capability}"], bytes(image), layout, range(len(chains)))
+    numbers = {code: n for n, code in enumerate(dict.fromkeys(code for codes, _ in chains for code in codes))}
+    layout = {
+        "kernels": [list(map(launch, pickle.loads(code))) for code in numbers],
+        "chains": [[(numbers[code], wires) for code, wires in zip(*chain)] for chain in chains],
+    }
+    return Image("cuda", [processor], bytes(image), layout, range(len(chains)))
 
 
 def _dispatch(choices: Sequence[Choice]) -> Program:

@@ -17,6 +17,7 @@ from stridewise_ir import (
     Convolution,
     DType,
     Fault,
+    Image,
     Index,
     Kernel,
     Launcher,
@@ -24,12 +25,13 @@ from stridewise_ir import (
     Placement,
     Product,
     Traits,
+    Wiring,
     hint,
     map_on_threads,
     progress_listener,
 )
 
-from . import autotune, driver, tuning
+from . import autotune, driver, standalone, tuning
 from .attention.passes import attends, fuses_scores
 from .dispatch import Choice, batched_launcher, in_turn, launcher, write_dispatch
 from .launches import choice_of, launches_of, workspace_bytes
@@ -179,8 +181,6 @@ class TritonTarget:
         return reduce(in_turn, map(self._load, pickle.loads(code)))
 
     def standalone_targets(self, processors: Sequence[str] | None) -> Mapping[str, Linking]:
-        from .standalone import StandaloneTarget
-
         name = f"sm_{self._gpu.capability}"
         if processors is not None and list(processors) != [name]:
             raise ValueError(f"a program on this GPU is exported for {name}, and not for {list(processors)}")
@@ -247,3 +247,17 @@ class TritonTarget:
                 _log.debug("%s: %.1f us with %s", nest.kernel.name, time, candidate.variant.tiling)
             if min(times) < _NOISE * times[0]:
                 choices[0] = candidates[times.index(min(times))]
+
+
+class StandaloneTarget(TritonTarget):
+    """For an exported model."""
+
+    has_torch = True
+
+    def compile(self, kernels: Sequence[Kernel]) -> list[bytes]:
+        plans = [self._launches(kernel) for kernel in kernels]
+        built = self._build_to_fit(kernels, plans)
+        return [standalone.pack(plan, built) for plan in plans]
+
+    def link(self, chains: Sequence[tuple[Sequence[bytes], Wiring]]) -> Image:
+        return standalone.link(chains, f"sm_{self._gpu.capability}")
