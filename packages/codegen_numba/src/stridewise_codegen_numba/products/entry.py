@@ -9,7 +9,21 @@ from typing import TypeAlias
 from stridewise_codegen_numba.products.epilogue import WINDOW_WORDS, Epilogue
 from stridewise_codegen_numba.products.geometry import Geometry
 from stridewise_codegen_numba.products.sources import NATIVE, native_source
-from stridewise_ir import DType, FloorDiv, Index, Kernel, Max, Min, Mod, Pointer, Scalar, Sum, value_range, walk
+from stridewise_ir import (
+    DType,
+    FloorDiv,
+    Index,
+    Kernel,
+    Max,
+    Min,
+    Mod,
+    Pointer,
+    Scalar,
+    Sum,
+    format_polynomial,
+    value_range,
+    walk,
+)
 
 Field: TypeAlias = Index | Scalar | Pointer | float | str
 """A number, or the source text of a value."""
@@ -58,8 +72,8 @@ class Entry:
 
         for node in walk([value], self._printed.__contains__):
             if isinstance(node, Sum):
-                terms = (" * ".join([str(factor), *map(printed, atoms)]) for atoms, factor in node.terms)
-                self._printed[node] = f"({' + '.join(terms)})"
+                terms = (([*map(printed, atoms)], factor) for atoms, factor in node.terms)
+                self._printed[node] = f"({format_polynomial(terms)})"
             elif isinstance(node, FloorDiv | Mod | Min | Max):
                 right = printed(node.right)
                 if isinstance(node, FloorDiv | Mod) and value_range(node.right)[0] <= 0:
