@@ -94,6 +94,11 @@ def _slower_lines(found: Findings) -> Iterator[Advice]:
 
 
 def _general(found: Findings, is_needless_training: bool) -> Iterator[Advice]:
+    if not found.graphs:
+        yield Advice(
+            "Dynamo gave the backend no graph.",
+            "See whether the function computes with tensors, and whether `torch.compiler.disable` covers it.",
+        )
     if is_needless_training:
         yield Advice(
             "The module is in eval mode, but its graphs save tensors for a backward pass.",
@@ -109,7 +114,7 @@ def _general(found: Findings, is_needless_training: bool) -> Iterator[Advice]:
         )
     for recompile in found.recompiles:
         yield Advice(
-            f"{recompile.line.code} was compiled again, since this guard failed: {headline(recompile.reasons[0])}",
+            f"{recompile.line.code} was compiled again, since this guard failed: {headline(recompile.reasons[0])}.",
             "Pass numbers that change as tensors, and sizes that change through `torch._dynamo.mark_dynamic`. "
             "Past Dynamo's limit of recompiles, a function runs in eager.",
             line=recompile.line,

@@ -20,8 +20,9 @@ from .describing import describe_graph
 from .eager import Times, copy_of, measure_eager
 from .findings import Graph, GraphBreak, Line, Recompile
 from .observing import Boxed, Compiler, Stages
+from .reaching import tensors_in
 from .report import Report
-from .snapshot import Snapshot, restoring, tensors_in
+from .snapshot import Snapshot, restoring
 from .text import headline
 from .timing import measure_steps
 from .totals import totals
@@ -34,14 +35,15 @@ def explain(compiler: Compiler, function: Callable[..., Any], args: Sequence[Any
     function = _torch.uncompiled(function)
     graphs: list[Graph] = []
     frames: list[_Frame] = []
-    with restoring() as snapshot, _torch.fresh_dynamo() as breaks, _torch.failed_guards() as failures:
+    with restoring(with_trainers=True) as snapshot, _torch.fresh_dynamo() as breaks, _torch.failed_guards() as failures:
 
         def stridewise(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:  # Dynamo's errors name it
             frames.append(frame := _Frame(compiler, snapshot, graphs, graph, inputs))
             return frame.run
 
         snapshot.keep(function, args, kwargs)
-        result = torch.compile(function, backend=stridewise, dynamic=False)(*args, **kwargs)
+        with torch.compiler.set_stance("default", force_backend=stridewise):  # for parts that are compiled already
+            result = torch.compile(function, backend=stridewise)(*args, **kwargs)
         has_own_backward = any(graph.role == "backward" for graph in graphs)
         if not has_own_backward:
             _run_backward(result, snapshot)

@@ -1,12 +1,9 @@
 """Remembers the user's tensors and random state, and puts them back."""
 
-import inspect
 import random
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,15 +15,17 @@ from torch.nn.parameter import is_lazy
 
 from . import _torch
 from .probes import has_storage
+from .reaching import reachable, slots, tensors_in, trainers
 
 
 class Snapshot:
-    def __init__(self, undo: ExitStack) -> None:
+    def __init__(self, undo: ExitStack, with_trainers: bool) -> None:
         self._undo = undo
         self._seen: dict[int, Any] = {}
         self._storages: set[int] = set()
         self._edges: list[GradientEdge] = []
         self._lazy: list[Tensor] = []
+        self._trainers = trainers() if with_trainers else []
 
     def edges(self) -> list[GradientEdge]:
         """Where the gradients of the user's tensors went, before any write gave them another history."""
@@ -35,7 +34,7 @@ class Snapshot:
     def keep(self, *roots: Any) -> None:
         """Remember what can be reached from `roots`, unless it is remembered already."""
         is_first = not self._seen  # later roots may be results of the function's own graphs
-        for value in _reachable(roots, self._seen):
+        for value in reachable(roots, self._seen):
             if is_lazy(value):
                 self._lazy.append(value)
                 self._undo.callback(_restore_lazy_tensor, value, type(value), value.data)
@@ -48,11 +47,18 @@ class Snapshot:
                         self._edges.append(get_gradient_edge(value))
             elif isinstance(value, torch.Generator):
                 self._undo.callback(value.set_state, value.get_state())
+            elif isinstance(value, np.random.Generator):
+                self._undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+            elif type(value) is random.Random:
+                self._undo.callback(value.setstate, value.getstate())
             elif isinstance(value, dict | list | deque):
                 self._undo.callback(_restore_container, value, dict(value) if isinstance(value, dict) else list(value))
-            for name, held in _slots(value).items():
+            for name, held in slots(value).items():
                 if isinstance(held, Tensor):
                     self._undo.callback(object.__setattr__, value, name, held)
+        for trainer, parameters in self._trainers:
+            if id(trainer) not in self._seen and any(id(x) in self._seen for x in parameters):
+                self.keep(trainer)
 
     def keep_gradient(self, tensor: Tensor) -> None:
         self._undo.callback(setattr, tensor, "grad", tensor.grad)
@@ -85,53 +91,13 @@ class Snapshot:
 
 
 @contextmanager
-def restoring() -> Iterator[Snapshot]:
+def restoring(with_trainers: bool = False) -> Iterator[Snapshot]:
+    """`with_trainers` also keeps the optimizers and schedules of the parameters that are kept."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with ExitStack() as undo, torch.random.fork_rng(gpus):
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
-        yield Snapshot(undo)
-
-
-def tensors_in(*roots: Any) -> list[Tensor]:
-    return [x for x in _reachable(roots, {}) if isinstance(x, Tensor)]
-
-
-def _reachable(roots: tuple[Any, ...], seen: dict[int, Any]) -> Iterator[Any]:
-    pending = list(roots)
-    while pending:
-        if id(value := pending.pop()) not in seen:
-            seen[id(value)] = value
-            yield value
-            pending += _parts(value)
-
-
-def _parts(value: Any) -> list[Any]:
-    if isinstance(value, Tensor):
-        return [value._base, value.grad if value.is_leaf or value.retains_grad else None]
-    if isinstance(value, MethodType):
-        return [value.__self__]
-    if isinstance(value, partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, FunctionType) and not str(value.__module__).startswith("torch."):
-        with suppress(ValueError):  # a variable of its closure is not bound yet
-            names = inspect.getclosurevars(value)
-            shared = (x for x in names.globals.values() if not isinstance(x, FunctionType))
-            return [*names.nonlocals.values(), *shared, value.__defaults__]
-    if isinstance(value, dict | list | tuple | set | deque):
-        return list(value.values() if isinstance(value, dict) else value)
-    return [] if isinstance(value, type | ModuleType) else [getattr(value, "__dict__", None), *_slots(value).values()]
-
-
-def _slots(value: Any) -> dict[str, Any]:
-    """The attributes that are declared in `__slots__`, and are set."""
-    found = {}
-    for owner in type(value).__mro__:
-        for name, member in vars(owner).items() if "__slots__" in vars(owner) else ():
-            if isinstance(member, MemberDescriptorType):
-                with suppress(AttributeError):
-                    found[name] = member.__get__(value)
-    return found
+        yield Snapshot(undo, with_trainers)
 
 
 def _restore_container(container: Any, contents: Any) -> None:
