@@ -1,6 +1,7 @@
 """Gradients are eager's whichever results are differentiated, and whatever is written before the backward pass."""
 
 import gc
+import os
 import weakref
 from functools import partial
 
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
+import stridewise
 from against_eager import trainable
 
 
@@ -372,3 +374,15 @@ def test_a_backward_pass_that_autograd_refuses_fails_only_when_it_runs(function)
     torch.testing.assert_close(result, function(x))
     with pytest.raises(RuntimeError, match=r"not implemented|inplace operation"):
         result.sum().backward()
+
+
+def test_dynamo_traces_nothing_of_ours_in_a_backward_pass_that_starts_in_a_compiled_function():
+    def step(x):
+        x.sin().sum().backward()
+
+    torch._dynamo.reset()
+    torch.compile(step, backend="stridewise")(x := torch.randn(4, requires_grad=True))
+    torch.testing.assert_close(x.grad, x.cos())
+    seen = [code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()]
+    assert __file__ in seen
+    assert not [name for name in seen if name.startswith(os.path.dirname(stridewise.__file__))]

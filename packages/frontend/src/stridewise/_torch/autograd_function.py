@@ -61,6 +61,7 @@ class _Mending:
             context.watched = [(x, x._version) for x in tensors if not x.is_inference()]
         return results
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # a backward pass may start in a compiled function
     def backward(self, context: Any, args: list[Any]) -> Any:
         if torch.is_grad_enabled():  # under `create_graph`, 2.11 would give gradients that count as constants
             refusing = self._function._double_backward
