@@ -5,7 +5,6 @@ import torch
 from torch.profiler import profile
 
 import stridewise
-from against_eager import trainable
 
 EXPERTS, INPUTS, OUTPUTS = 6, 256, 72
 
@@ -42,9 +41,8 @@ def test_rows_are_counted_at_run_time(check):
 
 
 def test_gradients(check):
-    *_, ends = arguments(2, 0, 1, 3, 0, 2)
-    x, weights = trainable(8, INPUTS), trainable(EXPERTS, OUTPUTS, INPUTS, scale=1 / 16)
-    check(lambda x, w, ends: grouped(x.bfloat16() / 4, w.bfloat16(), ends).tanh(), (x, weights, ends), native=False)
+    x, weights, ends = arguments(2, 0, 1, 3, 0, 2)
+    check(grouped, (x.div(4).requires_grad_(), weights.requires_grad_(), ends), native=False)
 
 
 @pytest.mark.parametrize("freezing", [False, True])

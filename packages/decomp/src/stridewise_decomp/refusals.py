@@ -31,6 +31,7 @@ _NEVER_TRIED = re.compile(
     "repeat_interleave|assert|jagged"  # what these accept depends on values
     "|backward|attention|transformer"  # these trust their callers' checks, and may overrun sizes that do not fit
     "|grouped_mm"  # it wants rows of whole vectors, which shrinking spoils, and its fake kernel has the same checks
+    "|histc"  # only a GPU counts integers, and its rule has the checks
 )
 _NOT_SIZES = ("dim", "dims", "reduction")
 _AS_THEY_ARE = (bool, int, float, complex, str, type(None), torch.dtype, torch.layout, torch.memory_format)

@@ -38,7 +38,7 @@ from .products import _REASON, _check_plain
 _MOST_COUNTED = 1 << 15
 """ATen shares more elements among its threads, and a scatter has only one."""
 _LONGEST_BLOCK = 64
-_FEW_ROWS = 8
+_FEW_ROWS = 7
 """From this many rows to a group, padding and reading an expert once for each block cost more than they gain."""
 
 _Table: TypeAlias = Callable[[Index], Expr]
