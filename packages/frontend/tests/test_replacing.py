@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import stridewise
-from stridewise import entry, replacing
+from stridewise import entry, launching
 from stridewise.options import Options
 
 
@@ -49,6 +49,15 @@ def test_every_way_to_ask_for_inductor_gets_stridewise(seen, compile, options):
         compiled = compile(function)
     assert_close(compiled(torch.zeros(3)), torch.ones(3))
     assert seen == [options]
+
+
+def test_a_backend_that_wraps_inductor_keeps_its_patches(seen):
+    def wrapping(graph, inputs):
+        return torch._dynamo.lookup_backend("inductor")(graph, inputs, config_patches={"freezing": True})
+
+    with stridewise.replace_inductor():
+        torch.compile(function, backend=wrapping)(torch.zeros(3))
+    assert seen == [Options(freezing=True)]
 
 
 def test_other_backends_are_left_alone(seen):
@@ -121,11 +130,17 @@ def test_an_unchanged_program_and_its_children_run_with_stridewise(tmp_path, com
     assert (done.stdout.splitlines(), done.returncode) == (lines, status)
 
 
+def test_the_launcher_imports_no_torch(tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit(3)")  # `-m` looks in the working folder first
+    done = subprocess.run([sys.executable, *RUN, "-c", "print('ran')"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout, done.returncode) == ("ran\n", 0)
+
+
 def command_of(monkeypatch, python, program):
     """What `python PYTHON run PROGRAM` gives to the next Python."""
     monkeypatch.setattr(sys, "orig_argv", ["python", *python.split(), "run", *program.split()])
     with patch("os.execve") as execute, patch("subprocess.call", execute), patch("sys.exit"):
-        replacing.run_program(program.split())
+        launching.run_program(program.split())
     return " ".join(execute.call_args_list[0].args[os.name != "nt"][1:])
 
 

@@ -3,10 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from stridewise_decomp import register_decomposition
+from .launching import is_launcher
 
-from .entry import backend
-from .replacing import replace_inductor
+if not is_launcher():
+    from stridewise_decomp import register_decomposition
+
+    from .entry import backend
+    from .replacing import replace_inductor
 
 if TYPE_CHECKING:
     from .debugging import Report, VerificationError, explain

@@ -32,7 +32,8 @@ def take_in_registry() -> Callable[[], None]:
     registry = sys.modules["torch._dynamo.backends.registry"]
     backends = registry._COMPILER_FNS
 
-    def stridewise(*args: Any, **kwargs: Any) -> Any:
+    def stridewise(*args: Any, config_patches: Any = None, **kwargs: Any) -> Any:
+        kwargs["options"] = (kwargs.get("options") or {}) | (config_patches or {})
         return registry.lookup_backend("stridewise")(*args, **kwargs)
 
     original, backends["inductor"] = backends["inductor"], stridewise
