@@ -225,6 +225,13 @@ def newest_python(session: nox.Session) -> None:
     pytest(session, *WORKERS)
 
 
+@nox.session(default=False, requires=["torch"])
+def without_triton(session: nox.Session) -> None:
+    """Test the README, the platform's quirks and export from end to end, on a system that has no Triton."""
+    install_editable(session, ["."], *groups("test"))
+    pytest(session, "README.md", *(f"packages/frontend/tests/test_{name}.py" for name in ("platforms", "export")))
+
+
 def emulated(session: nox.Session, guest: str, *tests: str) -> None:
     """The guest's Python is kept in the session's environment. Arguments replace the selection of tests."""
     common = "README.md", "packages/frontend/tests/test_platforms.py", "packages/runtime/tests", "packages/deploy/tests"

@@ -25,9 +25,10 @@ jobs:
         sessions:
           - ir decomp lowering schedule runtime debugging deploy
           - codegen_numba
-          - frontend
+          - without_triton
         # Triton exists only for Linux, and these sessions install it.
         include:
+          - {os: ubuntu-latest, sessions: frontend}
           - {os: ubuntu-latest, sessions: codegen_triton bundle}
           - {os: ubuntu-latest, sessions: lint types imports versions packaging}
     steps:

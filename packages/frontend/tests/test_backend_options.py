@@ -124,7 +124,7 @@ def test_the_command_line_shows_the_installation_and_shows_and_clears_the_cache(
     shown = command()
     assert all(text in shown for text in ("torch 2.", "numba", "bit vectors", "eager's result", str(tmp_path)))
     first_result(options={"target": "interpreter"})
-    assert "graphs 1 kernels 1" in command("cache")
+    assert "graphs 1 kernels 1 versions 0" in command("cache")
     assert "graphs 0 kernels 0" in command("cache", "clear")
 
 

@@ -61,7 +61,8 @@ def show_cache(clear: bool) -> None:
     entries = store().entries()
     kinds = Counter(entry.path.name.partition("-")[0] for entry in entries)
     used = f"{sum(entry.nbytes for entry in entries) / 2**20:.1f} MB of {store().limit >> 20} MB"
-    _print_table({"folder": store().folder, "graphs": kinds["graph"], "kernels": kinds["kernel"], "size": used})
+    counts = {f"{kind}s": kinds[kind] for kind in ("graph", "kernel", "version")}
+    _print_table({"folder": store().folder, **counts, "size": used})
 
 
 def _print_table(rows: dict[str, str] | dict[str, object]) -> None:
