@@ -71,6 +71,13 @@ def test_too_few_groups_are_refused():
         torch.compile(grouped, backend="stridewise")(x, weights, ends[:-1])
 
 
+@pytest.mark.parametrize("scale", [1, 5])
+def test_offsets_that_decrease_are_refused(scale):
+    x, weights, ends = arguments(*(scale * count for count in (1, 0, 0, 2, 0, 1)))
+    with pytest.raises(RuntimeError, match="grouped_mm"):
+        torch.compile(grouped, backend="stridewise")(x, weights, ends.flip(0))
+
+
 @pytest.mark.gpu
 def test_a_gpu_generates_the_products():
     for counts in (1, 0, 0, 2, 0, 1), (0, 9, 1, 0, 7, 3):

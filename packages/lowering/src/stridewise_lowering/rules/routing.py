@@ -10,6 +10,7 @@ from stridewise_ir import (
     Call,
     DType,
     Expr,
+    Fault,
     Index,
     Matmul,
     Op,
@@ -24,6 +25,7 @@ from stridewise_ir import (
     load,
     nonnegative,
     product,
+    require,
     smaller,
     unflatten,
     where,
@@ -112,7 +114,7 @@ class _Groups:
         self.b, self.x, self.weights, self.offsets = b, x, weights, offsets
         self.rows, (self.count, self.depth, self.columns) = x.shape[0], weights.shape
         self.size = smaller(self.rows // (2 * self.count) + 1, _LONGEST_BLOCK)
-        self.group_of_row = self._ended_by(self.rows, self._end)
+        self.group_of_row = self._ended_by(self.rows, self._checked_end)
 
     def product(self) -> Element:
         """Rows after the last group give zeros."""
@@ -165,6 +167,10 @@ class _Groups:
 
     def _end(self, group: Index) -> Expr:
         return _clamped(load(self.offsets, [group]).to(DType.INT64), 0, self.rows)
+
+    def _checked_end(self, group: Index) -> Expr:
+        before = where(nonnegative(group - 1), load(self.offsets, [larger(group - 1, 0)]), 0)
+        return require(self._end(group), before <= load(self.offsets, [group]), Fault.VALUE)
 
     def _ended_by(self, length: Index, end: _Table) -> _Table:
         """For each position, how many groups end at it or before."""
