@@ -1,5 +1,6 @@
 """`explain` on programs whose state, or compiled parts, lie further away than its arguments."""
 
+import queue
 import random
 
 import numpy as np
@@ -75,3 +76,25 @@ def test_every_call_counts_though_sizes_change():
 
 def test_a_report_without_graphs_says_so():
     assert "no graph" in str(stridewise.explain(lambda x: x, torch.ones(3)))
+
+
+def test_a_module_is_restored_whole():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Dropout())
+    model.seen = set()
+
+    def validate(x):
+        model.seen.add(len(x))
+        return model.eval()(x)
+
+    stridewise.explain(validate, torch.ones(3), options=QUICK)
+    assert all(module.training for module in model.modules())
+    assert not model.seen
+
+
+def test_a_loader_and_a_queue_are_not_wound_back():
+    batches, waiting = iter(torch.utils.data.DataLoader(torch.arange(6.0), num_workers=1)), queue.Queue()
+    waiting.put(torch.zeros(1))
+    take = torch.compiler.disable(lambda: (next(batches), waiting.get(), waiting.put(torch.ones(1)))[0])
+    stridewise.explain(lambda: take().sin(), options=QUICK)
+    assert [x.item() for x in batches] == [1, 2, 3, 4, 5]
+    assert waiting.get().item() == 1

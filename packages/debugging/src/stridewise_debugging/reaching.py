@@ -1,9 +1,12 @@
 """Finds the user's objects that a call might change."""
 
 import gc
+import multiprocessing.queues
 import os
+import queue
 import site
 import sys
+import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -52,7 +55,14 @@ def _parts(value: Any) -> list[Any]:
         return _used_by(value)
     if isinstance(value, dict | list | tuple | set | deque):
         return list(value.values() if isinstance(value, dict) else value)
-    return [] if isinstance(value, type | ModuleType) else [getattr(value, "__dict__", None), *slots(value).values()]
+    if isinstance(value, type | ModuleType) or _is_stream(value):
+        return []
+    return [getattr(value, "__dict__", None), *slots(value).values()]
+
+
+def _is_stream(value: Any) -> bool:
+    """An iterator or a queue cannot be wound back, since its workers or its producer have moved on."""
+    return issubclass(type(value), Iterator | queue.Queue | multiprocessing.queues.Queue | threading.Thread)
 
 
 def _used_by(function: FunctionType) -> list[Any]:

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from . import _torch
@@ -38,8 +37,8 @@ class Snapshot:
             if is_lazy(value):
                 self._lazy.append(value)
                 self._undo.callback(_restore_lazy_tensor, value, type(value), value.data)
-            elif isinstance(value, LazyModuleMixin):
-                self._keep_lazy_module(value)
+            elif isinstance(value, torch.nn.Module):
+                self._keep_module(value)
             elif isinstance(value, Tensor):
                 self._keep_tensor(value)
                 if value.requires_grad and not value.is_inference() and (is_first or value.is_leaf):
@@ -52,7 +51,7 @@ class Snapshot:
             elif type(value) is random.Random:
                 self._undo.callback(value.setstate, value.getstate())
             elif isinstance(value, dict | list | deque):
-                self._undo.callback(_restore_container, value, dict(value) if isinstance(value, dict) else list(value))
+                self._undo.callback(_restore_container, value, _contents(value))
             for name, held in slots(value).items():
                 if isinstance(held, Tensor):
                     self._undo.callback(object.__setattr__, value, name, held)
@@ -63,13 +62,12 @@ class Snapshot:
     def keep_gradient(self, tensor: Tensor) -> None:
         self._undo.callback(setattr, tensor, "grad", tensor.grad)
 
-    def _keep_lazy_module(self, module: LazyModuleMixin) -> None:
-        """Its first call changes its class and its sizes, and removes its hooks."""
-        self._undo.callback(setattr, module, "__class__", type(module))
+    def _keep_module(self, module: torch.nn.Module) -> None:
+        """Whole, since its mode and its records belong with its tensors. A lazy one even changes its class."""
+        self._undo.callback(object.__setattr__, module, "__class__", type(module))
         for held in vars(module), *vars(module).values():
-            if isinstance(held, dict):
-                self._undo.callback(held.update, dict(held))
-                self._undo.callback(held.clear)
+            if isinstance(held, dict | list | set | deque):
+                self._undo.callback(_refill, held, _contents(held))
 
     def _keep_tensor(self, tensor: Tensor) -> None:
         if not tensor.is_inference():
@@ -100,12 +98,25 @@ def restoring(with_trainers: bool = False) -> Iterator[Snapshot]:
         yield Snapshot(undo, with_trainers)
 
 
+def _contents(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
 def _restore_container(container: Any, contents: Any) -> None:
     """Undo `self.total = self.total + x`, and the growth of a cache. What holds no tensor is left as it is."""
-    now, before = (list(x.values()) if isinstance(x, dict) else x for x in (container, contents))
-    if list(map(id, now)) != list(map(id, before)) and tensors_in(now, before):
+    if _has_changed(container, contents) and tensors_in(_contents(container), contents):
+        _refill(container, contents)
+
+
+def _has_changed(container: Any, contents: Any) -> bool:
+    now, before = (list(map(id, x.values() if isinstance(x, dict) else x)) for x in (container, contents))
+    return now != before
+
+
+def _refill(container: Any, contents: Any) -> None:
+    if _has_changed(container, contents):
         container.clear()
-        (container.update if isinstance(container, dict) else container.extend)(contents)
+        (container.update if isinstance(container, dict | set) else container.extend)(contents)
 
 
 def _restore_history(tensor: Tensor, grad_fn: Any, copy: Tensor | None) -> None:

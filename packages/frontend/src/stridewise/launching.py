@@ -12,7 +12,7 @@ from typing import NoReturn
 
 def is_launcher() -> bool:
     """Whether Python is importing this package only to find that command."""
-    return sys.argv[:2] == ["-m", "run"] and sys.orig_argv[-len(sys.argv)].endswith("stridewise")
+    return sys.argv[:2] == ["-m", "run"] and bool(re.fullmatch(r"(-\w*m)?stridewise", sys.orig_argv[-len(sys.argv)]))
 
 
 def run_program(arguments: Sequence[str]) -> NoReturn:
