@@ -50,6 +50,7 @@ CASES = {
     "xlogy": (lambda x, y: x.xlogy(y), torch.randn(5, 4).t(), torch.rand(4, 5)),
     "chain": (lambda x, y: (x // y).copysign(y), torch.randn(5, 4).t(), torch.rand(4, 5) + 1),
     "expanded-half": (torch.add, *(strided((2, 5, 4), s, torch.bfloat16) for s in ((7, 0, 0), (1, 8, 2)))),
+    "expanded-and-promoted": (torch.lt, strided((3, 5, 4), (0, 4, 1), torch.uint8), strided((3, 5, 4), (1, 12, 3))),
 }
 
 

@@ -226,18 +226,22 @@ def _tried(function: Callable[..., Any], args: Any, kwargs: Any, layout: Callabl
         layouts[id(args[0])] = layout(_sliced(*args)), args[0].dtype
         args = args[0], tuple(map(_within_reach, args[1]))
 
-    def stand_in(x: Any) -> Any:
+    def stand_in(x: Any, common: torch.dtype | None) -> Any:
         if not isinstance(x, Tensor):
             return example_of(x)
-        (shape, strides), dtype = layouts[id(x)]
+        (shape, strides), dtype = layouts[id(x)][0], common or layouts[id(x)][1]
         reach = 1 + sum(n * step for n, step in zip(shape, strides))
         device = x.device if layout is _true_layout else "cpu"
         return torch.full((reach,), int(not is_subscript), dtype=dtype, device=device).as_strided(shape, strides)
 
-    # A call that fails here is one that a CPU lacks or that eager refuses, and keeps the traced layout.
-    with plain_eager(), torch.random.fork_rng([]), contextlib.suppress(RuntimeError, IndexError, ValueError):
-        small_args, small_kwargs = map_aggregate((args, kwargs), stand_in)
-        return _order_of(function(*small_args, **small_kwargs))
+    # A CPU promotes an operand by a copy, in which an expanded dimension gets a place. A GPU makes no copy.
+    is_expanded = len(tensors) > 1 and any(0 in strides for (_, strides), _ in layouts.values())
+    copies_less = is_expanded and layout is not _true_layout and not is_subscript and any(x.is_cuda for x in tensors)
+    for common in (torch.float32, torch.int64, None) if copies_less else (None,):
+        # A call that fails here is one that a CPU lacks or that eager refuses, and keeps the traced layout.
+        with plain_eager(), torch.random.fork_rng([]), contextlib.suppress(RuntimeError, IndexError, ValueError):
+            small_args, small_kwargs = map_aggregate((args, kwargs), partial(stand_in, common=common))
+            return _order_of(function(*small_args, **small_kwargs))
     return None
 
 
