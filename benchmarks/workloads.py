@@ -370,7 +370,9 @@ def causal_train(m):
 
 def picture_training(m: Maker, model: torch.nn.Module, batch: int, side: int, tolerance: float = 0) -> Job:
     """Deep batch norms magnify a last bit, and it can switch a ReLU."""
-    model.train()
+    for norm in model.train().modules():
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            torch.nn.init.constant_(norm.bias, 2)  # about zero, bfloat16's gradients would be noise
     images = m.normal(batch, 3, side, side)
     return Job(lambda x: model(x).last_hidden_state, [images], list(model.parameters()), tolerance=tolerance)
 
@@ -378,13 +380,13 @@ def picture_training(m: Maker, model: torch.nn.Module, batch: int, side: int, to
 @among(TRAINING)
 def resnet18_train(m):
     model = m.model("ResNetModel", layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
-    return picture_training(m, model, *m.either((8, 128, 2e-2), (128, 224, 0.5)))
+    return picture_training(m, model, *m.either((8, 128, 2e-2), (128, 224, 0.25)))
 
 
 @among(TRAINING)
 def mobilenet_train(m):
     return picture_training(
-        m, m.model("MobileNetV2Model", tf_padding=False), *m.either((8, 128, 5e-2), (128, 224, 0.5))
+        m, m.model("MobileNetV2Model", tf_padding=False), *m.either((8, 128, 5e-2), (128, 224, 0.25))
     )
 
 
