@@ -31,7 +31,7 @@ UNMEASURED = "Not measured."
 
 
 def load(folder: Path) -> dict[str, dict]:
-    """The results by device and study, from files such as `cpu/kernels.json`. `cpu-amd` is a second CPU's."""
+    """The results by device and study, from files such as `cpu/kernels.json`. `cpu-intel` is a second CPU's."""
     results: dict[str, dict] = {}
     for path in sorted(folder.glob("*/*.json")):
         results.setdefault(path.parent.name, {})[path.stem] = json.loads(path.read_text())
