@@ -80,13 +80,23 @@ def test_sizes_and_modes_carry_over_an_effect():
     assert_as_eager(function, trains=True, sizes=(3, 5, 6), dynamic=True, fullgraph=True)
 
 
-def test_an_effect_inside_a_transform():
+@pytest.mark.parametrize("sizes", [(8, 8), (3, 5, 6)], ids=["static", "dynamic"])
+def test_an_effect_inside_a_transform(sizes):
     def row(a, x):
         before = a * x[0].exp()
         marked(0)
         return (before * x[0].exp()).sin().sum()
 
-    assert_as_eager(lambda a, x: [torch.vmap(torch.func.grad(row), (0, None))(a, x)], fullgraph=True)
+    assert_as_eager(lambda a, x: [torch.vmap(torch.func.grad(row), (0, None))(a, x)], sizes=sizes, fullgraph=True)
+
+
+def test_an_effect_after_a_transform_of_a_dynamic_size():
+    def function(a, x):
+        table = torch.vmap(torch.vmap(torch.sub, (None, 0)), (0, None))(a[:, 0], a[:, 1]) * x[0, 0]
+        marked(0)
+        return table, table * x[0, 0]
+
+    assert_as_eager(function, trains=True, sizes=(3, 5, 6), fullgraph=True)
 
 
 @pytest.mark.parametrize("wait", [marked, ordered], ids=str)

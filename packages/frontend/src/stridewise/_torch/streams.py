@@ -41,9 +41,14 @@ def uses_streams(node: Node) -> bool:
 
 
 def can_compile_again(node: Node) -> bool:
-    """Not what reads the table of external objects, nor `flex_attention`: Dynamo cannot trace its own form of that."""
-    reads_table = node.target is external_object or getattr(node.target, "__name__", "") == "invoke_leaf_function"
-    return not reads_table and node.target is not torch.ops.higher_order.flex_attention
+    """Not what reads the table of external objects, nor `flex_attention`: Dynamo cannot trace its own form of that.
+
+    Nor the start of a `vmap`, whose end may be in another piece.
+    """
+    name = getattr(node.target, "__name__", "")
+    if node.target is external_object or name in ("invoke_leaf_function", "_vmap_increment_nesting"):
+        return False
+    return node.target is not torch.ops.higher_order.flex_attention
 
 
 def compile_again(module: GraphModule, backend: Callable[..., Any]) -> Callable[..., Any]:
