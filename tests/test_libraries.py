@@ -126,11 +126,17 @@ def outcome(title, stance):
 def test_a_recipe_compiles_and_agrees_with_eager(title, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     torch._dynamo.reset()
-    with patch.object(entry, "compile_traced", wraps=entry.compile_traced) as compiling:
-        expected = outcome(title, "force_eager")
-        assert not compiling.called
-        actual = outcome(title, "default")
-        assert compiling.called
-    assert compiling.call_count == GRAPHS.get(title, compiling.call_count)
+    compile_traced, compiled = entry.compile_traced, []
+
+    def compile_and_count(*args):
+        compiled.append(compile_traced(*args))  # not a call that Dynamo abandons, to trace again with constant floats
+        return compiled[-1]
+
+    monkeypatch.setattr(entry, "compile_traced", compile_and_count)
+    expected = outcome(title, "force_eager")
+    assert not compiled
+    actual = outcome(title, "default")
+    assert compiled
+    assert len(compiled) == GRAPHS.get(title, len(compiled))
     assert len(expected)
     assert_close(actual, expected, rtol=1e-4, atol=1e-4)
