@@ -222,3 +222,8 @@ def test_cubic_sampling_far_outside_the_image(check, padding):
 def test_the_gradient_of_adaptive_pooling_at_dynamic_sizes(check, pool):
     calls = [(trainable(2, 4, *plane),) for plane in [(8, 9), (31, 17), (2, 5)]]
     check(lambda x: pool(x, (3, 6)), *calls, dynamic=True)
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 2, 2), (3, 1, 2, 0), (3, 1, 2, 4)])
+def test_pixel_unshuffle_of_nothing_has_the_shape_that_eager_gives(check, shape):
+    check(lambda x: F.pixel_unshuffle(x.exp(), 2).sum(0) + 1, (torch.randn(shape),), native=0 not in shape)

@@ -21,7 +21,7 @@ _MOST_CANDIDATES = 1000
 
 
 def untraceable_nodes(module: GraphModule, overlapping: Collection[int] = ()) -> set[Node]:
-    """The nodes that touch a tensor whose writes or views AOTAutograd would get wrong. Most graphs have none.
+    """The nodes that touch a tensor whose writes, views or shape AOTAutograd would get wrong. Most graphs have none.
 
     `overlapping` are the positions of inputs that share memory, which AOTAutograd takes to be apart.
     """
@@ -38,7 +38,13 @@ def untraceable_nodes(module: GraphModule, overlapping: Collection[int] = ()) ->
             owners.add(node)
     calls = (node for node in module.graph.nodes if node.op != "output")
     touching = {node for node in calls if any(aliases.owner(x) in owners for x in node.all_input_nodes)}
-    return touching | views_without_history(module, aliases)
+    return touching | views_without_history(module, aliases) | set(filter(_has_another_shape, module.graph.nodes))
+
+
+def _has_another_shape(node: Node) -> bool:
+    """On a CPU, `pixel_unshuffle` gives an empty tensor back in its own shape, unlike its fake kernel."""
+    results = tensors_of(node) if name_of(node) == "pixel_unshuffle" else ()
+    return any(statically_known_true(x.numel() == 0) for x in results)
 
 
 def _untraceable_owners(module: GraphModule, aliases: Aliases) -> set[Node]:
