@@ -90,6 +90,9 @@ def load(source: Address, lanes: int = 1, mask: Value | None = None) -> Value:
     if mask is None:
         return _loaded(source, code.builder.load(address, typ=stored.llvm(lanes), align=stored.size), lanes)
     wanted = Value(code, _lane_mask(code, mask, lanes), boolean, lanes)
+    if code.machine.vector_bytes == 64:
+        # LLVM 22 folds the load into arithmetic under the same mask, and may then take it out again without one.
+        return _masked_load(source, _disguised(wanted))
     if code.machine.vector_bytes != 32 or stored.size < 4:
         return _masked_load(source, wanted)
     # For AVX2, LLVM 22 loads every lane if it finds out late that a register's mask is all false. So hide the masks.
@@ -104,6 +107,16 @@ def _masked_load(source: Address, mask: Value) -> Value:
     code, zero = source.code, source.code.constant(0, source.stored, mask.lanes)
     args = source.llvm, _I32(source.stored.size), mask.llvm, zero.llvm
     return _loaded(source, code.call(f"llvm.masked.load.{zero.suffix}.p0", zero.llvm.type, *args), mask.lanes)
+
+
+def _disguised(mask: Value) -> Value:
+    """An equal mask that LLVM takes for another."""
+    builder = mask.builder
+    one = builder.asm(ir.FunctionType(_I32, [_I32]), "", "=r,0", [_I32(1)], False)
+    one.attributes.add("readnone")  # so that it leaves loops
+    one.attributes.add("nounwind")
+    true = Value(mask.code, builder.icmp_signed("!=", one, _I32(0)), boolean).widen(mask.lanes)
+    return Value(mask.code, builder.and_(mask.as_vector(), true.as_vector()), boolean, mask.lanes)
 
 
 def _opaque(mask: Value) -> Value:
