@@ -225,3 +225,11 @@ def test_a_gpu_leaves_long_heads_of_float32_to_the_library(head, trains, fuses):
     with attention_kernels() as kernels:
         Checker("cpu", {"target": "triton"})(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, operands)
     assert bool(kernels) == fuses
+
+
+def test_values_that_are_broadcast_along_a_head_of_two_pieces():
+    operands = *(torch.randn(1, 2, 104, 48) / 4 for _ in "qk"), torch.randn(1, 2, 104, 1).expand(-1, -1, -1, 48)
+    torch._dynamo.reset()
+    with attention_kernels() as kernels:
+        Checker("cpu", {"target": "triton"})(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, operands)
+    assert kernels

@@ -256,11 +256,12 @@ class _Writer:
         attention = self._attention
         for mix in attention.mixes:
             column, rows = attention.column(mix), attention.other_stores if attention.is_forward else []
-            values = self._values_for([*attention.epilogue(mix), *rows], column)
-            if attention.is_forward:
-                values.define(attention.top, values.name("v", f"top * {self._scale!r}"))
-                values.define(attention.total, "total")
             for sums, (start, width) in zip(self._sums[mix], self._own.pieces(column)):
+                if start == 0 or column not in mix.axes:  # such a mix would be remembered at the last piece's width
+                    values = self._values_for([*attention.epilogue(mix), *rows], column)
+                    if attention.is_forward:
+                        values.define(attention.top, values.name("v", f"top * {self._scale!r}"))
+                        values.define(attention.total, "total")
                 lanes, mask = self._along_head(column, start, width)
                 piece = Piece(width, mask)
                 values.define(column, values.name("column", lanes), piece)
