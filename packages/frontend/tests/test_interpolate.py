@@ -71,3 +71,8 @@ def test_channels_share_the_points_of_a_warp(dynamic):
     for channels in 19, 2, 11:
         x, grid, total = torch.randn(3, channels, 20, 30), torch.randn(3, 40, 50, 2), torch.randn(3, channels, 40, 50)
         torch.testing.assert_close(compiled(x, grid, total.clone()), function(x, grid, total), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear"])
+def test_an_empty_batch(check, mode):
+    check(lambda x: F.interpolate(x, scale_factor=3, mode=mode), (trainable(0, 2, 4, 5),))

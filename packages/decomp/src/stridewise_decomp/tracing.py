@@ -55,6 +55,8 @@ def _resize(operator: Any, x: Tensor, size: Sequence[int] | None, *settings: Any
     *flags, scales = settings
     if size is None:
         size = [n * int(s) if s == int(s) else torch.sym_int(n * s) for n, s in zip(x.shape[2:], scales, strict=True)]
+    if guard_or_false(x.shape[0] == 0) and all(guard_or_false(n > 0) for n in (*x.shape[1:], *size)):
+        return x.reshape(0, x.shape[1], *size).clone()  # the fake kernel of `nearest` fails on an empty batch
     return operator(x, size, *flags, *(scales or ()))
 
 
