@@ -37,4 +37,5 @@ losses = train(torch.compile(backend="stridewise"))
 
 torch.testing.assert_close(losses, expected, rtol=1e-3, atol=1e-4)
 print(f"rank {dist.get_rank()}: the loss fell from {losses[0]:.3f} to {losses[-1]:.3f}, as in eager")
+dist.barrier()  # so that no process exits while a collective is still being cleaned up
 dist.destroy_process_group()
