@@ -1,8 +1,7 @@
-"""A program whose masked loads LLVM once turned into whole ones, between pages that may not be read."""
+"""Masked loads keep their masks through LLVM. The buffers lie between pages that may not be read."""
 
 import subprocess
 import sys
-from pathlib import Path
 
 PROGRAM = """
 import torch, torch.nn.functional as F
@@ -21,5 +20,5 @@ with setting.applied():
 """
 
 
-def test_the_gradient_of_a_dilated_window_reads_nothing_beyond_its_operand():
-    assert subprocess.run([sys.executable, "-c", PROGRAM], cwd=Path(__file__).parents[1]).returncode == 0
+def test_the_gradient_of_a_dilated_window_reads_nothing_beyond_its_operand(pytestconfig):
+    assert subprocess.run([sys.executable, "-c", PROGRAM], cwd=pytestconfig.rootpath).returncode == 0
