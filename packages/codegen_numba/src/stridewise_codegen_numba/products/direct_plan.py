@@ -73,10 +73,16 @@ def whole_places(line: Line) -> int:
     return next((n for n in (8, 7, 6, 5) if line.places % n == 0), 0)
 
 
+def _depthwise_places(line: Line, geometry: Geometry) -> int:
+    """Tiles that leave none over are best, unless that halves them. The weights of a line stay in registers too."""
+    most = geometry.registers - line.taps - 2
+    return next((n for n in range(most, most // 2, -1) if line.places % n == 0), even_span(line.places, most, 1))
+
+
 def cut_filters(line: Line, filters: int, is_depthwise: bool, geometry: Geometry) -> list[Columns]:
     """Tiles that fill the registers, and then one of the filters that are left."""
-    if is_depthwise:  # the weights of a line stay in registers too
-        width, places = geometry.lanes, even_span(line.places, geometry.registers - line.taps - 2, 1)
+    if is_depthwise:
+        width, places = geometry.lanes, _depthwise_places(line, geometry)
     elif filters <= geometry.lanes and (places := whole_places(line)):
         width = geometry.lanes
     else:

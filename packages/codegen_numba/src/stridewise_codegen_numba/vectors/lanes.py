@@ -121,12 +121,12 @@ def scan(x: Value, combine: Combine) -> Value:
 
 
 def transposed(rows: list[Value]) -> list[Value]:
-    """The columns of a square of vectors. Each round swaps one bit of the row with that of the lane."""
-    rows, size = list(rows), len(rows)
+    """The columns of a square, or of several side by side. Each round swaps a bit of the row with that of the lane."""
+    rows, size, lanes = list(rows), len(rows), rows[0].lanes
     bit = size // 2
     while bit:
-        low = [size + position - bit if position & bit else position for position in range(size)]
-        high = [size + position if position & bit else position + bit for position in range(size)]
+        low = [lanes + position - bit if position & bit else position for position in range(lanes)]
+        high = [lanes + position if position & bit else position + bit for position in range(lanes)]
         for row in range(size):
             if not row & bit:
                 a, b = rows[row], rows[row + bit]

@@ -7,7 +7,7 @@ Lanes that are masked off are loaded as zero.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -264,14 +264,6 @@ def store_strided(target: Address, stride: Value, x: Value, mask: Value | None =
 
 
 @primitive
-def transpose(target: Address, target_stride: Value, source: Address, stride: Value, size: int) -> None:
-    """Copy a square whose rows lie `stride` apart, so that its columns lie `target_stride` apart."""
-    columns = transposed([load(source + stride * row, size) for row in range(size)])
-    for position, column in enumerate(columns):
-        store(target + target_stride * position, column)
-
-
-@primitive
 def prefetch(source: Address, level: int = 1, count: int = 1) -> None:
     """Ask for `count` elements to be brought into the cache of that level. Any address is allowed."""
     for offset in range(0, count, LINE_BYTES // source.stored.size):
@@ -333,11 +325,25 @@ def fill(target: Address, x: Value, count: Value) -> None:
 def copy_transposed(
     target: Address, target_stride: Value, source: Address, stride: Value, rows: Value, columns: Value
 ) -> None:
-    """`transpose` for a block of any shape. The last squares overlap their neighbours to fit."""
-    size = min(8, target.code.machine.vector_bytes // max(target.stored.size, 4))
-    with rows.builder.if_else(((rows >= size) & (columns >= size)).llvm) as (in_squares, one_by_one):
-        for branch, step in (in_squares, size), (one_by_one, 1):
-            with branch, _steps_to(rows, step) as row, _steps_to(columns, step) as column:
-                top, left = minimum(row, rows - step), minimum(column, columns - step)
-                corner = source + (top * stride + left)
-                transpose(target + (left * target_stride + top), target_stride, corner, stride, step)
+    """Copy a block whose rows lie `stride` apart, so that its columns lie `target_stride` apart.
+
+    It goes in squares, two at a time where a register holds a row of each. The last overlap their neighbours to fit.
+    """
+    lanes = target.code.machine.vector_bytes // max(target.stored.size, 4)
+    size = min(8, lanes)
+
+    def copy(height: int, width: int) -> None:
+        with _steps_to(rows, height) as row, _steps_to(columns, width) as column:
+            top, left = minimum(row, rows - height), minimum(column, columns - width)
+            corner = source + (top * stride + left)
+            lines = [load(corner + stride * line, width) for line in range(height)]
+            for position, line in enumerate(transposed([join(*lines[first::width]) for first in range(width)])):
+                store(target + ((left + position) * target_stride + top), line)
+
+    with ExitStack() as otherwise:
+        for height in sorted({lanes, size}, reverse=True):
+            fits, does_not = otherwise.enter_context(rows.builder.if_else(((rows >= height) & (columns >= size)).llvm))
+            with fits:
+                copy(height, size)
+            otherwise.enter_context(does_not)
+        copy(1, 1)
