@@ -104,14 +104,18 @@ def _matmul_rate(device: str, dtype: torch.dtype, threads: int, precision: str) 
     while size <= _LARGEST_MATRIX[device.partition(":")[0]] and seconds < _LONG_ENOUGH:
         left, right, result = torch.ones(3, size, size, dtype=dtype, device=device)
         seconds = _best_time(device, partial(torch.mm, left, right, out=result))
+        if device == "cpu" and dtype is torch.float32:  # MKL reaches half the peak of AMD's processors, unlike oneDNN
+            image = left.view(1, -1, 16, size).permute(0, 3, 1, 2)
+            seconds = min(seconds, _best_time(device, partial(torch.conv2d, image, right[..., None, None])))
         best, size = max(best, 2 * size**3 / seconds), 2 * size
     return best
 
 
 def _best_time(device: str, work: Callable[[], object]) -> float:
     clock = Clock(device)
-    for _ in range(_RUNS):
-        clock.mark()
-        work()
-        clock.mark()
+    with torch.autocast("cpu", enabled=False):
+        for _ in range(_RUNS):
+            clock.mark()
+            work()
+            clock.mark()
     return min(clock.intervals())
