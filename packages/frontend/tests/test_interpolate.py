@@ -76,3 +76,10 @@ def test_channels_share_the_points_of_a_warp(dynamic):
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear"])
 def test_an_empty_batch(check, mode):
     check(lambda x: F.interpolate(x, scale_factor=3, mode=mode), (trainable(0, 2, 4, 5),))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_an_empty_batch_of_integers_is_refused_as_in_eager(mode):
+    resized = torch.compile(lambda x: F.interpolate(x, scale_factor=3, mode=mode), backend="stridewise")
+    with pytest.raises(RuntimeError, match=r"not implemented for torch\.int64"):
+        resized(torch.zeros(0, 2, 4, 5, dtype=torch.int64))

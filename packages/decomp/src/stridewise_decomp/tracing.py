@@ -56,6 +56,8 @@ def _resize(operator: Any, x: Tensor, size: Sequence[int] | None, *settings: Any
     if size is None:
         size = [n * int(s) if s == int(s) else torch.sym_int(n * s) for n, s in zip(x.shape[2:], scales, strict=True)]
     if guard_or_false(x.shape[0] == 0) and all(guard_or_false(n > 0) for n in (*x.shape[1:], *size)):
+        if not (x.is_floating_point() or x.dtype is torch.uint8):
+            raise NotImplementedError(f"interpolate is not implemented for {x.dtype}")
         return x.reshape(0, x.shape[1], *size).clone()  # the fake kernel of `nearest` fails on an empty batch
     return operator(x, size, *flags, *(scales or ()))
 
