@@ -405,6 +405,22 @@ def bicubic_train(m):
     return upsampling(m, "bicubic", 2, batch=2, channels=8, side=64)
 
 
+def padded_convolution(m: Maker, images: tuple[int, ...], filters: int, taps: int, groups: int = 1) -> Job:
+    count, channels, *sides = images
+    arguments = m.normal(count * m.either(1, 32), channels, *sides), m.normal(filters, channels // groups, taps, taps)
+    return Job(lambda x, weight: F.conv2d(x, weight, padding=taps // 2, groups=groups), arguments)
+
+
+@among(CLIFFS)
+def one_channel_5x5(m):
+    return padded_convolution(m, (64, 1, 28, 28), filters=8, taps=5)
+
+
+@among(CLIFFS)
+def depthwise_7x7(m):
+    return padded_convolution(m, (8, 96, 56, 56), filters=96, taps=7, groups=96)
+
+
 def spread_out(m: Maker, dtype=torch.float32) -> torch.Tensor:
     return m.normal(m.either(2**20, 2**25)).to(dtype) * 10
 

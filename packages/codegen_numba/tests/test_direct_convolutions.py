@@ -23,6 +23,7 @@ CONVOLUTIONS = {
     "colours": ((2, 3, 11, 41), (16, 3, 3, 3), Convolution((2, 2), (1, 1), (1, 1), 1)),
     "padding beyond the window": ((1, 7, 4, 5), (13, 7, 2, 2), Convolution((1, 1), (5, 9), (3, 2), 1)),
     "depthwise": ((2, 70, 12, 40), (70, 1, 5, 3), Convolution((1, 2), (2, 2), (2, 2), 70)),
+    "depthwise in whole tiles": ((1, 20, 3, 56), (20, 1, 7, 7), Convolution((1, 1), (3, 3), (1, 1), 20)),
     "depthwise of few places": ((1, 200, 3, 3), (200, 1, 5, 5), Convolution((1, 1), (2, 2), (1, 1), 200)),
 }
 

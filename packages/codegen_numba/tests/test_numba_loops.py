@@ -208,6 +208,14 @@ def test_transposes_go_through_tiles(dtype, dynamic):
     assert case.check([b, i, j], [], *stores).count("copy_transposed") == 2
 
 
+@pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.FLOAT64, DType.UINT8, DType.BOOL])
+def test_the_last_tile_of_a_transposition_has_any_size(dtype):
+    for m, n in (128 + 7, 128 + 17), (128 + 9, 128 + 15), (128 + 16, 128 + 8):
+        case, i, j = sized(True, m, n)
+        copy = case.write(m * n, j.extent * i + j, case.read(m * n, i.extent * j + i, dtype))
+        assert "copy_transposed" in case.check([i, j], [], copy)
+
+
 def test_a_row_that_is_read_across():
     case, i, j = sized(False, 50, 96)
     case.check([i], [j], case.write(4800, 96 * i + j, softmax(case.read(4800, 50 * j + i), j)))

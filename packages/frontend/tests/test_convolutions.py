@@ -70,12 +70,23 @@ def test_one_vector_of_filters_over_a_few_channels(channels, filters, width, str
     CPU(lambda *operands: F.conv2d(*operands, stride, 2).relu(), arguments)
 
 
-@pytest.mark.parametrize(("width", "stride"), [(3, 1), (5, 1), (14, 1), (28, 2)])
+@pytest.mark.parametrize(("width", "stride"), [(3, 1), (5, 1), (14, 1), (28, 2), (56, 1)])
 def test_a_wide_depthwise_window_has_its_own_kernel_without_freezing(width, stride):
     def function(x, weight, other):
-        return F.conv2d(x, weight, None, stride, 3, groups=35) * other[:, None, None] + other[: width // stride]
+        along_line = other.repeat(2)[: width // stride]
+        return F.conv2d(x, weight, None, stride, 3, groups=35) * other[:, None, None] + along_line
 
     arguments = torch.randn(2, 35, 6, width), torch.randn(35, 1, 7, 7), torch.randn(35)
+    torch.testing.assert_close(CPU.compile(function)(*arguments), function(*arguments), rtol=1e-4, atol=1e-4)
+    assert any("direct_tile" in row.source for row in stridewise.explain(function, *arguments).graphs[0].rows)
+
+
+@pytest.mark.parametrize(("filters", "side"), [(8, 28), (5, 14)])
+def test_a_wide_window_on_small_grey_images_has_its_own_kernel(filters, side):
+    def function(x, weight):
+        return F.conv2d(x, weight, padding=2).relu()
+
+    arguments = torch.randn(3, 1, side, side), torch.randn(filters, 1, 5, 5)
     torch.testing.assert_close(CPU.compile(function)(*arguments), function(*arguments), rtol=1e-4, atol=1e-4)
     assert any("direct_tile" in row.source for row in stridewise.explain(function, *arguments).graphs[0].rows)
 

@@ -76,6 +76,12 @@ class _Sizes:
         is_long = len(self.window) == 1 and self.taps >= tuning.SHORTEST_PADDED_WINDOW and self.channels > 1
         return self.form.kind == "forward" and is_long and any(self.form.padding) and self.is_ragged
 
+    @property
+    def masks_every_tap(self) -> bool:
+        """As a plain sum: short lines are all border, and filters share their loads only in a loop over channels."""
+        is_short = self.places[-1] < tuning.SHORT_STENCIL_LINE and self.form.padding[-1] > 0
+        return is_short and self.channels == 1 and self.taps > tuning.MOST_SUMMED_TAPS
+
     def is_better_summed(self, lanes: int) -> bool:
         """Whether a plain sum, whose lanes may run along any axis, beats tiles."""
         form, is_matmul = self.form, is_pointwise(self.form, self.window)
@@ -84,7 +90,7 @@ class _Sizes:
         if math.prod([self.images, *self.pixels, *self.places]) == 1 and not is_matmul:
             return not self.is_packed  # one tap meets the one pixel, so packing them all does not pay
         if form.groups == 1:
-            has_cheap_masks = lanes >= 16 and form.stride[-1] == 1
+            has_cheap_masks = lanes >= 16 and form.stride[-1] == 1 and not self.masks_every_tap
             return self.filters <= (2 * tuning.FEW_FILTERS if has_cheap_masks and not is_matmul else tuning.FEW_FILTERS)
         return self.channels == 1 and (self.taps <= tuning.MOST_SUMMED_TAPS or form.groups < lanes)
 
