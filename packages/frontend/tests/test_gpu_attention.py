@@ -111,3 +111,15 @@ def test_a_case_that_ptxas_got_wrong_with_warp_groups():
 
     operands = [torch.randn(shape, device="cuda") for shape in ((2, 2, 129, 160), (2, 1, 100, 80), (2, 1, 100, 16))]
     torch.testing.assert_close(torch.compile(f, backend="stridewise")(*operands), f(*operands), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head", [48, 80])
+def test_values_may_be_broadcast_along_a_head_of_two_pieces(head):
+    def attend(q, k, v):
+        return (q @ k.mT).tanh().softmax(-1) @ v.expand(-1, -1, -1, head)
+
+    operands = [torch.randn(1, 2, 104, n, device="cuda", dtype=torch.float16) / 4 for n in (head, head, 1)]
+    expected = attend(*(x.double() for x in operands)).half()
+    compiled = torch.compile(attend, backend="stridewise", dynamic=False)
+    torch.testing.assert_close(compiled(*operands), expected, rtol=1e-2, atol=1e-3)
