@@ -75,11 +75,25 @@ def test_channels_share_the_points_of_a_warp(dynamic):
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear"])
 def test_an_empty_batch(check, mode):
-    check(lambda x: F.interpolate(x, scale_factor=3, mode=mode), (trainable(0, 2, 4, 5),))
+    check(lambda x: F.interpolate(x, scale_factor=3, mode=mode), (trainable(0, 2, 4, 5),), native=False)
+
+
+def test_an_empty_batch_under_vmap(check):
+    check(torch.vmap(lambda x: F.interpolate(x, scale_factor=2)), (torch.zeros(3, 0, 2, 4, 5),), native=False)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
-def test_an_empty_batch_of_integers_is_refused_as_in_eager(mode):
+def test_a_batch_that_a_mask_selects(mode):
+    def resized(x, mask):
+        return F.interpolate(x[mask], scale_factor=2, mode=mode)
+
+    compiled, x = torch.compile(resized, backend="stridewise", fullgraph=True), torch.randn(3, 2, 4, 5)
+    for mask in torch.tensor([[True, False, True], [False, False, False]]):
+        torch.testing.assert_close(compiled(x, mask), resized(x, mask))
+
+
+@pytest.mark.parametrize(("mode", "dtype"), [("nearest", torch.int64), ("linear", torch.uint8)])
+def test_an_empty_batch_of_a_dtype_that_eager_refuses(mode, dtype):
     resized = torch.compile(lambda x: F.interpolate(x, scale_factor=3, mode=mode), backend="stridewise")
-    with pytest.raises(RuntimeError, match=r"not implemented for torch\.int64"):
-        resized(torch.zeros(0, 2, 4, 5, dtype=torch.int64))
+    with pytest.raises(NotImplementedError, match="not implemented for"):
+        resized(torch.zeros(0, 2, 4, dtype=dtype))

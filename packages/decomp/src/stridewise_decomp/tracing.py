@@ -44,6 +44,8 @@ def faithful_tracing(*, standalone: bool = False) -> Iterator[None]:
         for operator in (*_RESIZES, *_ANTIALIASED):
             fake = functools.partial(_gradient_of_resize, operator in _KEEP_THE_FORMAT)
             stack.enter_context(with_fake_kernel(gradient_of(operator), fake))
+        for operator in (*NEAREST, *NEAREST_EXACT):
+            stack.enter_context(with_fake_kernel(operator.default, _resized))
         stack.enter_context(with_fake_kernel(aten.multilabel_margin_loss_backward.default, _gradient_of_margins))
         # The check that raises on a singular matrix has no result, so 2.11 drops it, and later versions do in a `cond`.
         stack.enter_context(never_dead(aten._linalg_check_errors.default))
@@ -55,11 +57,17 @@ def _resize(operator: Any, x: Tensor, size: Sequence[int] | None, *settings: Any
     *flags, scales = settings
     if size is None:
         size = [n * int(s) if s == int(s) else torch.sym_int(n * s) for n, s in zip(x.shape[2:], scales, strict=True)]
-    if guard_or_false(x.shape[0] == 0) and all(guard_or_false(n > 0) for n in (*x.shape[1:], *size)):
-        if not (x.is_floating_point() or x.dtype is torch.uint8):
-            raise NotImplementedError(f"interpolate is not implemented for {x.dtype}")
-        return x.reshape(0, x.shape[1], *size).clone()  # the fake kernel of `nearest` fails on an empty batch
     return operator(x, size, *flags, *(scales or ()))
+
+
+def _resized(x: Tensor, size: Sequence[int], *settings: Any) -> Tensor:
+    """ATen's fake kernels for `nearest` fail on a batch that is empty, or may be."""
+    torch._check(x.ndim == len(size) + 2, lambda: f"interpolate got {x.ndim - 2} sides, and {len(size)} new sizes")
+    for n in (*x.shape[1:], *size):
+        torch._check(n > 0, lambda: f"interpolate takes only sizes greater than 0, not {x.shape[1:]} and {size}")
+    is_planar = x.is_cuda and x.ndim == 4 and x.shape[1] < 4
+    layout = torch.contiguous_format if is_planar else memory_format_of(x)
+    return torch.empty((*x.shape[:2], *size), dtype=x.dtype, device=x.device, memory_format=layout)
 
 
 def _gradient_of_resize(
