@@ -227,3 +227,12 @@ def test_the_gradient_of_adaptive_pooling_at_dynamic_sizes(check, pool):
 @pytest.mark.parametrize("shape", [(0, 4, 2, 2), (3, 1, 2, 0), (3, 1, 2, 4)])
 def test_pixel_unshuffle_of_nothing_has_the_shape_that_eager_gives(check, shape):
     check(lambda x: F.pixel_unshuffle(x.exp(), 2).sum(0) + 1, (torch.randn(shape),), native=0 not in shape)
+
+
+def test_pixel_unshuffle_of_an_empty_selection_or_vmap():
+    def unshuffled(x):
+        return F.pixel_unshuffle(x, 2)
+
+    x, nothing = torch.ones(3, 2, 4, 4), torch.zeros(3, dtype=torch.bool)
+    for function in lambda x: unshuffled(x[nothing]).sum(0), lambda x: torch.vmap(unshuffled)(x[:0]).sum(0):
+        torch.testing.assert_close(torch.compile(function, backend="stridewise", fullgraph=True)(x), function(x))

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.fx.node import map_arg
 
 from stridewise_decomp._torch import example_of, real_tensors
 from stridewise_decomp.aliases import ASSIGNMENTS, REPLACE_THE_STORAGE, Aliases
-from stridewise_decomp.calls import is_pointwise, name_of, storages_of, tensors_of
+from stridewise_decomp.calls import is_pointwise, name_of, storages_of, tensors_of, told
 from stridewise_decomp.views import owners_that_leave_their_views, views_without_history
 
 _ADDRESS_THE_STORAGE = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "fill_diagonal_")
@@ -43,8 +43,9 @@ def untraceable_nodes(module: GraphModule, overlapping: Collection[int] = ()) ->
 
 def _has_another_shape(node: Node) -> bool:
     """On a CPU, `pixel_unshuffle` gives an empty tensor back in its own shape, unlike its fake kernel."""
-    results = tensors_of(node) if name_of(node) == "pixel_unshuffle" else ()
-    return any(statically_known_true(x.numel() == 0) for x in results)
+    if name_of(node) != "pixel_unshuffle" or not isinstance(result := told(node), Tensor):
+        return False
+    return not guard_or_false(torch.func.debug_unwrap(result).numel() != 0)  # the batch of a `vmap` counts
 
 
 def _untraceable_owners(module: GraphModule, aliases: Aliases) -> set[Node]:
