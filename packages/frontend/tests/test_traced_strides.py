@@ -46,6 +46,7 @@ CASES = {
     "index-fill": (lambda x, i: x.index_fill(1, i, 1), strided((2, 5, 3), (4, 8, 1)), torch.tensor([0, 3])),
     "one-column": (lambda x: F.pad(x.clamp(max=0.5), [1, 0, 0, 2]), strided((2, 3, 4, 1), (30, 1, 6, 1))),
     "flip": (lambda x: F.pad(x.flip(1, 2, 3), [1, -1]), strided((1, 4, 4, 3), (1, 1, 12, 4))),
+    "one-channel": (lambda x, w: F.conv1d(x * 2, w), torch.randn(3, 30, 1).mT, torch.randn(6, 1, 3)),
     "power": (lambda x: 2**x, torch.randn(5, 4).t()),
     "xlogy": (lambda x, y: x.xlogy(y), torch.randn(5, 4).t(), torch.rand(4, 5)),
     "chain": (lambda x, y: (x // y).copysign(y), torch.randn(5, 4).t(), torch.rand(4, 5) + 1),

@@ -145,11 +145,17 @@ def _fits(x: Tensor, order: Order | None) -> bool:
         return False
     if x.dtype in _INDICES and own != order:  # those of a subscript's other dimensions decide its result's order
         return False
-    if all(long) or x.ndim not in (4, 5) or None in (sizes := _sizes(x)):
+    if all(long) or not _has_a_format(x) or None in (sizes := _sizes(x)):
         return True
     with plain_eager():  # the strides of its other dimensions decide whether later operators see it as channels-last
-        first, second = (is_channels_last(torch.empty_permuted(sizes, each, device="meta")) for each in (own, order))
+        images = (torch.empty_permuted(sizes, each, device="meta") for each in (own, order))
+        first, second = (is_channels_last(image.unsqueeze(2) if x.ndim == 3 else image) for image in images)
     return first == second
+
+
+def _has_a_format(x: Tensor) -> bool:
+    """An image has, and so has a signal of one channel, which a convolution takes as an image of one line."""
+    return x.ndim in (4, 5) or (x.ndim == 3 and example_of(x.shape[1]) == 1)
 
 
 def _in_order(x: Tensor, order: Order) -> Tensor:
@@ -212,7 +218,7 @@ def _tried(function: Callable[..., Any], args: Any, kwargs: Any, layout: Callabl
     map_aggregate((args, kwargs), lambda x: tensors.append(x) if isinstance(x, Tensor) else None)
     is_subscript = function is operator.getitem
     # The strides of dimensions of one element decide the order of an indexed result, and an image's format.
-    telling = [x for x in tensors if x.dtype in _INDICES or x.ndim in (4, 5)]
+    telling = [x for x in tensors if x.dtype in _INDICES or _has_a_format(x)]
     has_odd_strides = any(_order_of(x) != tuple(range(x.ndim)) for x in telling)
     is_doubtful = has_odd_strides or (is_subscript and any(1 in _sizes(x) for x in tensors))
     if all(map(is_known_contiguous, tensors)) and not is_doubtful:
