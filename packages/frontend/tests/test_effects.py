@@ -67,6 +67,20 @@ def test_writes_to_inputs_stay_on_their_side():
     assert_as_eager(function, trains=True)
 
 
+@pytest.mark.parametrize(
+    "write",
+    [lambda v, a: v.mul_(a), lambda v, a: v[1:].mul_(a[1:]), lambda v, a: v.t().cos_()],
+    ids=["whole", "slice", "transposed"],
+)
+def test_a_write_after_an_effect_keeps_the_old_values_that_its_gradient_needs(write):
+    def function(a, x):
+        v = a + a
+        marked(0)
+        return write(v, a).sum(), v
+
+    assert_as_eager(function, trains=True)
+
+
 def test_sizes_and_modes_carry_over_an_effect():
     def function(a, x):
         rows, doubled = len(a) * 2, torch.cat([a, a])

@@ -1,12 +1,13 @@
 """Operators that may read or change any memory, as a wait for another stream does."""
 
+import operator
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from stridewise_decomp._torch import is_called_for_effect, overloads_called
+from stridewise_decomp._torch import is_called_for_effect, is_view, overloads_called
 
 # The effects of torch's own operators are checks, draws, printing, and writes to their arguments.
 _DECLARED = ("aten", "prims", "profiler", "inductor", "fsdp", "export", "c10d", "_c10d", "_dtensor")
@@ -42,8 +43,14 @@ def keep_in_their_pass(joint: Graph, forward_outputs: int) -> None:
     backward = {node for node in calls if node not in forward and not isinstance(node.meta.get("val"), _NUMBERS)}
     for node in backward:
         node.meta["partitioner_tag"] = "must_be_in_backward"
+    # Torch may still move a view, and what only gradients need, such as the clone that `mul_` sets aside.
+    late = set(backward)
+    for node in reversed(calls):
+        is_read_late = not late.isdisjoint(node.users) and not isinstance(node.meta.get("val"), _NUMBERS)
+        if is_read_late and (is_view(node.target) or node.target is operator.getitem or late.issuperset(node.users)):
+            late.add(node)
     for node in forward:
         if has_effect(node.target):
             node.meta["partitioner_tag"] = "must_be_in_forward"
-        if isinstance(node.meta.get("val"), torch.Tensor) and not backward.isdisjoint(node.users):
+        if isinstance(node.meta.get("val"), torch.Tensor) and not late.isdisjoint(node.users):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
