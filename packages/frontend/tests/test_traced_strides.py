@@ -161,3 +161,31 @@ def test_the_sizes_of_overlapping_windows_decide_their_order(check, length):
         return (windows * windows + 1).rsqrt(), 2**windows, windows // x[:length]
 
     check(function, (torch.randn(40),))
+
+
+def scaled_corner(x):
+    x.as_strided([2, 3], [7, 2]).mul_(2)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_function_in_pieces_gives_eagers_strides(check, case):
+    function, *arguments = CASES[case]
+
+    def results(other, *arguments):
+        y = function(*arguments)
+        scaled_corner(other)
+        return y, y * 2
+
+    check(results, (torch.randn(20), *arguments), native=False)
+
+
+@pytest.mark.parametrize("case", ["roll", "power"])
+def test_strides_that_are_written_out_address_eagers_layout_in_pieces(check, case):
+    function, *arguments = CASES[case]
+
+    def results(*arguments):
+        y = function(*arguments)
+        scaled_corner(y)
+        return y, function(*arguments).as_strided([2, 3], [7, 2]) + 1
+
+    check(results, arguments, native=False)

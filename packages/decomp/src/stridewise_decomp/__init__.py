@@ -1,5 +1,6 @@
 """ATen graphs to smaller ATen graphs: decompositions, clean-up, partitioning and freezing."""
 
+from stridewise_decomp._torch import may_have_read_strides
 from stridewise_decomp.aliases import written_inputs
 from stridewise_decomp.attention import lift_query_masks
 from stridewise_decomp.cleanup import simplify
@@ -23,6 +24,7 @@ __all__ = [
     "is_barrier",
     "is_refused",
     "lift_query_masks",
+    "may_have_read_strides",
     "may_overlap_itself",
     "partition",
     "register_decomposition",

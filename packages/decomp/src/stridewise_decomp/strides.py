@@ -52,17 +52,20 @@ _INDICES = torch.int64, torch.int32
 _SMALL = 3
 
 
-def settle_strides(module: GraphModule, *, is_piece: bool = False) -> None:
-    """The results of a subgraph, or of a piece of a graph, keep the traced layout: the rest was traced with it."""
-    was_told = is_piece or may_have_read_strides()
+def settle_strides(module: GraphModule, *, keep_traced: bool = False) -> None:
+    """The results of a subgraph keep the traced layout, since the rest was traced with it.
+
+    With `keep_traced` the graph's own do too, as those of a piece must if its program may have read their strides.
+    """
+    was_told = keep_traced or may_have_read_strides()
     for part in module.modules():
-        if isinstance(part, GraphModule) and _settle(part, is_piece or part is not module, was_told):
+        if isinstance(part, GraphModule) and _settle(part, keep_traced or part is not module, was_told):
             part.recompile()
 
 
-def _settle(module: GraphModule, is_piece: bool, was_told: bool) -> bool:
+def _settle(module: GraphModule, keep_traced: bool, was_told: bool) -> bool:
     nodes = list(module.graph.nodes)
-    readers = [node for node in nodes if _sees_layout(node, was_told) or (is_piece and node.op == "output")]
+    readers = [node for node in nodes if _sees_layout(node, was_told) or (keep_traced and node.op == "output")]
     addressed = {storage for node in readers for x in node.all_input_nodes for storage in storages_of(x)}
     # A view of memory that is written must stay a view, which it can only in the layout that it was traced with.
     written = {storage for node in nodes for x in written_by(node) for storage in storages_of(x)}
@@ -82,7 +85,7 @@ def _settle(module: GraphModule, is_piece: bool, was_told: bool) -> bool:
                 node = pass_through(node, _laying_out(eager_order), node.args, node.kwargs)
         if value.untyped_storage() in addressed - moved:
             conformed = pass_through(node, _in_order, order)
-            if not is_piece:
+            if not keep_traced:
                 _spare_the_caller(node, conformed)
     return len(module.graph.nodes) > len(nodes)
 

@@ -12,6 +12,7 @@ from stridewise_decomp import (
     decomposition_table,
     faithful_tracing,
     lift_query_masks,
+    may_have_read_strides,
     partition,
     repair_calls,
     repair_writes,
@@ -68,14 +69,20 @@ def compile_traced(
     if aot.is_boxed(example_inputs):
         return compile_whole(graph, example_inputs)
     # An effect between two pieces may change a weight unseen, so nothing is frozen.
-    compile_piece = partial(_compile_whole, options=replace(options, freezing=False), observer=observer, piece=True)
+    unfrozen = replace(options, freezing=False)
+    compile_piece = partial(compile_whole, options=unfrozen, piece=True, keep_traced=may_have_read_strides())
     return compile_guarded(graph, example_inputs, compile_whole, compile_piece)
 
 
 @keeping_denormals()
 @showing("tracing")
 def _compile_whole(
-    graph: GraphModule, example_inputs: Sequence[Any], options: Options, observer: Observer | None, piece: bool = False
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    observer: Observer | None,
+    piece: bool = False,
+    keep_traced: bool = False,
 ) -> Callable[..., Any]:
     targets = targets_for(devices_of(graph), options)
 
@@ -98,7 +105,7 @@ def _compile_whole(
     repair_writes(graph)
     lift_query_masks(graph)
     repair_calls(graph)
-    settle_strides(graph, is_piece=piece)
+    settle_strides(graph, keep_traced=keep_traced)
     with faithful_tracing(), aot_cache.autograd_cache(entries) if entries else nullcontext():
         return aot.aot_autograd(
             graph,
