@@ -47,6 +47,11 @@ CASES = {
     "one-column": (lambda x: F.pad(x.clamp(max=0.5), [1, 0, 0, 2]), strided((2, 3, 4, 1), (30, 1, 6, 1))),
     "flip": (lambda x: F.pad(x.flip(1, 2, 3), [1, -1]), strided((1, 4, 4, 3), (1, 1, 12, 4))),
     "one-channel": (lambda x, w: F.conv1d(x * 2, w), torch.randn(3, 30, 1).mT, torch.randn(6, 1, 3)),
+    "written-channel": (
+        lambda x, w: F.conv1d((x * 2).add_(1), w),
+        torch.randn(3, 30, 1).mT,
+        torch.randn(6, 1, 3),
+    ),
     "power": (lambda x: 2**x, torch.randn(5, 4).t()),
     "xlogy": (lambda x, y: x.xlogy(y), torch.randn(5, 4).t(), torch.rand(4, 5)),
     "chain": (lambda x, y: (x // y).copysign(y), torch.randn(5, 4).t(), torch.rand(4, 5) + 1),
@@ -189,3 +194,59 @@ def test_strides_that_are_written_out_address_eagers_layout_in_pieces(check, cas
         return y, function(*arguments).as_strided([2, 3], [7, 2]) + 1
 
     check(results, arguments, native=False)
+
+
+@pytest.mark.parametrize(
+    "view", [lambda z: z.view(-1), lambda z: z.view(torch.int16).view(z.dtype)], ids=["flat", "dtype"]
+)
+def test_a_view_in_a_later_piece_that_only_eager_and_the_first_trace_allow(check, view):
+    def function(x, other):
+        y = x.roll(1, 2)
+        scaled_corner(other)
+        return view(2**y)
+
+    check(function, (channels_last(2, 4, 3, 5), torch.randn(20)), native=False)
+
+
+def test_an_opaque_operator_leaves_others_the_layout_of_eager(check):
+    def function(x):
+        y = 2**x
+        return read(y, [4, 1]), y.as_strided([2, 3], [7, 2]) + 1
+
+    check(function, (torch.randn(5, 4).t(),), native=False)
+
+
+def test_equal_graphs_are_stored_apart_if_one_may_have_read_strides():
+    def written_out(x):
+        y = 2**x
+        return y.as_strided(y.shape, (1, 4)) + 1
+
+    def asked(x):
+        y = 2**x
+        return y.as_strided(y.shape, y.stride()) + 1
+
+    x = torch.randn(5, 4).t()
+    for function in written_out, asked:
+        torch.testing.assert_close(torch.compile(function, backend="stridewise")(x), function(x))
+
+
+@pytest.mark.parametrize("count", [0, 1, 3])
+@pytest.mark.parametrize("operator", [lambda x: F.interpolate(x, size=(6, 7)), lambda x: F.group_norm(x, 2)])
+def test_a_batch_that_a_mask_selects_keeps_its_format(operator, count):
+    def function(x, mask):
+        return operator(x[mask])
+
+    arguments = channels_last(3, 4, 3, 5), torch.arange(3) < count
+    actual, expected = torch.compile(function, backend="stridewise", fullgraph=True)(*arguments), function(*arguments)
+    torch.testing.assert_close(actual, expected, check_stride=count > 0)
+
+
+def test_the_gradient_passes_a_write_to_what_is_a_view_only_in_eagers_layout(check):
+    def function(x, other):
+        y = F.group_norm(x, 2).roll(1, 2)
+        flat = y.permute(0, 2, 3, 1).reshape(-1)
+        scaled_corner(other)
+        flat.cos_()
+        return y * 2
+
+    check(function, (channels_last(2, 4, 3, 5).requires_grad_(), torch.randn(20)), native=False)

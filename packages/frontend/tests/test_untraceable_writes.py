@@ -138,3 +138,15 @@ def test_writes_through_conjugates(check):
     z, w = z.to(check.device), w.to(check.device)
     actual, expected = (f(z.clone(), w.clone().conj()) for f in (check.compile(function), function))
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("written", ["base", "view", "sibling"])
+def test_the_gradient_of_a_view_follows_a_foreach_write(check, written):
+    def function(a):
+        base = a + a
+        view = base[1:]
+        target = {"base": base, "view": view, "sibling": base[:2]}[written]
+        torch._foreach_mul_([target], [a[: len(target)]])
+        return view.sum()
+
+    check(function, (trainable(3),), native=False)

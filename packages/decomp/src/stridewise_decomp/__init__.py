@@ -11,7 +11,7 @@ from stridewise_decomp.in_place import repair_writes
 from stridewise_decomp.partitioning import partition
 from stridewise_decomp.refusals import is_refused
 from stridewise_decomp.single_calls import repair_calls
-from stridewise_decomp.strides import settle_strides
+from stridewise_decomp.strides import settle_strides, views_after_a_departure
 from stridewise_decomp.table import decomposition_table, register_decomposition, user_decompositions
 from stridewise_decomp.tracing import faithful_tracing
 from stridewise_decomp.writes import may_overlap_itself, untraceable_nodes
@@ -35,5 +35,6 @@ __all__ = [
     "split_complex",
     "untraceable_nodes",
     "user_decompositions",
+    "views_after_a_departure",
     "written_inputs",
 ]

@@ -338,9 +338,14 @@ def min_cut(
         partitioners.get_default_op_list = default_kinds
 
 
+def base_has_history(x: Tensor) -> bool:
+    """Asking a view itself for its `grad_fn` can raise."""
+    return x._base is not None and x._base.grad_fn is not None
+
+
 def may_have_read_strides() -> bool:
     """Whether the code that Dynamo has just traced names a method that tells a layout. Its graph keeps no trace."""
     # A convolution's `stride` is another thing.
     codes = [code for code in TracingContext.get_traced_code() or () if "torch/nn/modules" not in code.co_filename]
     words = (word for code in codes for word in (*code.co_names, *code.co_consts) if isinstance(word, str))
-    return not {"stride", "is_contiguous", "dim_order"}.isdisjoint(words)
+    return not {"stride", "sym_stride", "is_contiguous", "dim_order"}.isdisjoint(words)

@@ -8,6 +8,8 @@ from torch.fx import Node
 
 from stridewise_decomp._torch import aten, is_plain_fake
 
+CONVOLUTIONS = {"convolution", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}
+
 
 def name_of(node: Node) -> str:
     """Of the method, function or operator that it calls: "add_", "setitem"."""

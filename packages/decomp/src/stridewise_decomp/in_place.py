@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 
 from stridewise_decomp._torch import example_of, is_channels_last, is_known_contiguous, is_permuted, is_plain_fake
 from stridewise_decomp.aliases import Aliases
-from stridewise_decomp.calls import name_of, tensors_of
+from stridewise_decomp.calls import CONVOLUTIONS, name_of, tensors_of
 from stridewise_decomp.writes import is_elementwise_write, is_plain_diagonal_fill
 
 # Functionalisation puts `y = y.tril()` for `y.tril_()`. These give a contiguous result whatever `y` was.
@@ -54,8 +54,10 @@ def _loses_strides(call: Node, aliases: Aliases) -> bool:
 def _may_change_format(target: Tensor, call: Node) -> bool:
     """Of an image with one channel or one pixel, another operand would decide whether it counts as channels-last."""
     lone = [type(n) is int and n == 1 for n in target.shape]
-    if target.ndim not in (4, 5) or call.kwargs.get("out") is not None:
+    if target.ndim not in (3, 4, 5) or call.kwargs.get("out") is not None:
         return False
+    if target.ndim == 3:  # a convolution takes a signal as an image of one line
+        return lone[1] and not CONVOLUTIONS.isdisjoint(map(name_of, call.graph.nodes))
     if any(lone) and is_permuted(target) and not is_channels_last(target):  # only a lone side's stride may deny it
         return True
     if not (lone[1] or all(lone[2:])):

@@ -1,7 +1,7 @@
 """Settles the layout of results that torch traces with other strides than eager's, in a graph of Dynamo's.
 
-Dynamo has put the traced answers of `stride()` into the program. So memory that an opaque operator reads gets the
-layout that was traced, as does that of `as_strided` in a program which may have asked. All other results get eager's.
+Dynamo has put the traced answers of `stride()` into the program. So in a program which may have asked, the memory that
+`as_strided` or an opaque operator reads gets the layout that was traced. All other results get eager's.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ from stridewise_decomp._torch import (
     was_written,
 )
 from stridewise_decomp.aliases import written_by
-from stridewise_decomp.calls import is_pointwise, is_torchs_own, name_of, pass_through, storages_of, told
+from stridewise_decomp.calls import CONVOLUTIONS, is_pointwise, is_torchs_own, name_of, pass_through, storages_of, told
 from stridewise_decomp.layouts import Order, format_of
 
 EagerOrder = Callable[[Tensor, Any, Any], Order | None]
@@ -46,8 +46,8 @@ _KEEP_THE_FORMAT_ON_A_CPU = {
     *("roll", "channel_shuffle", "group_norm", "batch_norm"),
     *("reflection_pad2d", "reflection_pad3d", "replication_pad2d", "replication_pad3d"),
 }
-_CONVOLUTIONS = {"convolution", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}
 _CHANGE_STRIDES_IN_PLACE = {"t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_", "set_", "resize_"}
+_NEVER_COPY = {"view", "view_as", "_unsafe_view", "view_as_complex"}
 _INDICES = torch.int64, torch.int32
 _SMALL = 3
 
@@ -65,7 +65,7 @@ def settle_strides(module: GraphModule, *, keep_traced: bool = False) -> None:
 
 def _settle(module: GraphModule, keep_traced: bool, was_told: bool) -> bool:
     nodes = list(module.graph.nodes)
-    readers = [node for node in nodes if _sees_layout(node, was_told) or (keep_traced and node.op == "output")]
+    readers = [node for node in nodes if (was_told and _sees_layout(node)) or (keep_traced and node.op == "output")]
     addressed = {storage for node in readers for x in node.all_input_nodes for storage in storages_of(x)}
     # A view of memory that is written must stay a view, which it can only in the layout that it was traced with.
     written = {storage for node in nodes for x in written_by(node) for storage in storages_of(x)}
@@ -79,8 +79,7 @@ def _settle(module: GraphModule, keep_traced: bool, was_told: bool) -> bool:
         if node not in makers or (order := _order_of(value := told(node))) is None:
             continue
         if eager_order := _eager_order_of(node):
-            operands = map_arg((node.args, node.kwargs), told)
-            departs = departs or not _fits(value, eager_order(value, *operands))
+            departs = departs or _departs(node)
             if departs:
                 node = pass_through(node, _laying_out(eager_order), node.args, node.kwargs)
         if value.untyped_storage() in addressed - moved:
@@ -88,6 +87,21 @@ def _settle(module: GraphModule, keep_traced: bool, was_told: bool) -> bool:
             if not keep_traced:
                 _spare_the_caller(node, conformed)
     return len(module.graph.nodes) > len(nodes)
+
+
+def views_after_a_departure(module: GraphModule) -> set[Node]:
+    """In a piece, Dynamo would trace these from operands in eager's layout, by fake kernels, and might refuse them."""
+    nodes = list(module.graph.nodes)
+    first = next(filter(_departs, _makers(nodes)), None)
+    return {node for node in nodes if first is not None and node > first and name_of(node) in _NEVER_COPY}
+
+
+def _departs(maker: Node) -> bool:
+    """Whether eager gives its result another order than was traced, for the operands that were traced."""
+    value, eager_order = told(maker), _eager_order_of(maker)
+    if eager_order is None or _order_of(value) is None:
+        return False
+    return not _fits(value, eager_order(value, *map_arg((maker.args, maker.kwargs), told)))
 
 
 def _makers(nodes: list[Node]) -> Iterator[Node]:
@@ -100,15 +114,15 @@ def _makers(nodes: list[Node]) -> Iterator[Node]:
                 yield node
 
 
-def _sees_layout(node: Node, was_told: bool) -> bool:
+def _sees_layout(node: Node) -> bool:
     if node.op not in ("call_function", "call_method"):
         return False
     if is_higher_order(node.target):
         attributes = (getattr(node.graph.owning_module, str(x.target), None) for x in node.all_input_nodes)
         bodies = [x for x in attributes if isinstance(x, GraphModule)]
-        return not bodies or any(_sees_layout(inner, was_told) for body in bodies for inner in body.graph.nodes)
+        return not bodies or any(_sees_layout(inner) for body in bodies for inner in body.graph.nodes)
     is_operator = (getattr(node.target, "__module__", None) or "").startswith("torch._ops")
-    return (was_told and "as_strided" in name_of(node)) or (is_operator and not is_torchs_own(node))
+    return "as_strided" in name_of(node) or (is_operator and not is_torchs_own(node))
 
 
 def _is_view_call(node: Node) -> bool:
@@ -183,8 +197,8 @@ def _eager_order_of(call: Node) -> EagerOrder | None:
     if name == "getitem" and not isinstance(first, Tensor):
         return None
     if is_plain_fake(first) and _keeps_the_format(name, call, first):
-        return lambda result, args, kwargs: format_of(0)(result, args)
-    if name in _CONVOLUTIONS and _may_lose_channels_last(call):
+        return _rolled_order if name == "roll" else _kept_format
+    if name in CONVOLUTIONS and _may_lose_channels_last(call):
         layout = _true_layout  # the sizes and the device decide which of ATen's kernels runs
     elif name in _LIKE_POINTWISE or is_pointwise(name):
         layout = _small_layout
@@ -210,9 +224,26 @@ def _keeps_the_format(name: str, call: Node, x: Tensor) -> bool:
     if name == "pad" and words & {"reflect", "replicate"}:
         widths = next((x for x in arguments if isinstance(x, list | tuple)), ())
         return x.is_cpu and len(widths) == 2 * (x.ndim - 2)
-    if name == "roll" and ((len(call.args) < 3 and not call.kwargs.get("dims")) or not is_channels_last(x)):
+    if name == "roll" and len(call.args) < 3 and not call.kwargs.get("dims"):
         return False
     return x.is_cpu and name in _KEEP_THE_FORMAT_ON_A_CPU
+
+
+def _kept_format(result: Tensor, args: Any, kwargs: Any) -> Order:
+    return format_of(0)(result, [_with_a_batch(args[0])])
+
+
+def _rolled_order(result: Tensor, args: Any, kwargs: Any) -> Order | None:
+    return _kept_format(result, args, kwargs) if is_channels_last(_with_a_batch(args[0])) else None
+
+
+def _with_a_batch(x: Tensor) -> Tensor:
+    """A batch that a mask selects has the format that it would have at any size."""
+    sizes, strides = _true_layout(x)
+    if sizes[:1] != [None] or None in (*sizes[1:], *strides):
+        return x
+    with plain_eager():
+        return torch.empty_strided([_SMALL, *sizes[1:]], strides, device="meta")
 
 
 def _tried(function: Callable[..., Any], args: Any, kwargs: Any, layout: Callable[[Tensor], _Layout]) -> Order | None:

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 import torch
 from torch.fx import GraphModule, Node
 
+from stridewise_decomp._torch import base_has_history
 from stridewise_decomp.aliases import REPLACE_THE_STORAGE, RESHAPE_IN_PLACE, Aliases
 from stridewise_decomp.calls import name_of, tensors_of
 
@@ -29,6 +30,14 @@ def owners_that_leave_their_views(module: GraphModule, aliases: Aliases) -> set[
                 found.add(owner)
         earlier[aliases.owner(node)].append(node)
     return found
+
+
+def owners_whose_views_miss_a_write(module: GraphModule, aliases: Aliases) -> set[Node]:
+    """A traced `_foreach_mul_` or its like adds to the history of its tensor, but not to that of a view of it."""
+    lists = (targets for node, targets in aliases.writes.items() if name_of(node).startswith("_foreach_"))
+    owners = {aliases.owner(x) for targets in lists for x in targets}
+    views = (node for node in module.graph.nodes if node not in owners and aliases.owner(node) in owners)
+    return {aliases.owner(view) for view in views if any(map(base_has_history, tensors_of(view)))}
 
 
 def views_without_history(module: GraphModule, aliases: Aliases) -> set[Node]:

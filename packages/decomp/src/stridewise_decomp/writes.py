@@ -14,7 +14,11 @@ from torch.fx.node import map_arg
 from stridewise_decomp._torch import example_of, real_tensors
 from stridewise_decomp.aliases import ASSIGNMENTS, REPLACE_THE_STORAGE, Aliases
 from stridewise_decomp.calls import is_pointwise, name_of, storages_of, tensors_of, told
-from stridewise_decomp.views import owners_that_leave_their_views, views_without_history
+from stridewise_decomp.views import (
+    owners_that_leave_their_views,
+    owners_whose_views_miss_a_write,
+    views_without_history,
+)
 
 _ADDRESS_THE_STORAGE = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "fill_diagonal_")
 _MOST_CANDIDATES = 1000
@@ -27,7 +31,7 @@ def untraceable_nodes(module: GraphModule, overlapping: Collection[int] = ()) ->
     """
     aliases, inputs = Aliases(module), module.graph.find_nodes(op="placeholder")
     owners = _untraceable_owners(module, aliases) | {inputs[at] for at in overlapping}
-    owners |= owners_that_leave_their_views(module, aliases)
+    owners |= owners_that_leave_their_views(module, aliases) | owners_whose_views_miss_a_write(module, aliases)
     for result in module.graph.output_node().all_input_nodes:
         # AOTAutograd may take the view again by `as_strided`, whose gradient is spread over elements that overlap.
         is_view_of_input = result.op != "placeholder" and (owner := aliases.owner(result)).op == "placeholder"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from stridewise_decomp import untraceable_nodes, written_inputs
+from stridewise_decomp import untraceable_nodes, views_after_a_departure, written_inputs
 from stridewise_ir import leaves
 from stridewise_lowering import convolutions_allow_tf32
 from stridewise_runtime import OverlapError, overlapping_tensors
@@ -119,7 +119,7 @@ class _Detours:
 
 
 def _in_pieces(graph: GraphModule, left: Collection[Node], compile_piece: Backend) -> Function:
-    if left:
+    if left := {*left, *views_after_a_departure(graph)}:
         _log.info("left to ATen, between compiled pieces: %s", ", ".join(node.name for node in sorted(left)))
     return Pieces(graph, partial(compile_guarded, compile_whole=compile_piece, compile_piece=compile_piece), left)
 

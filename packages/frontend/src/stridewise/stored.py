@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from stridewise_decomp import may_have_read_strides
 from stridewise_ir import Target
 
 from ._torch import fakes
@@ -37,7 +38,8 @@ class StoredGraphs:
     ) -> StoredGraphs | None:
         """None if no key can pin this graph down."""
         try:
-            return StoredGraphs([describe_graph(graph), describe_setting(options, targets)], on_miss)
+            description = [describe_graph(graph), may_have_read_strides(), describe_setting(options, targets)]
+            return StoredGraphs(description, on_miss)
         except Unpinned as reason:
             _log.info("the graph is not stored: %s", reason)
             return None
