@@ -150,3 +150,24 @@ def test_the_gradient_of_a_view_follows_a_foreach_write(check, written):
         return view.sum()
 
     check(function, (trainable(3),), native=False)
+
+
+@pytest.mark.parametrize("copy", [torch.flatten, torch.Tensor.contiguous, lambda x: x.reshape(5, 9)])
+@pytest.mark.parametrize("write", [lambda x: x.add_(1), lambda x: x.fill_(1), lambda x: x[2:].mul_(3)])
+@pytest.mark.parametrize("is_input", [True, False], ids=["input", "slice"])
+def test_a_copy_of_a_written_tensor_with_gaps_stays_a_copy(check, is_input, write, copy):
+    def function(x):
+        x = x if is_input else x[:, :5]
+        write(x)
+        return copy(x[:]).mul_(2) + 1, copy(x.t().t())
+
+    whole = torch.randn(9, 15)
+    check(function, (whole[:, :5] if is_input else whole,), native=False)
+
+
+def test_a_written_result_keeps_its_gaps(check):
+    def function(x):
+        y = torch.empty_strided((9, 5), (15, 1), device=x.device).copy_(x)
+        return y.add_(1)[2:]
+
+    check(function, (torch.randn(9, 5),), native=False)

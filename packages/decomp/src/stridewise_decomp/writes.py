@@ -1,5 +1,6 @@
 """Finds the writes in a graph of Dynamo's that functionalisation would get wrong."""
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -21,6 +22,7 @@ from stridewise_decomp.views import (
 )
 
 _ADDRESS_THE_STORAGE = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "fill_diagonal_")
+_COPY_IF_THEY_MUST = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 _MOST_CANDIDATES = 1000
 
 
@@ -56,7 +58,7 @@ def _untraceable_owners(module: GraphModule, aliases: Aliases) -> set[Node]:
     written = aliases.written_owners()
     if not written:
         return set()
-    found = set()
+    found = _owners_whose_gaps_matter(module, aliases)
     for node, targets in aliases.writes.items():
         for target in targets:
             if any(map(_cannot_be_inverted, aliases.lineage(target))) or _meets_an_operand(node, target, aliases):
@@ -87,6 +89,16 @@ def _untraceable_owners(module: GraphModule, aliases: Aliases) -> set[Node]:
     return found
 
 
+def _owners_whose_gaps_matter(module: GraphModule, aliases: Aliases) -> set[Node]:
+    """A traced write closes its tensor's gaps. That changes a result's strides, and makes a view's copy a view."""
+    results = map(aliases.owner, module.graph.output_node().all_input_nodes)
+    found = {owner for owner in results if owner.op != "placeholder"}
+    for node in module.graph.nodes:
+        if aliases.owner(node) is node and (name_of(node) in _COPY_IF_THEY_MUST or "memory_format" in node.kwargs):
+            found.update(aliases.owner(x) for x in node.all_input_nodes[:1] if aliases.owner(x) is not x)
+    return {owner for owner in found & aliases.written_owners() if any(map(_has_gaps, tensors_of(owner)))}
+
+
 def is_elementwise_write(node: Node) -> bool:
     name = name_of(node)
     return name in ASSIGNMENTS - {"setitem"} or is_pointwise(name.removeprefix("_foreach_").removesuffix("_"))
@@ -115,6 +127,14 @@ def may_overlap_itself(tensor: Tensor) -> bool:
             return True
         reach += (size - 1) * stride
     return False
+
+
+def _has_gaps(tensor: Tensor) -> bool:
+    """At the sizes that were traced."""
+    dims: list[Any] = [(example_of(stride), example_of(size)) for stride, size in zip(tensor.stride(), tensor.shape)]
+    if any(None in dim for dim in dims):
+        return False
+    return bool(1 + sum((size - 1) * stride for stride, size in dims) > math.prod(size for _, size in dims))
 
 
 def _cannot_be_inverted(view: Node) -> bool:
