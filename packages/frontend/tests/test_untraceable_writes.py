@@ -171,3 +171,41 @@ def test_a_written_result_keeps_its_gaps(check):
         return y.add_(1)[2:]
 
     check(function, (torch.randn(9, 5),), native=False)
+
+
+@torch.compiler.allow_in_graph
+def dense_tail(x):
+    return x[1:].contiguous()
+
+
+@torch.library.custom_op("untraceable_writes::row_stride", mutates_args=())
+def row_stride(x: torch.Tensor) -> torch.Tensor:
+    return x.new_tensor(x.stride(0))
+
+
+row_stride.register_fake(lambda x: x.new_empty(()))
+
+NOTICE_GAPS = {
+    "checkpoint": lambda x: checkpoint(lambda y: y[1:].contiguous().relu_(), x, use_reentrant=False),
+    "function": lambda x: dense_tail(x).add_(1),
+    "reshape": lambda x: x[:, ::2].reshape(-1).add_(1),
+    "view": lambda x: x[:, ::2].view(-1) * 1,
+    "operator": lambda x: row_stride(x[:2]) + row_stride(x),
+    "stride": lambda x: x * x[1:].stride(0),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("reader", NOTICE_GAPS)
+def test_the_gaps_of_a_written_input_stay_for_all_who_can_tell(check, reader, dynamic):
+    read = NOTICE_GAPS[reader]
+    check(lambda x: read(x.mul_(2)), (torch.randn(4, 8)[:, :7],), dynamic=dynamic, native=False)
+
+
+def test_a_view_that_needs_the_gaps_outlasts_a_write(check):
+    def function(x):
+        flat = x[:, ::2].view(-1)
+        x.mul_(2)
+        return flat + 1
+
+    check(function, (torch.randn(4, 8)[:, :7],), native=False)

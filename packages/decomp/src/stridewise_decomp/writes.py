@@ -12,9 +12,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.fx.node import map_arg
 
-from stridewise_decomp._torch import example_of, real_tensors
+from stridewise_decomp._torch import example_of, is_higher_order, real_tensors
 from stridewise_decomp.aliases import ASSIGNMENTS, REPLACE_THE_STORAGE, Aliases
-from stridewise_decomp.calls import is_pointwise, name_of, storages_of, tensors_of, told
+from stridewise_decomp.calls import is_pointwise, is_torchs_own, name_of, storages_of, tensors_of, told
 from stridewise_decomp.views import (
     owners_that_leave_their_views,
     owners_whose_views_miss_a_write,
@@ -22,7 +22,10 @@ from stridewise_decomp.views import (
 )
 
 _ADDRESS_THE_STORAGE = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "fill_diagonal_")
-_COPY_IF_THEY_MUST = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
+_DEPEND_ON_GAPS = {
+    *("contiguous", "reshape", "reshape_as", "flatten", "ravel", "view", "view_as", "view_as_complex"),
+    *("stride", "sym_stride", "is_contiguous", "storage_offset", "sym_storage_offset"),
+}
 _MOST_CANDIDATES = 1000
 
 
@@ -90,13 +93,24 @@ def _untraceable_owners(module: GraphModule, aliases: Aliases) -> set[Node]:
 
 
 def _owners_whose_gaps_matter(module: GraphModule, aliases: Aliases) -> set[Node]:
-    """A traced write closes its tensor's gaps. That changes a result's strides, and makes a view's copy a view."""
-    results = map(aliases.owner, module.graph.output_node().all_input_nodes)
-    found = {owner for owner in results if owner.op != "placeholder"}
-    for node in module.graph.nodes:
-        if aliases.owner(node) is node and (name_of(node) in _COPY_IF_THEY_MUST or "memory_format" in node.kwargs):
-            found.update(aliases.owner(x) for x in node.all_input_nodes[:1] if aliases.owner(x) is not x)
-    return {owner for owner in found & aliases.written_owners() if any(map(_has_gaps, tensors_of(owner)))}
+    """A traced write closes its tensor's gaps. That changes strides, and whether a reshape is a view or a copy."""
+    gapped = {owner for owner in aliases.written_owners() if any(map(_has_gaps, tensors_of(owner)))}
+    closed: set[Node] = set()
+    found: set[Node] = set()
+    for node in module.graph.nodes if gapped else ():
+        owners = gapped & set(map(aliases.owner, node.all_input_nodes))
+        if node.op == "output":
+            found |= {owner for owner in owners if owner.op != "placeholder"}
+        elif _may_notice_gaps(node):
+            is_view = node not in aliases.writes and aliases.owner(node) in owners  # taken again after each write
+            found |= owners if is_view else owners & closed
+        closed.update(map(aliases.owner, aliases.writes.get(node, ())))
+    return found
+
+
+def _may_notice_gaps(call: Node) -> bool:
+    is_opaque = is_higher_order(call.target) or not is_torchs_own(call)
+    return is_opaque or name_of(call) in _DEPEND_ON_GAPS or "memory_format" in call.kwargs
 
 
 def is_elementwise_write(node: Node) -> bool:
@@ -118,8 +132,7 @@ def has_whole_steps(length: Any, size: Any, step: Any) -> bool:
 
 def may_overlap_itself(tensor: Tensor) -> bool:
     """At the sizes that were traced."""
-    dims: list[Any] = [(example_of(stride), example_of(size)) for stride, size in zip(tensor.stride(), tensor.shape)]
-    if any(None in dim for dim in dims):
+    if (dims := _strides_and_sizes(tensor)) is None:
         return True
     reach = 0
     for stride, size in sorted(dim for dim in dims if dim[1] > 1):
@@ -131,10 +144,14 @@ def may_overlap_itself(tensor: Tensor) -> bool:
 
 def _has_gaps(tensor: Tensor) -> bool:
     """At the sizes that were traced."""
-    dims: list[Any] = [(example_of(stride), example_of(size)) for stride, size in zip(tensor.stride(), tensor.shape)]
-    if any(None in dim for dim in dims):
-        return False
-    return bool(1 + sum((size - 1) * stride for stride, size in dims) > math.prod(size for _, size in dims))
+    dims = _strides_and_sizes(tensor) or []
+    return 1 + sum((size - 1) * stride for stride, size in dims) > math.prod(size for _, size in dims)
+
+
+def _strides_and_sizes(tensor: Tensor) -> list[tuple[int, int]] | None:
+    """None if one depends on data."""
+    dims = [(example_of(stride), example_of(size)) for stride, size in zip(tensor.stride(), tensor.shape)]
+    return None if any(None in dim for dim in dims) else dims
 
 
 def _cannot_be_inverted(view: Node) -> bool:
