@@ -111,6 +111,12 @@ def test_convolutions_that_the_library_would_get(export):
     agree(run, model, torch.randn(1, 3, 12, 12))
 
 
+def test_a_view_whose_copy_export_left_out(export):
+    model = Function(lambda _, x: nn.functional.group_norm(x, 2).contiguous().view(-1) + 1)
+    image = torch.randn(2, 4, 3, 5).to(memory_format=torch.channels_last)
+    agree(export(model, (image,)), model, image)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_other_dtypes(export, dtype):
     model, x = nn.Linear(96, 40).to(dtype), torch.randn(50, 96, dtype=dtype)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from against_eager import trainable
 
@@ -216,18 +217,92 @@ def test_an_opaque_operator_leaves_others_the_layout_of_eager(check):
     check(function, (torch.randn(5, 4).t(),), native=False)
 
 
-def test_equal_graphs_are_stored_apart_if_one_may_have_read_strides():
-    def written_out(x):
-        y = 2**x
-        return y.as_strided(y.shape, (1, 4)) + 1
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("case", CASES)
+def test_a_program_is_told_eagers_layout(case, dynamic):
+    function, *arguments = CASES[case]
+    strides_of = torch.Tensor.stride
 
-    def asked(x):
+    def answers(*arguments):
+        y = function(*arguments)
+        z = y * 2
+        long = [[step for step, size in zip(strides_of(x), x.shape) if size > 1] for x in (y, z)]
+        return z, long, y.is_contiguous(), y.contiguous() is y
+
+    torch.compiler.reset()
+    compiled = torch.compile(answers, backend="stridewise", fullgraph=True, dynamic=dynamic)
+    assert compiled(*arguments)[1:] == answers(*arguments)[1:]
+
+
+def copy_unless_one_was_made(x):
+    y = 2**x
+    dense = y.contiguous()
+    dense = dense.clone() if dense is y else dense
+    z = y.as_strided(y.shape, y.stride()) + y.as_strided([2, 3], [7, 2]).sum()
+    return dense.add_(1), y * 1, z
+
+
+class Wrapped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
         y = 2**x
-        return y.as_strided(y.shape, y.stride()) + 1
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        [y] = ctx.saved_tensors
+        return grad * y.as_strided(y.shape, y.stride())
+
+
+def after_a_break(x):
+    y = 2**x
+    if y.is_contiguous():
+        torch._dynamo.graph_break()
+    return y.view(-1) if y.is_contiguous() else y, *copy_unless_one_was_made(x)
+
+
+def in_pieces(x):
+    results = copy_unless_one_was_made(x)
+    scaled_corner(results[0])
+    return *results, *copy_unless_one_was_made(x)
+
+
+PLACES = {
+    "whole": copy_unless_one_was_made,
+    "pieces": in_pieces,
+    "checkpoint": lambda x: checkpoint(copy_unless_one_was_made, x, use_reentrant=False),
+    "function": lambda x: (y := Wrapped.apply(x), y.as_strided(y.shape, y.stride()) * 2, y + 1),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_what_a_program_learns_of_a_layout_holds(check, place):
+    check(PLACES[place], (torch.randn(5, 4).t().requires_grad_(),), native=False)
+
+
+def test_a_corrected_layout_may_decide_where_the_graph_breaks():
+    x = torch.randn(5, 4).t()
+    actual = torch.compile(after_a_break, backend="stridewise")(x)
+    torch.testing.assert_close(actual, after_a_break(x), check_stride=True)
+
+
+def test_the_layout_that_a_loop_or_a_branch_reports_holds(check):
+    def function(x):
+        y = torch.cond(x.sum() > 0, lambda x: 2**x, lambda x: x + 1, (x,))
+        _, z = torch.while_loop(lambda n, z: n < 2, lambda n, z: (n + 1, 2**z), (x.new_zeros(()), x))
+        return [each.as_strided(each.shape, each.stride()).contiguous() * 2 for each in (y, z)]
+
+    check(function, (torch.rand(5, 4).t(),), (-torch.rand(5, 4).t(),), native=False)
+
+
+def test_another_backend_is_told_what_torch_traces():
+    def function(x):
+        return x + 1, (2**x).stride()
 
     x = torch.randn(5, 4).t()
-    for function in written_out, asked:
-        torch.testing.assert_close(torch.compile(function, backend="stridewise")(x), function(x))
+    told = [torch.compile(function, backend=backend)(x)[1] for backend in ("eager", "stridewise", "aot_eager")]
+    assert told[1] == function(x)[1] and told[0] == told[2] != told[1]
 
 
 @pytest.mark.parametrize("count", [0, 1, 3])
@@ -250,3 +325,37 @@ def test_the_gradient_passes_a_write_to_what_is_a_view_only_in_eagers_layout(che
         return y * 2
 
     check(function, (channels_last(2, 4, 3, 5).requires_grad_(), torch.randn(20)), native=False)
+
+
+@pytest.mark.parametrize("write", [lambda y: y.add_(1), lambda y: y.masked_fill_(y > 0, 0)], ids=["add", "fill"])
+def test_a_written_result_has_eagers_views_and_copies(check, write):
+    def function(x):
+        y = write(F.group_norm(x, 2))
+        y.view(2, 4, 15).contiguous().add_(1)
+        y.permute(0, 2, 3, 1).reshape(-1, 4).mul_(2)
+        return y, y.view(2, 4, 15)
+
+    check(function, (channels_last(2, 4, 3, 5),), native=False)
+
+
+def compiled_ahead(function, x):
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        return torch.compile(function, backend="stridewise", fullgraph=True).aot_compile(((x,), {}))
+
+
+def test_a_program_that_cannot_be_traced_again_has_eagers_views_and_copies():
+    def function(x):
+        y = F.group_norm(x, 2)
+        y.masked_fill_(y > 0, 0)
+        y.view(2, 4, 15).contiguous().add_(1)
+        y.permute(0, 2, 3, 1).reshape(-1, 4).mul_(2)
+        z = y + 1
+        return y, (z if z.is_contiguous() else z.contiguous()).view(-1) * 2
+
+    x = channels_last(2, 4, 3, 5)
+    torch.testing.assert_close(compiled_ahead(function, x)(x), function(x), check_stride=True)
+
+
+def test_a_program_that_cannot_be_traced_again_may_not_address_a_layout_in_doubt():
+    with pytest.raises(NotImplementedError, match="operand of as_strided"):
+        compiled_ahead(lambda x: (2**x).as_strided([2, 3], [7, 2]) + 1, torch.randn(5, 4).t())

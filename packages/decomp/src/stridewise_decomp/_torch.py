@@ -11,7 +11,6 @@ from torch import Tensor
 from torch._dispatch.python import no_python_dispatcher
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
-from torch._guards import TracingContext
 from torch._higher_order_ops.scan import scan_op as scan
 from torch._library import simple_registry
 from torch._library.custom_ops import CustomOpDef
@@ -57,7 +56,6 @@ __all__ = [
     "scan",
     "set_argument",
     "untraced",
-    "was_written",
     "with_fake_kernel",
     "without_onednn",
     "written_arguments",
@@ -93,11 +91,6 @@ def packet(target: object) -> object:
 
 def is_higher_order(target: object) -> bool:
     return isinstance(target, HigherOrderOperator)
-
-
-def was_written(x: Tensor) -> bool:
-    """Whether anything may have written to its memory since it was made."""
-    return x.is_inference() or x._version > 0
 
 
 def is_mutating(target: object) -> bool:
@@ -341,11 +334,3 @@ def min_cut(
 def base_has_history(x: Tensor) -> bool:
     """Asking a view itself for its `grad_fn` can raise."""
     return x._base is not None and x._base.grad_fn is not None
-
-
-def may_have_read_strides() -> bool:
-    """Whether the code that Dynamo has just traced names a method that tells a layout. Its graph keeps no trace."""
-    # A convolution's `stride` is another thing.
-    codes = [code for code in TracingContext.get_traced_code() or () if "torch/nn/modules" not in code.co_filename]
-    words = (word for code in codes for word in (*code.co_names, *code.co_consts) if isinstance(word, str))
-    return not {"stride", "sym_stride", "is_contiguous", "dim_order"}.isdisjoint(words)

@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node
 from stridewise_decomp._torch import example_of, is_channels_last, is_known_contiguous, is_permuted, is_plain_fake
 from stridewise_decomp.aliases import Aliases
 from stridewise_decomp.calls import CONVOLUTIONS, name_of, tensors_of
+from stridewise_decomp.strides import has_departure
 from stridewise_decomp.writes import is_elementwise_write, is_plain_diagonal_fill
 
 # Functionalisation puts `y = y.tril()` for `y.tril_()`. These give a contiguous result whatever `y` was.
@@ -23,12 +24,12 @@ def repair_writes(module: GraphModule) -> None:
     """Let a written tensor keep its strides, and a write to a diagonal or to windows reach just those elements."""
     for part in module.modules():
         if isinstance(part, GraphModule):
-            aliases = Aliases(part)
+            aliases, is_misled = Aliases(part), has_departure(part)
             written = {view for targets in aliases.writes.values() for x in targets for view in aliases.lineage(x)}
             replaced: dict[Node, Any] = {node: _windows for node in written if node.target == "unfold"}
             replaced |= {node: _fill_diagonal for node in aliases.writes if is_plain_diagonal_fill(node)}
-            copied = [node for node in aliases.writes if _loses_strides(node, aliases)]
-            for node in [node for node in copied if _is_scatter_by_position(node) and _is_dense_if_permuted(node)]:
+            copied = [node for node in aliases.writes if _loses_strides(node, aliases, is_misled)]
+            for node in [node for node in copied if not is_misled and _can_scatter_in_memory_order(node)]:
                 copied.remove(node)
                 node.args, replaced[node] = (node.target, *node.args), _scatter_in_memory_order
             for node, function in replaced.items():
@@ -39,13 +40,13 @@ def repair_writes(module: GraphModule) -> None:
                 part.recompile()
 
 
-def _loses_strides(call: Node, aliases: Aliases) -> bool:
+def _loses_strides(call: Node, aliases: Aliases, is_misled: bool) -> bool:
     target = call.meta.get("example_value")
     if not call.args or not is_plain_fake(target):
         return False
     if name_of(call) not in _REWRITE_ALL | _SCATTER:
         return is_elementwise_write(call) and _may_change_format(target, call)
-    if is_known_contiguous(target) or "0" in map(str, target.stride()):
+    if (is_known_contiguous(target) and not is_misled) or "0" in map(str, target.stride()):
         return False
     # A scatter into an input writes a few elements, where a copy would write all. Mere gaps are not worth that.
     return name_of(call) in _REWRITE_ALL or aliases.owner(call).op != "placeholder" or is_permuted(target)
@@ -65,19 +66,16 @@ def _may_change_format(target: Tensor, call: Node) -> bool:
     return any(str(x.stride()) != str(target.stride()) for node in call.all_input_nodes for x in tensors_of(node))
 
 
-def _is_scatter_by_position(call: Node) -> bool:
+def _can_scatter_in_memory_order(call: Node) -> bool:
     is_method = call.op == "call_method" and call.target in _SCATTER
     has_tensors_by_name = any(isinstance(x, Node) for x in call.kwargs.values())
-    return is_method and len(call.args) > 2 and type(call.args[1]) is int and not has_tensors_by_name
+    is_by_position = is_method and len(call.args) > 2 and type(call.args[1]) is int and not has_tensors_by_name
+    target = call.meta["example_value"]
+    return is_by_position and is_known_contiguous(target.permute(_memory_order(target)))
 
 
 def _memory_order(x: Tensor) -> list[int]:
     return sorted(range(x.ndim), key=lambda d: -(example_of(x.stride(d)) or 0))
-
-
-def _is_dense_if_permuted(call: Node) -> bool:
-    target = call.meta["example_value"]
-    return is_known_contiguous(target.permute(_memory_order(target)))
 
 
 def _scatter_in_memory_order(method: str, x: Tensor, dim: int, *operands: Any, **settings: Any) -> Tensor:

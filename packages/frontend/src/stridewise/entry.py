@@ -12,7 +12,6 @@ from stridewise_decomp import (
     decomposition_table,
     faithful_tracing,
     lift_query_masks,
-    may_have_read_strides,
     partition,
     repair_calls,
     repair_writes,
@@ -27,7 +26,7 @@ from .boundary import Role, devices_of
 from .denormals import keeping_denormals
 from .finishing import Observer, is_logging
 from .freezing import thaw_unwatchable_weights
-from .guarding import compile_guarded
+from .guarding import compile_guarded, insist_on_eagers_strides
 from .options import Options
 from .pipeline import compile_graph
 from .progress import showing
@@ -67,22 +66,17 @@ def compile_traced(
     """Compile a graph of Dynamo's, or load it. One that is observed is always compiled."""
     compile_whole = partial(_compile_whole, options=options, observer=observer)
     if aot.is_boxed(example_inputs):
+        insist_on_eagers_strides(graph)
         return compile_whole(graph, example_inputs)
     # An effect between two pieces may change a weight unseen, so nothing is frozen.
-    unfrozen = replace(options, freezing=False)
-    compile_piece = partial(compile_whole, options=unfrozen, piece=True, keep_traced=may_have_read_strides())
+    compile_piece = partial(compile_whole, options=replace(options, freezing=False), piece=True)
     return compile_guarded(graph, example_inputs, compile_whole, compile_piece)
 
 
 @keeping_denormals()
 @showing("tracing")
 def _compile_whole(
-    graph: GraphModule,
-    example_inputs: Sequence[Any],
-    options: Options,
-    observer: Observer | None,
-    piece: bool = False,
-    keep_traced: bool = False,
+    graph: GraphModule, example_inputs: Sequence[Any], options: Options, observer: Observer | None, piece: bool = False
 ) -> Callable[..., Any]:
     targets = targets_for(devices_of(graph), options)
 
@@ -105,7 +99,7 @@ def _compile_whole(
     repair_writes(graph)
     lift_query_masks(graph)
     repair_calls(graph)
-    settle_strides(graph, keep_traced=keep_traced)
+    settle_strides(graph)
     with faithful_tracing(), aot_cache.autograd_cache(entries) if entries else nullcontext():
         return aot.aot_autograd(
             graph,

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from stridewise_decomp import untraceable_nodes, views_after_a_departure, written_inputs
+from stridewise_decomp import corrected, has_departure, untraceable_nodes, views_after_a_departure, written_inputs
 from stridewise_ir import leaves
 from stridewise_lowering import convolutions_allow_tf32
 from stridewise_runtime import OverlapError, overlapping_tensors
 
-from ._torch import calls, fakes
+from ._torch import calls, fakes, retracing
 from .pieces import Pieces, needs_pieces
 from .result_hooks import Watch, sources_of_results
 
@@ -33,6 +33,7 @@ def compile_guarded(
     graph: GraphModule, example_inputs: Sequence[Any], compile_whole: Backend, compile_piece: Backend
 ) -> Function:
     """Both backends may change their graph, and take its inputs to be plain tensors that do not overlap."""
+    insist_on_eagers_strides(graph)
     left = untraceable_nodes(graph, _written_inside_subclasses(graph))
     if left or (compile_whole is not compile_piece and needs_pieces(graph)):
         return _in_pieces(graph, left, compile_piece)
@@ -52,6 +53,12 @@ def compile_guarded(
         return detours.uncompiled
 
     return _Checks(sources, hollow, sensitive, traced_dtypes, needs_tf32, is_piece_of_ddp).around(compiled, detours)
+
+
+def insist_on_eagers_strides(graph: GraphModule) -> None:
+    """If Dynamo may have told the program other strides, have it drop this graph and trace the frame again."""
+    if has_departure(graph):
+        retracing.trace_again(corrected)
 
 
 class _Checks(NamedTuple):

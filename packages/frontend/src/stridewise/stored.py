@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from stridewise_decomp import may_have_read_strides
+from stridewise_decomp import corrected_calls
 from stridewise_ir import Target
 
 from ._torch import fakes
@@ -38,7 +38,7 @@ class StoredGraphs:
     ) -> StoredGraphs | None:
         """None if no key can pin this graph down."""
         try:
-            description = [describe_graph(graph), may_have_read_strides(), describe_setting(options, targets)]
+            description = [describe_graph(graph), bool(corrected_calls(graph)), describe_setting(options, targets)]
             return StoredGraphs(description, on_miss)
         except Unpinned as reason:
             _log.info("the graph is not stored: %s", reason)
