@@ -1,5 +1,8 @@
 """Fused random numbers follow the seed, whatever the threads, and `fallback_random` gives eager's."""
 
+import random
+
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -51,3 +54,26 @@ def test_neighbours_are_independent_and_normal_numbers_have_their_tails(check):
     shares = torch.special.ndtr(normal.double().sort().values).cpu()
     assert (shares - torch.linspace(0, 1, len(shares))).abs().max() < 0.008  # Kolmogorov's bound, at 1 in 2,000
     assert 120 < (normal.abs() > 3).sum() < 240
+
+
+WITH_PYTHONS_RANDOM = {
+    "sum": lambda x: x + random.random(),
+    "arithmetic": lambda x: x * (random.uniform(0.9, 1.1) * 2 + random.randint(1, 5)),
+    "product": lambda x: x * (random.random() * random.random()),
+    "comparison": lambda x: x / 7 < random.random(),
+    "returned": lambda x: (x + 1, random.random() / 3),
+    "bounded": lambda x: x * max(random.random(), 0.1),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64])
+@pytest.mark.parametrize("case", WITH_PYTHONS_RANDOM)
+def test_a_float_from_pythons_generator(check, case, dtype):
+    function, x = WITH_PYTHONS_RANDOM[case], torch.arange(7, device=check.device).to(dtype)
+    compiled = torch.compile(function, backend="stridewise", options=check.options)
+    for seed in range(2):
+        random.seed(seed)
+        actual = compiled(x)
+        random.seed(seed)
+        tolerances = {"rtol": 1e-14, "atol": 0} if dtype is torch.float64 else {}
+        torch.testing.assert_close(actual, function(x), **tolerances)

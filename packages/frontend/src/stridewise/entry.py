@@ -30,6 +30,7 @@ from .guarding import compile_guarded, insist_on_eagers_strides
 from .options import Options
 from .pipeline import compile_graph
 from .progress import showing
+from .python_floats import widen_python_floats
 from .stored import StoredGraphs, Unstored
 from .targets import fuses_scores, targets_for
 
@@ -65,6 +66,7 @@ def compile_traced(
 ) -> Callable[..., Any]:
     """Compile a graph of Dynamo's, or load it. One that is observed is always compiled."""
     compile_whole = partial(_compile_whole, options=options, observer=observer)
+    example_inputs = widen_python_floats(graph, example_inputs)
     if aot.is_boxed(example_inputs):
         insist_on_eagers_strides(graph)
         return compile_whole(graph, example_inputs)
