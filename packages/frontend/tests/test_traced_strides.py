@@ -53,6 +53,9 @@ CASES = {
         torch.randn(3, 30, 1).mT,
         torch.randn(6, 1, 3),
     ),
+    "keyword": (lambda x: F.group_norm(input=x, num_groups=2), channels_last(2, 4, 3, 5)),
+    "transposed-in-place": (lambda x: F.group_norm(x, 2).transpose_(1, 2), channels_last(2, 4, 3, 5)),
+    "power-transposed-in-place": (lambda x: (2**x).t_(), torch.randn(5, 4).t()),
     "power": (lambda x: 2**x, torch.randn(5, 4).t()),
     "xlogy": (lambda x, y: x.xlogy(y), torch.randn(5, 4).t(), torch.rand(4, 5)),
     "chain": (lambda x, y: (x // y).copysign(y), torch.randn(5, 4).t(), torch.rand(4, 5) + 1),
@@ -359,3 +362,8 @@ def test_a_program_that_cannot_be_traced_again_has_eagers_views_and_copies():
 def test_a_program_that_cannot_be_traced_again_may_not_address_a_layout_in_doubt():
     with pytest.raises(NotImplementedError, match="operand of as_strided"):
         compiled_ahead(lambda x: (2**x).as_strided([2, 3], [7, 2]) + 1, torch.randn(5, 4).t())
+
+
+@pytest.mark.parametrize("number", [lambda x: x.max().item(), lambda x: x.argmax().item()], ids=["float", "int"])
+def test_an_operand_that_depends_on_data(check, number):
+    check(lambda x: (2**x * number(x), x * number(x)), (torch.randn(5, 4).t(),), native=False)

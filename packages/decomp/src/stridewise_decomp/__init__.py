@@ -10,7 +10,13 @@ from stridewise_decomp.in_place import repair_writes
 from stridewise_decomp.partitioning import partition
 from stridewise_decomp.refusals import is_refused
 from stridewise_decomp.single_calls import repair_calls
-from stridewise_decomp.strides import corrected, corrected_calls, has_departure, settle_strides, views_after_a_departure
+from stridewise_decomp.strides import (
+    corrected,
+    corrected_calls,
+    may_have_been_misled,
+    settle_strides,
+    views_after_a_departure,
+)
 from stridewise_decomp.table import decomposition_table, register_decomposition, user_decompositions
 from stridewise_decomp.tracing import faithful_tracing
 from stridewise_decomp.writes import may_overlap_itself, untraceable_nodes
@@ -21,11 +27,11 @@ __all__ = [
     "decomposition_table",
     "faithful_tracing",
     "fold_frozen",
-    "has_departure",
     "has_effect",
     "is_barrier",
     "is_refused",
     "lift_query_masks",
+    "may_have_been_misled",
     "may_overlap_itself",
     "partition",
     "register_decomposition",

@@ -68,9 +68,9 @@ def in_order(x: Tensor, order: Order) -> Tensor:
 
 
 def eager_order_of(call: Node, result: Tensor) -> EagerOrder | None:
-    if not is_torchs_own(call) or not call.args:
+    name, first = name_of(call), told(_first(call.args, call.kwargs))
+    if not is_torchs_own(call) or first is None:
         return None
-    name, first = name_of(call), told(call.args[0])
     if name == "getitem" and not isinstance(first, Tensor):
         return None
     if is_plain_fake(first) and _keeps_the_format(name, call, first):
@@ -85,9 +85,14 @@ def eager_order_of(call: Node, result: Tensor) -> EagerOrder | None:
     return lambda result, args, kwargs: _tried(function, args, kwargs, layout)
 
 
+def _first(args: Sequence[Any], kwargs: Any) -> Any:
+    return args[0] if args else kwargs.get("input")
+
+
 def _may_lose_channels_last(convolution: Node) -> bool:
     """ATen makes the operands dense and judges their format again, which one element a row or group does not show."""
-    x, weight = map(told, (*convolution.args, convolution.kwargs.get("weight"))[:2])
+    args, kwargs = convolution.args, convolution.kwargs
+    x, weight = told(_first(args, kwargs)), told(args[1] if len(args) > 1 else kwargs["weight"])
     is_doubtful = {*_sizes(weight)[1:]} == {1} or {*_sizes(x)[2:]} == {1}
     # A trial of a weight with gaps could leave cuDNN a wrong plan. There such a weight keeps the traced format.
     return is_doubtful and (x.is_cpu or is_known_contiguous(weight))
@@ -107,11 +112,11 @@ def _keeps_the_format(name: str, call: Node, x: Tensor) -> bool:
 
 
 def _kept_format(result: Tensor, args: Any, kwargs: Any) -> Order:
-    return format_of(0)(result, [_with_a_batch(args[0])])
+    return format_of(0)(result, [_with_a_batch(_first(args, kwargs))])
 
 
 def _rolled_order(result: Tensor, args: Any, kwargs: Any) -> Order | None:
-    return _kept_format(result, args, kwargs) if is_channels_last(_with_a_batch(args[0])) else None
+    return _kept_format(result, args, kwargs) if is_channels_last(_with_a_batch(_first(args, kwargs))) else None
 
 
 def _with_a_batch(x: Tensor) -> Tensor:
@@ -145,7 +150,7 @@ def _tried(function: Callable[..., Any], args: Any, kwargs: Any, layout: Callabl
 
     def stand_in(x: Any, common: torch.dtype | None) -> Any:
         if not isinstance(x, Tensor):
-            return example_of(x)
+            return 1 if example_of(x) is None and isinstance(x, torch.SymInt | torch.SymFloat) else example_of(x)
         (shape, strides), dtype = layouts[id(x)][0], common or layouts[id(x)][1]
         reach = 1 + sum(n * step for n, step in zip(shape, strides))
         device = x.device if layout is _true_layout else "cpu"

@@ -5,8 +5,6 @@ again through `corrected`, and is then told the truth. One that cannot be traced
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from enum import Enum, auto
-from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -15,48 +13,50 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from stridewise_decomp._torch import is_higher_order, is_plain_fake
-from stridewise_decomp.aliases import written_by
+from stridewise_decomp.aliases import RESHAPE_IN_PLACE, written_by
 from stridewise_decomp.calls import is_torchs_own, name_of, pass_through, storages_of, told
 from stridewise_decomp.layouts import Order
 from stridewise_decomp.orders import EagerOrder, eager_order_of, fits, in_order, order_of
 
-_CHANGE_STRIDES_IN_PLACE = {"t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_", "set_", "resize_"}
+_CHANGE_STRIDES_IN_PLACE = {*RESHAPE_IN_PLACE, "as_strided_", "set_", "resize_"}
 _NEVER_COPY = {"view", "view_as", "_unsafe_view", "view_as_complex"}
 _NEED_ONE_LAYOUT = {"cond", "while_loop", "scan"}
-_VERDICT = "stridewise_layout"
 
-
-class _Verdict(Enum):
-    """On the layout that the program was told, against eager's for the same operands."""
-
-    FITS = auto()
-    DEPARTS = auto()
-    CORRECTED = auto()
+# Keys of a node's `meta`
+_DEPARTS = "departs_from_eager"
+_CORRECTION = "corrected_order"
 
 
 def has_departure(module: GraphModule) -> bool:
-    return any(_verdict(maker) is _Verdict.DEPARTS for part in _parts(module) for maker in _makers(part))
+    return any(_departs(maker) for part in _parts(module) for maker in _makers(part))
 
 
-def corrected(call: Node, args: Sequence[Any], result: Any) -> Any:
-    """The fake result of a call that is being traced, in eager's layout."""
-    if is_higher_order(call.target) and args and isinstance(args[0], GraphModule) and isinstance(result, tuple):
-        return _as_its_body_told(result, args[0]) if corrected_calls(args[0]) else result
-    if not is_plain_fake(result) or any(result.untyped_storage() in storages_of(x) for x in call.all_input_nodes):
+def may_have_been_misled(module: GraphModule) -> bool:
+    """A change of strides in place changes the fake value too, and so hides what the program was told before."""
+    names = (name_of(node) for part in _parts(module) for node in part.graph.nodes)
+    return has_departure(module) or not _CHANGE_STRIDES_IN_PLACE.isdisjoint(names)
+
+
+def corrected(traced: Node | GraphModule, result: Any) -> Any:
+    """The fake result of a call that is being traced, or the results of a traced body, in eager's layout."""
+    if isinstance(traced, GraphModule):
+        return _as_the_body_told(traced, result) if corrected_calls(traced) else result
+    if not is_plain_fake(result) or any(result.untyped_storage() in storages_of(x) for x in traced.all_input_nodes):
         return result
-    order = _other_order(call, result)
-    call.meta[_VERDICT] = _Verdict.FITS if order is None else _Verdict.CORRECTED
-    return result if order is None else in_order(result, order)
+    traced.meta[_DEPARTS] = False
+    if (order := _other_order(traced, result)) is None:
+        return result
+    traced.meta[_CORRECTION] = order
+    return in_order(result, order)
 
 
 def corrected_calls(module: GraphModule) -> list[Node]:
-    nodes = (node for part in _parts(module) for node in part.graph.nodes)
-    return [node for node in nodes if node.meta.get(_VERDICT) is _Verdict.CORRECTED]
+    return [node for part in _parts(module) for node in part.graph.nodes if _CORRECTION in node.meta]
 
 
 def views_after_a_departure(module: GraphModule) -> set[Node]:
     """Dynamo first traces a piece by its own fake kernels, and might refuse these."""
-    first = next((maker for maker in _makers(module) if _verdict(maker) is not _Verdict.FITS), None)
+    first = next((maker for maker in _makers(module) if _CORRECTION in maker.meta or _departs(maker)), None)
     return {node for node in module.graph.nodes if first is not None and node > first and name_of(node) in _NEVER_COPY}
 
 
@@ -72,18 +72,18 @@ def settle_strides(module: GraphModule) -> None:
             part.recompile()
 
 
-def _as_its_body_told(results: tuple[Any, ...], body: GraphModule) -> tuple[Any, ...]:
-    """Dynamo runs the body of an `autograd.Function` once more for these, uncorrected."""
+def _as_the_body_told(body: GraphModule, results: Sequence[Any]) -> tuple[Any, ...]:
     returned: list[Any] = []
     map_aggregate(body.graph.output_node().args, returned.append)
-    orders = (order_of(x) if is_plain_fake(x) else None for x in chain(map(told, returned), repeat(None)))
+    orders = (order_of(x) if is_plain_fake(x) else None for x in map(told, returned))
     return tuple(in_order(x, order) if order and is_plain_fake(x) else x for x, order in zip(results, orders))
 
 
-def _verdict(maker: Node) -> _Verdict:
-    if _VERDICT not in maker.meta:
-        maker.meta[_VERDICT] = _Verdict.FITS if _other_order(maker, told(maker)) is None else _Verdict.DEPARTS
-    return _Verdict(maker.meta[_VERDICT])
+def _departs(maker: Node) -> bool:
+    """Whether eager gives its result another order than the program was told, for the same operands."""
+    if _DEPARTS not in maker.meta:
+        maker.meta[_DEPARTS] = _other_order(maker, told(maker)) is not None
+    return bool(maker.meta[_DEPARTS])
 
 
 def _other_order(call: Node, result: Tensor) -> Order | None:
@@ -121,17 +121,17 @@ def _settle(module: GraphModule) -> None:
                 module.graph.call_function(_refuse_another_order, (source, order_of(told(source))))
         if node not in makers or (order := order_of(value := told(node))) is None:
             continue
-        verdict = _verdict(node)
-        is_misled = is_misled or verdict is _Verdict.DEPARTS
+        is_misled = is_misled or _departs(node)
         if is_misled and (eager_order := eager_order_of(node, value)):
             node = pass_through(node, _laying_out(eager_order), node.args, node.kwargs)
-        if verdict is _Verdict.CORRECTED or value.untyped_storage() in addressed:
-            pass_through(node, in_order, order)
+        if _CORRECTION in node.meta or value.untyped_storage() in addressed:
+            pass_through(node, in_order, node.meta.get(_CORRECTION, order))
 
 
 def _settle_results_of_subgraphs(module: GraphModule) -> None:
     """They get the layout that the program was told, on which the branches of a `cond` and a loop's turns agree."""
-    for maker in list(_makers(module)):
+    moved = _moved_memory(module)
+    for maker in [maker for maker in _makers(module) if moved.isdisjoint(storages_of(maker))]:
         if any(is_higher_order(x.target) for x in maker.all_input_nodes) and (order := order_of(told(maker))):
             pass_through(maker, in_order, order)
     for call in module.graph.nodes:
@@ -164,7 +164,12 @@ def _addressed_memory(module: GraphModule) -> set[object]:
     nodes, is_misled = module.graph.nodes, has_departure(module)
     readers = (node for node in nodes if _sees_layout(node) and not (is_misled and _is_as_strided(node)))
     read = {storage for node in readers for x in node.all_input_nodes for storage in storages_of(x)}
-    return read - {s for node in nodes if name_of(node) in _CHANGE_STRIDES_IN_PLACE for s in storages_of(node)}
+    return read - _moved_memory(module)
+
+
+def _moved_memory(module: GraphModule) -> set[object]:
+    """Its fake value no longer has the layout in which it was made."""
+    return {x for node in module.graph.nodes if name_of(node) in _CHANGE_STRIDES_IN_PLACE for x in storages_of(node)}
 
 
 def _sees_layout(node: Node) -> bool:

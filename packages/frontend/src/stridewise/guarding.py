@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from stridewise_decomp import corrected, has_departure, untraceable_nodes, views_after_a_departure, written_inputs
+from stridewise_decomp import (
+    corrected,
+    may_have_been_misled,
+    untraceable_nodes,
+    views_after_a_departure,
+    written_inputs,
+)
 from stridewise_ir import leaves
 from stridewise_lowering import convolutions_allow_tf32
 from stridewise_runtime import OverlapError, overlapping_tensors
@@ -57,7 +63,7 @@ def compile_guarded(
 
 def insist_on_eagers_strides(graph: GraphModule) -> None:
     """If Dynamo may have told the program other strides, have it drop this graph and trace the frame again."""
-    if has_departure(graph):
+    if may_have_been_misled(graph):
         retracing.trace_again(corrected)
 
 

@@ -6,13 +6,14 @@ from typing import Any
 
 from torch._dynamo import symbolic_convert, utils
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch.fx import Node
+from torch._functorch.autograd_function import AutogradFunctionApply
+from torch.fx import GraphModule, Node
 
 # Dynamo traces their bodies in eager too, and holds the traced layouts of their results against each other.
 _CONTROL_FLOW = "cond", "while_loop", "scan", "associative_scan", "map"
 
 
-def trace_again(correct: Callable[[Node, Any, Any], Any]) -> None:
+def trace_again(correct: Callable[[Node | GraphModule, Any], Any]) -> None:
     """Each result will pass through `correct`. Returns only if no frame is being traced, or if it already has."""
     if (log := _speculation_log()) is None or hasattr(log, "stridewise_correct"):
         return
@@ -32,13 +33,21 @@ def _is_in_control_flow() -> bool:
     return any(getattr(tracer.source_target, "__name__", "").startswith(_CONTROL_FLOW) for tracer in tracers)
 
 
+def _corrected(traced: Node | GraphModule, result: Any) -> Any:
+    correct = getattr(_speculation_log(), "stridewise_correct", None)
+    return result if correct is None or _is_in_control_flow() else correct(traced, result)
+
+
 @cache
 def _let_results_be_corrected() -> None:
-    run_node = utils.run_node
+    run_node, apply = utils.run_node, AutogradFunctionApply.__call__
 
-    def run_and_correct(tracer: Any, node: Node, args: Any, kwargs: Any, nnmodule: Any) -> Any:
-        result = run_node(tracer, node, args, kwargs, nnmodule)
-        correct = getattr(_speculation_log(), "stridewise_correct", None)
-        return result if correct is None or _is_in_control_flow() else correct(node, args, result)
+    def run_corrected(tracer: Any, node: Node, *args: Any) -> Any:
+        return _corrected(node, run_node(tracer, node, *args))
 
-    utils.run_node = run_and_correct
+    def apply_corrected(self: Any, forward: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        """Dynamo runs the traced body once more for the results, and not by `run_node`."""
+        return _corrected(forward, apply(self, forward, *args, **kwargs))
+
+    utils.run_node = run_corrected  # type: ignore[assignment]
+    AutogradFunctionApply.__call__ = apply_corrected  # type: ignore[assignment, method-assign]
