@@ -38,10 +38,9 @@ def widen_python_floats(module: GraphModule, example_inputs: Sequence[Any]) -> S
 
 def _is_python_arithmetic(node: Node, floats: set[Node]) -> bool:
     tensors = [x for x in node.all_input_nodes if isinstance(x.meta.get("example_value"), Tensor)]
-    is_operator = getattr(node.target, "__module__", None) in ("_operator", "builtins", "math")
-    return (is_operator or node.target in _MIN_AND_MAX) and all(
-        x in floats or calls.is_python_number(x) for x in tensors
-    )
+    home = getattr(node.target, "__module__", None)
+    is_pythons = home in ("_operator", "builtins", "math") or node.target in _MIN_AND_MAX
+    return is_pythons and all(x in floats or calls.is_python_number(x) for x in tensors)
 
 
 def _dtype_of(node: Node) -> torch.dtype:
