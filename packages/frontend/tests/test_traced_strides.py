@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.exc import UserError
 from torch.utils.checkpoint import checkpoint
 
 from against_eager import trainable
@@ -308,8 +309,14 @@ def test_another_backend_is_told_what_torch_traces():
     assert told[1] == function(x)[1] and told[0] == told[2] != told[1]
 
 
+NOT_TRACED_BY_2_11 = pytest.mark.xfail(torch.__version__ < "2.12", reason="whatever the backend", raises=UserError)
+
+
 @pytest.mark.parametrize("count", [0, 1, 3])
-@pytest.mark.parametrize("operator", [lambda x: F.interpolate(x, size=(6, 7)), lambda x: F.group_norm(x, 2)])
+@pytest.mark.parametrize(
+    "operator",
+    [lambda x: F.interpolate(x, size=(6, 7)), pytest.param(lambda x: F.group_norm(x, 2), marks=NOT_TRACED_BY_2_11)],
+)
 def test_a_batch_that_a_mask_selects_keeps_its_format(operator, count):
     def function(x, mask):
         return operator(x[mask])

@@ -148,6 +148,7 @@ def _return_like(body: GraphModule, examples: Any) -> None:
             for at, (result, example) in enumerate(zip(results, examples)):
                 if is_plain_fake(told(result)) and is_plain_fake(example) and (order := order_of(example)):
                     conformed[at] = body.graph.call_function(in_order, (result, order))
+                    conformed[at].meta["example_value"] = told(result)  # 2.11 reads it for a loop's gradient
         output.args = (type(results)(conformed),)
 
 
