@@ -54,6 +54,14 @@ CASES = {
         torch.randn(3, 30, 1).mT,
         torch.randn(6, 1, 3),
     ),
+    "native-group-norm": (
+        lambda x: torch.native_group_norm(x, None, None, 2, 4, 15, 2, 1e-5)[0],
+        channels_last(2, 4, 3, 5),
+    ),
+    "native-batch-norm": (
+        lambda x: torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)[0],
+        torch.randn(4, 3, 2).permute(2, 1, 0),
+    ),
     "keyword": (lambda x: F.group_norm(input=x, num_groups=2), channels_last(2, 4, 3, 5)),
     "transposed-in-place": (lambda x: F.group_norm(x, 2).transpose_(1, 2), channels_last(2, 4, 3, 5)),
     "power-transposed-in-place": (lambda x: (2**x).t_(), torch.randn(5, 4).t()),

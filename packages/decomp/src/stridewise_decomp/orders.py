@@ -29,7 +29,7 @@ _LIKE_POINTWISE = {
     *("flip", "fliplr", "flipud"),
 }
 _KEEP_THE_FORMAT_ON_A_CPU = {
-    *("roll", "channel_shuffle", "group_norm", "batch_norm"),
+    *("roll", "channel_shuffle", "group_norm", "batch_norm", "native_group_norm", "native_batch_norm"),
     *("reflection_pad2d", "reflection_pad3d", "replication_pad2d", "replication_pad3d"),
 }
 _INDICES = torch.int64, torch.int32

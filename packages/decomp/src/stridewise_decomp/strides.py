@@ -20,6 +20,7 @@ from stridewise_decomp.orders import EagerOrder, eager_order_of, fits, in_order,
 
 _CHANGE_STRIDES_IN_PLACE = {*RESHAPE_IN_PLACE, "as_strided_", "set_", "resize_"}
 _NEVER_COPY = {"view", "view_as", "_unsafe_view", "view_as_complex"}
+_NORMS_WITH_STATISTICS = {"native_group_norm", "native_batch_norm"}
 _NEED_ONE_LAYOUT = {"cond", "while_loop", "scan"}
 
 # Keys of a node's `meta`
@@ -41,6 +42,8 @@ def corrected(traced: Node | GraphModule, result: Any) -> Any:
     """The fake result of a call that is being traced, or the results of a traced body, in eager's layout."""
     if isinstance(traced, GraphModule):
         return _as_the_body_told(traced, result) if corrected_calls(traced) else result
+    if name_of(traced) in _NORMS_WITH_STATISTICS and isinstance(result, tuple):
+        return corrected(traced, result[0]), *result[1:]
     if not is_plain_fake(result) or any(result.untyped_storage() in storages_of(x) for x in traced.all_input_nodes):
         return result
     traced.meta[_DEPARTS] = False
@@ -56,7 +59,7 @@ def corrected_calls(module: GraphModule) -> list[Node]:
 
 def views_after_a_departure(module: GraphModule) -> set[Node]:
     """Dynamo first traces a piece by its own fake kernels, and might refuse these."""
-    first = next((maker for maker in _makers(module) if _CORRECTION in maker.meta or _departs(maker)), None)
+    first = next((x for x in _makers(module) if _CORRECTION in _call_of(x).meta or _departs(x)), None)
     return {node for node in module.graph.nodes if first is not None and node > first and name_of(node) in _NEVER_COPY}
 
 
@@ -81,9 +84,14 @@ def _as_the_body_told(body: GraphModule, results: Sequence[Any]) -> tuple[Any, .
 
 def _departs(maker: Node) -> bool:
     """Whether eager gives its result another order than the program was told, for the same operands."""
-    if _DEPARTS not in maker.meta:
-        maker.meta[_DEPARTS] = _other_order(maker, told(maker)) is not None
-    return bool(maker.meta[_DEPARTS])
+    if _DEPARTS not in (call := _call_of(maker)).meta:
+        call.meta[_DEPARTS] = _other_order(call, told(maker)) is not None
+    return bool(call.meta[_DEPARTS])
+
+
+def _call_of(maker: Node) -> Node:
+    source = maker.args[0] if name_of(maker) == "getitem" and maker.args[1] == 0 else None
+    return source if isinstance(source, Node) and name_of(source) in _NORMS_WITH_STATISTICS else maker
 
 
 def _other_order(call: Node, result: Tensor) -> Order | None:
@@ -121,11 +129,11 @@ def _settle(module: GraphModule) -> None:
                 module.graph.call_function(_refuse_another_order, (source, order_of(told(source))))
         if node not in makers or (order := order_of(value := told(node))) is None:
             continue
-        is_misled = is_misled or _departs(node)
-        if is_misled and (eager_order := eager_order_of(node, value)):
-            node = pass_through(node, _laying_out(eager_order), node.args, node.kwargs)
-        if _CORRECTION in node.meta or value.untyped_storage() in addressed:
-            pass_through(node, in_order, node.meta.get(_CORRECTION, order))
+        call, is_misled = _call_of(node), is_misled or _departs(node)
+        if is_misled and (eager_order := eager_order_of(call, value)):
+            node = pass_through(node, _laying_out(eager_order), call.args, call.kwargs)
+        if _CORRECTION in call.meta or value.untyped_storage() in addressed:
+            pass_through(node, in_order, call.meta.get(_CORRECTION, order))
 
 
 def _settle_results_of_subgraphs(module: GraphModule) -> None:
@@ -147,8 +155,8 @@ def _return_like(body: GraphModule, examples: Any) -> None:
         with body.graph.inserting_before(output):
             for at, (result, example) in enumerate(zip(results, examples)):
                 if is_plain_fake(told(result)) and is_plain_fake(example) and (order := order_of(example)):
-                    conformed[at] = body.graph.call_function(in_order, (result, order))
-                    conformed[at].meta["example_value"] = told(result)  # 2.11 reads it for a loop's gradient
+                    conformed[at] = call = body.graph.call_function(in_order, (result, order))
+                    call.meta["example_value"] = told(result)  # 2.11 reads it for a loop's gradient
         output.args = (type(results)(conformed),)
 
 
