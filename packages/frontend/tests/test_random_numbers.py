@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from against_eager import work_left_to_aten
 
@@ -56,6 +57,10 @@ def test_neighbours_are_independent_and_normal_numbers_have_their_tails(check):
     assert 120 < (normal.abs() > 3).sum() < 240
 
 
+def scaled_in_a_branch(x, wide, scale):
+    return torch.cond(wide.sum() > 0, lambda: (x * scale, wide + 1), lambda: (x + 1, wide * scale))
+
+
 WITH_PYTHONS_RANDOM = {
     "sum": lambda x: x + random.random(),
     "arithmetic": lambda x: x * (random.uniform(0.9, 1.1) * 2 + random.randint(1, 5)),
@@ -63,6 +68,9 @@ WITH_PYTHONS_RANDOM = {
     "comparison": lambda x: x / 7 < random.random(),
     "returned": lambda x: (x + 1, random.random() / 3),
     "bounded": lambda x: x * max(random.random(), 0.1),
+    "scalar": lambda x: x.sum() * random.random(),
+    "checkpoint": lambda x: checkpoint(lambda y: y.double() * random.random(), x, use_reentrant=False),
+    "cond": lambda x: scaled_in_a_branch(x.sum().float(), x.double(), random.random()),
 }
 
 
@@ -75,5 +83,5 @@ def test_a_float_from_pythons_generator(check, case, dtype):
         random.seed(seed)
         actual = compiled(x)
         random.seed(seed)
-        tolerances = {"rtol": 1e-14, "atol": 0} if dtype is torch.float64 else {}
+        tolerances = {"rtol": 1e-14, "atol": 0} if dtype is torch.float64 or case == "checkpoint" else {}
         torch.testing.assert_close(actual, function(x), **tolerances)

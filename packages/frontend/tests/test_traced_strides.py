@@ -28,6 +28,7 @@ CASES = {
     "roll": (lambda x: x.roll(1, 2), channels_last(2, 3, 4, 5)),
     "group-norm": (lambda x: F.group_norm(x, 2), channels_last(2, 4, 3, 5)),
     "batch-norm": (lambda x: F.batch_norm(x, None, None, training=True), torch.randn(4, 3, 2).permute(2, 1, 0)),
+    "power-by-name": (lambda x: torch.pow(self=2, exponent=x), torch.randn(5, 4).t()),
     "shuffle": (lambda x: F.channel_shuffle(x, 2), channels_last(2, 4, 3, 5)),
     "reflect": (lambda x: F.pad(x, (1, 1, 1, 1), "reflect"), channels_last(2, 4, 3, 5)),
     "nearest": (lambda x: F.interpolate(x, scale_factor=3), torch.randn(6, 5, 2).transpose(0, 1)),

@@ -8,6 +8,7 @@ from stridewise_decomp.effects import has_effect, is_barrier
 from stridewise_decomp.freezing import fold_frozen
 from stridewise_decomp.in_place import repair_writes
 from stridewise_decomp.partitioning import partition
+from stridewise_decomp.python_floats import widen_python_floats
 from stridewise_decomp.refusals import is_refused
 from stridewise_decomp.single_calls import repair_calls
 from stridewise_decomp.strides import (
@@ -43,5 +44,6 @@ __all__ = [
     "untraceable_nodes",
     "user_decompositions",
     "views_after_a_departure",
+    "widen_python_floats",
     "written_inputs",
 ]

@@ -17,14 +17,17 @@ from torch._library.custom_ops import CustomOpDef
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import is_contiguous_or_false, make_contiguous_strides_for
 from torch._prims_common import suggest_memory_format as memory_format_of
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 
 __all__ = [
     "OpOverload",
     "Operator",
+    "TorchDispatchMode",
     "arguments_by_name",
     "assume",
     "aten",
@@ -47,6 +50,7 @@ __all__ = [
     "memory_format_of",
     "min_cut",
     "never_dead",
+    "no_python_dispatcher",
     "overloads",
     "overloads_called",
     "packet",
@@ -200,6 +204,29 @@ def is_plain_fake(value: object) -> TypeGuard[Tensor]:
     return type(value) is torch._subclasses.FakeTensor and value.layout is torch.strided and not value.is_nested
 
 
+def is_plain_traced(value: object) -> TypeGuard[Tensor]:
+    """Like `is_plain_fake`, also while AOTAutograd traces."""
+    return is_plain_fake(torch._from_functional_tensor(value.elem) if type(value) is FunctionalTensor else value)
+
+
+def makes_new_memory(operator: OpOverload) -> bool:
+    return all(result.alias_info is None for result in operator._schema.returns)
+
+
+def is_python_number(node: Node) -> bool:
+    """Whether it is an input that Dynamo wraps in a tensor for each call."""
+    return bool(getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False))
+
+
+def is_transformed(value: object) -> bool:
+    """Whether it is the wrapper that a transform of `torch.func` puts around a tensor."""
+    return isinstance(value, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(value)
+
+
+def is_in_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def elements_of(node: Node) -> int:
     """At the sizes that were traced. 0 if it is no plain tensor, or if that depends on data."""
     value = node.meta.get("val")
@@ -259,7 +286,7 @@ def in_composite_kernel(operator: OpOverload, *args: Any) -> Any:
 
 def may_be_differentiated() -> bool:
     """Whether what is computed now is recorded for autograd, or for a transform of `torch.func`."""
-    return torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+    return torch.is_grad_enabled() or is_in_transform()
 
 
 def with_fake_kernel(operator: OpOverload, kernel: Callable[..., Any]) -> AbstractContextManager[None]:

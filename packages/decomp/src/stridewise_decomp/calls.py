@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from stridewise_decomp._torch import aten, is_plain_fake
 
@@ -15,6 +15,11 @@ def name_of(node: Node) -> str:
     """Of the method, function or operator that it calls: "add_", "setitem"."""
     name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
     return name[2:-2] if name.startswith("__") and name.endswith("__") else name
+
+
+def function_of(call: Node) -> Any:
+    """None for a method that plain tensors lack."""
+    return getattr(torch.Tensor, call.target, None) if isinstance(call.target, str) else call.target
 
 
 def is_pointwise(name: str) -> bool:
@@ -43,6 +48,11 @@ def tensors_of(node: object) -> list[torch.Tensor]:
 
 def storages_of(node: object) -> set[object]:
     return {x.untyped_storage() for x in tensors_of(node)}
+
+
+def bodies_of(call: Node) -> list[GraphModule]:
+    attributes = (getattr(call.graph.owning_module, str(x.target), None) for x in call.all_input_nodes)
+    return [x for x in attributes if isinstance(x, GraphModule)]
 
 
 def pass_through(node: Node, function: Callable[..., Any], *others: Any) -> Node:

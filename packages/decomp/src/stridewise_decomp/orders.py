@@ -11,10 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_aggregate, map_arg
 
-from stridewise_decomp._torch import example_of, is_channels_last, is_known_contiguous, is_plain_fake, plain_eager
-from stridewise_decomp.calls import CONVOLUTIONS, is_pointwise, is_torchs_own, name_of, told
+from stridewise_decomp._torch import (
+    OpOverload,
+    example_of,
+    is_channels_last,
+    is_known_contiguous,
+    is_plain_traced,
+    makes_new_memory,
+    plain_eager,
+)
+from stridewise_decomp.calls import CONVOLUTIONS, function_of, is_pointwise, is_torchs_own, name_of, told
 from stridewise_decomp.layouts import Order, format_of
 
 EagerOrder = Callable[[Tensor, Any, Any], Order | None]
@@ -28,10 +36,12 @@ _LIKE_POINTWISE = {
     *("special_xlogy", "special_xlog1py", "rrelu", "normal", "binary_cross_entropy", "index_fill"),
     *("flip", "fliplr", "flipud"),
 }
+NORMS_WITH_STATISTICS = {"native_group_norm", "native_batch_norm", "_native_batch_norm_legit"}
 _KEEP_THE_FORMAT_ON_A_CPU = {
-    *("roll", "channel_shuffle", "group_norm", "batch_norm", "native_group_norm", "native_batch_norm"),
+    *("roll", "channel_shuffle", "group_norm", "batch_norm", *NORMS_WITH_STATISTICS),
     *("reflection_pad2d", "reflection_pad3d", "replication_pad2d", "replication_pad3d"),
 }
+_GRADIENTS_OF_IMAGES = "native_group_norm", "native_batch_norm", "reflection_pad", "replication_pad", "upsample"
 _INDICES = torch.int64, torch.int32
 _SMALL = 3
 
@@ -68,45 +78,61 @@ def in_order(x: Tensor, order: Order) -> Tensor:
 
 
 def eager_order_of(call: Node, result: Tensor) -> EagerOrder | None:
-    name, first = name_of(call), told(_first(call.args, call.kwargs))
-    if not is_torchs_own(call) or first is None:
+    if not is_torchs_own(call):
         return None
-    if name == "getitem" and not isinstance(first, Tensor):
+    return _rule_for(name_of(call), function_of(call), *map_arg((call.args, call.kwargs), told), result)
+
+
+def eager_order_of_operator(op: OpOverload, args: Any, kwargs: Any, result: Tensor) -> Order | None:
+    """For its first result."""
+    name = op.overloadpacket.__name__
+    function: Any = op
+    if op.namespace != "aten" or not makes_new_memory(op):
         return None
-    if is_plain_fake(first) and _keeps_the_format(name, call, first):
+    if name == "index":
+        name, function = "getitem", operator.getitem
+        args = args[0], tuple(slice(None) if index is None else index for index in args[1])
+    rule = _rule_for(name, function, args, kwargs, result)
+    return rule and rule(result, args, kwargs)
+
+
+def _rule_for(name: str, function: Any, args: Any, kwargs: Any, result: Tensor) -> EagerOrder | None:
+    if (first := _first(args, kwargs)) is None or (name == "getitem" and not isinstance(first, Tensor)):
+        return None
+    if name.endswith("_backward") and name.startswith(_GRADIENTS_OF_IMAGES):
+        layout = _true_layout
+    elif is_plain_traced(first) and _keeps_the_format(name, first, args, kwargs):
         return _rolled_order if name == "roll" else _kept_format
-    if name in CONVOLUTIONS and _may_lose_channels_last(call) and not is_known_contiguous(result):
+    elif name in CONVOLUTIONS and _may_lose_channels_last(args, kwargs) and not is_known_contiguous(result):
         layout = _true_layout  # the sizes and the device decide which of ATen's kernels runs
     elif name in _LIKE_POINTWISE or is_pointwise(name):
         layout = _small_layout
     else:
         return None
-    function = getattr(Tensor, call.target) if isinstance(call.target, str) else call.target
     return lambda result, args, kwargs: _tried(function, args, kwargs, layout)
 
 
 def _first(args: Sequence[Any], kwargs: Any) -> Any:
-    return args[0] if args else kwargs.get("input")
+    return args[0] if args else kwargs.get("input", kwargs.get("self"))
 
 
-def _may_lose_channels_last(convolution: Node) -> bool:
+def _may_lose_channels_last(args: Any, kwargs: Any) -> bool:
     """ATen makes the operands dense and judges their format again, which one element a row or group does not show."""
-    args, kwargs = convolution.args, convolution.kwargs
-    x, weight = told(_first(args, kwargs)), told(args[1] if len(args) > 1 else kwargs["weight"])
+    x, weight = _first(args, kwargs), args[1] if len(args) > 1 else kwargs["weight"]
     is_doubtful = {*_sizes(weight)[1:]} == {1} or {*_sizes(x)[2:]} == {1}
     # A trial of a weight with gaps could leave cuDNN a wrong plan. There such a weight keeps the traced format.
     return is_doubtful and (x.is_cpu or is_known_contiguous(weight))
 
 
-def _keeps_the_format(name: str, call: Node, x: Tensor) -> bool:
-    arguments = [*call.args[1:], *call.kwargs.values()]
+def _keeps_the_format(name: str, x: Tensor, args: Any, kwargs: Any) -> bool:
+    arguments = [*args[1:], *kwargs.values()]
     words = {word for word in arguments if isinstance(word, str)}
     if name.startswith(("interpolate", "upsample")):
         return "area" not in words
     if name == "pad" and words & {"reflect", "replicate"}:
         widths = next((x for x in arguments if isinstance(x, list | tuple)), ())
         return x.is_cpu and len(widths) == 2 * (x.ndim - 2)
-    if name == "roll" and len(call.args) < 3 and not call.kwargs.get("dims"):
+    if name == "roll" and len(args) < 3 and not kwargs.get("dims"):
         return False
     return x.is_cpu and name in _KEEP_THE_FORMAT_ON_A_CPU
 
@@ -163,7 +189,8 @@ def _tried(function: Callable[..., Any], args: Any, kwargs: Any, layout: Callabl
         # A call that fails here is one that a CPU lacks or that eager refuses, and keeps the traced layout.
         with plain_eager(), torch.random.fork_rng([]), contextlib.suppress(RuntimeError, IndexError, ValueError):
             small_args, small_kwargs = map_aggregate((args, kwargs), partial(stand_in, common=common))
-            return order_of(function(*small_args, **small_kwargs))
+            result = function(*small_args, **small_kwargs)
+            return order_of(result[0] if isinstance(result, tuple) else result)
     return None
 
 

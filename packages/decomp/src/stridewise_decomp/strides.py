@@ -12,20 +12,21 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from stridewise_decomp._torch import is_higher_order, is_plain_fake
+from stridewise_decomp._torch import is_higher_order, is_in_transform, is_plain_fake
 from stridewise_decomp.aliases import RESHAPE_IN_PLACE, written_by
-from stridewise_decomp.calls import is_torchs_own, name_of, pass_through, storages_of, told
+from stridewise_decomp.calls import bodies_of, is_torchs_own, name_of, pass_through, storages_of, told
 from stridewise_decomp.layouts import Order
-from stridewise_decomp.orders import EagerOrder, eager_order_of, fits, in_order, order_of
+from stridewise_decomp.orders import NORMS_WITH_STATISTICS, EagerOrder, eager_order_of, fits, in_order, order_of
+from stridewise_decomp.transforms import has_transform, in_eager_layouts, run_in_eager_layouts
 
 _CHANGE_STRIDES_IN_PLACE = {*RESHAPE_IN_PLACE, "as_strided_", "set_", "resize_"}
 _NEVER_COPY = {"view", "view_as", "_unsafe_view", "view_as_complex"}
-_NORMS_WITH_STATISTICS = {"native_group_norm", "native_batch_norm"}
 _NEED_ONE_LAYOUT = {"cond", "while_loop", "scan"}
 
 # Keys of a node's `meta`
 _DEPARTS = "departs_from_eager"
 _CORRECTION = "corrected_order"
+_CORRECTED_BENEATH = "corrected_beneath_a_transform"
 
 
 def has_departure(module: GraphModule) -> bool:
@@ -33,33 +34,31 @@ def has_departure(module: GraphModule) -> bool:
 
 
 def may_have_been_misled(module: GraphModule) -> bool:
-    """A change of strides in place changes the fake value too, and so hides what the program was told before."""
+    """A transform hides which operators ran, and a change of strides in place what the program was told before."""
     names = (name_of(node) for part in _parts(module) for node in part.graph.nodes)
-    return has_departure(module) or not _CHANGE_STRIDES_IN_PLACE.isdisjoint(names)
+    is_hidden = any(map(has_transform, _parts(module))) or not _CHANGE_STRIDES_IN_PLACE.isdisjoint(names)
+    return is_hidden or has_departure(module)
 
 
-def corrected(traced: Node | GraphModule, result: Any) -> Any:
+def corrected(traced: Node | GraphModule, run: Callable[[], Any]) -> Any:
     """The fake result of a call that is being traced, or the results of a traced body, in eager's layout."""
+    if is_in_transform():
+        result, has_corrected = in_eager_layouts(traced, run)
+        if has_corrected:
+            traced.meta[_CORRECTED_BENEATH] = True
+        return result
     if isinstance(traced, GraphModule):
-        return _as_the_body_told(traced, result) if corrected_calls(traced) else result
-    if name_of(traced) in _NORMS_WITH_STATISTICS and isinstance(result, tuple):
-        return corrected(traced, result[0]), *result[1:]
-    if not is_plain_fake(result) or any(result.untyped_storage() in storages_of(x) for x in traced.all_input_nodes):
-        return result
-    traced.meta[_DEPARTS] = False
-    if (order := _other_order(traced, result)) is None:
-        return result
-    traced.meta[_CORRECTION] = order
-    return in_order(result, order)
+        return _as_the_body_told(traced, run()) if corrected_calls(traced) else run()
+    return _in_eager_order(traced, run())
 
 
 def corrected_calls(module: GraphModule) -> list[Node]:
-    return [node for part in _parts(module) for node in part.graph.nodes if _CORRECTION in node.meta]
+    return [node for part in _parts(module) for node in part.graph.nodes if _is_corrected(node)]
 
 
 def views_after_a_departure(module: GraphModule) -> set[Node]:
     """Dynamo first traces a piece by its own fake kernels, and might refuse these."""
-    first = next((x for x in _makers(module) if _CORRECTION in _call_of(x).meta or _departs(x)), None)
+    first = min([*filter(_is_corrected, module.graph.nodes), *filter(_departs, _makers(module))], default=None)
     return {node for node in module.graph.nodes if first is not None and node > first and name_of(node) in _NEVER_COPY}
 
 
@@ -71,8 +70,27 @@ def settle_strides(module: GraphModule) -> None:
     for part in counts:
         _settle_results_of_subgraphs(part)
     for part, count in counts.items():
-        if len(part.graph.nodes) > count:
+        beneath = [node for node in part.graph.nodes if node.meta.pop(_CORRECTED_BENEATH, False)]
+        for call in beneath:
+            run_in_eager_layouts(call)
+        if beneath or len(part.graph.nodes) > count:
             part.recompile()
+
+
+def _is_corrected(call: Node) -> bool:
+    return _CORRECTION in call.meta or _CORRECTED_BENEATH in call.meta
+
+
+def _in_eager_order(call: Node, result: Any) -> Any:
+    if name_of(call) in NORMS_WITH_STATISTICS and isinstance(result, tuple):
+        return _in_eager_order(call, result[0]), *result[1:]
+    if not is_plain_fake(result) or any(result.untyped_storage() in storages_of(x) for x in call.all_input_nodes):
+        return result
+    call.meta[_DEPARTS] = False
+    if (order := _other_order(call, result)) is None:
+        return result
+    call.meta[_CORRECTION] = order
+    return in_order(result, order)
 
 
 def _as_the_body_told(body: GraphModule, results: Sequence[Any]) -> tuple[Any, ...]:
@@ -91,7 +109,7 @@ def _departs(maker: Node) -> bool:
 
 def _call_of(maker: Node) -> Node:
     source = maker.args[0] if name_of(maker) == "getitem" and maker.args[1] == 0 else None
-    return source if isinstance(source, Node) and name_of(source) in _NORMS_WITH_STATISTICS else maker
+    return source if isinstance(source, Node) and name_of(source) in NORMS_WITH_STATISTICS else maker
 
 
 def _other_order(call: Node, result: Tensor) -> Order | None:
@@ -144,7 +162,7 @@ def _settle_results_of_subgraphs(module: GraphModule) -> None:
             pass_through(maker, in_order, order)
     for call in module.graph.nodes:
         if is_higher_order(call.target) and name_of(call) in _NEED_ONE_LAYOUT:
-            for body in _bodies(call):
+            for body in bodies_of(call):
                 _return_like(body, told(call))
 
 
@@ -183,15 +201,10 @@ def _moved_memory(module: GraphModule) -> set[object]:
 
 def _sees_layout(node: Node) -> bool:
     if is_higher_order(node.target):
-        bodies = _bodies(node)
+        bodies = bodies_of(node)
         return not bodies or any(_sees_layout(inner) for body in bodies for inner in body.graph.nodes)
     is_operator = (getattr(node.target, "__module__", None) or "").startswith("torch._ops")
     return _is_as_strided(node) or (is_operator and not is_torchs_own(node))
-
-
-def _bodies(call: Node) -> list[GraphModule]:
-    attributes = (getattr(call.graph.owning_module, str(x.target), None) for x in call.all_input_nodes)
-    return [x for x in attributes if isinstance(x, GraphModule)]
 
 
 def _is_as_strided(node: Node) -> bool:

@@ -16,6 +16,7 @@ from stridewise_decomp import (
     repair_calls,
     repair_writes,
     settle_strides,
+    widen_python_floats,
 )
 from stridewise_ir import Preparing
 from stridewise_runtime import release_memory
@@ -30,7 +31,6 @@ from .guarding import compile_guarded, insist_on_eagers_strides
 from .options import Options
 from .pipeline import compile_graph
 from .progress import showing
-from .python_floats import widen_python_floats
 from .stored import StoredGraphs, Unstored
 from .targets import fuses_scores, targets_for
 

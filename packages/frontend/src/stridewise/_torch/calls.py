@@ -10,7 +10,7 @@ from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import GradientEdge, _engine_run_backward
-from torch.fx import Graph, Node
+from torch.fx import Graph
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_traceable_wrapper_subclass
 
 _C: Any = torch._C
@@ -34,11 +34,6 @@ def is_first_call_fake() -> bool:
     """DDP makes that call itself, and AOTAutograd answers it without running anything."""
     context = TracingContext.try_get()
     return bool(context and context.fakify_first_call)
-
-
-def is_python_number(node: Node) -> bool:
-    """Whether it is an input that Dynamo wraps in a tensor for each call."""
-    return bool(getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False))
 
 
 def forget_example_inputs(graph: Graph) -> None:

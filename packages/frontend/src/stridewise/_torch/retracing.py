@@ -1,7 +1,7 @@
 """Has Dynamo trace a frame again, with other fake results than its own kernels give."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torch._dynamo import symbolic_convert, utils
@@ -13,8 +13,8 @@ from torch.fx import GraphModule, Node
 _CONTROL_FLOW = "cond", "while_loop", "scan", "associative_scan", "map"
 
 
-def trace_again(correct: Callable[[Node | GraphModule, Any], Any]) -> None:
-    """Each result will pass through `correct`. Returns only if no frame is being traced, or if it already has."""
+def trace_again(correct: Callable[[Node | GraphModule, Callable[[], Any]], Any]) -> None:
+    """`correct` will run each call. Returns only if no frame is being traced, or if it already has."""
     if (log := _speculation_log()) is None or hasattr(log, "stridewise_correct"):
         return
     _let_results_be_corrected()
@@ -33,9 +33,9 @@ def _is_in_control_flow() -> bool:
     return any(getattr(tracer.source_target, "__name__", "").startswith(_CONTROL_FLOW) for tracer in tracers)
 
 
-def _corrected(traced: Node | GraphModule, result: Any) -> Any:
+def _corrected(traced: Node | GraphModule, run: Callable[[], Any]) -> Any:
     correct = getattr(_speculation_log(), "stridewise_correct", None)
-    return result if correct is None or _is_in_control_flow() else correct(traced, result)
+    return run() if correct is None or _is_in_control_flow() else correct(traced, run)
 
 
 @cache
@@ -43,11 +43,11 @@ def _let_results_be_corrected() -> None:
     run_node, apply = utils.run_node, AutogradFunctionApply.__call__
 
     def run_corrected(tracer: Any, node: Node, *args: Any) -> Any:
-        return _corrected(node, run_node(tracer, node, *args))
+        return _corrected(node, partial(run_node, tracer, node, *args))
 
     def apply_corrected(self: Any, forward: GraphModule, *args: Any, **kwargs: Any) -> Any:
         """Dynamo runs the traced body once more for the results, and not by `run_node`."""
-        return _corrected(forward, apply(self, forward, *args, **kwargs))
+        return _corrected(forward, partial(apply, self, forward, *args, **kwargs))
 
     utils.run_node = run_corrected  # type: ignore[assignment]
     AutogradFunctionApply.__call__ = apply_corrected  # type: ignore[assignment, method-assign]
