@@ -56,3 +56,8 @@ def test_memory_is_addressed_as_in_eager(check, dynamic):
 def test_gradients_pass_through_a_corrected_result(check, images):
     per_image = vmap(gradient_of(lambda image: marked(2**image)))
     check(lambda x: marked(per_image(x)), (images.requires_grad_(),), native=False)
+
+
+def test_the_gradient_of_a_resize_to_symbolic_sizes(check, images):
+    function = gradient_of(lambda x: F.interpolate(x[:, :, ::2] * 2, size=x.shape[2:], mode="bilinear"))
+    check(function, (images[0],), native=False, dynamic=True)

@@ -50,7 +50,6 @@ __all__ = [
     "memory_format_of",
     "min_cut",
     "never_dead",
-    "no_python_dispatcher",
     "overloads",
     "overloads_called",
     "packet",
@@ -247,6 +246,10 @@ def is_permuted(x: Tensor) -> bool:
     steps = [step for n, step in zip(x.shape, x.stride()) if not isinstance(n, int) or n != 1]
     examples = [step.node.hint or 0 if isinstance(step, torch.SymInt) else step for step in steps]
     return examples != sorted(examples, reverse=True)
+
+
+def is_expanded(x: Tensor) -> bool:
+    return any(type(stride) is int and stride == 0 for stride in x.stride())
 
 
 def is_channels_last(x: Tensor) -> bool:

@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from stridewise_decomp._torch import example_of, is_channels_last, is_known_contiguous, is_permuted, is_plain_fake
+from stridewise_decomp._torch import (
+    example_of,
+    is_channels_last,
+    is_expanded,
+    is_known_contiguous,
+    is_permuted,
+    is_plain_fake,
+)
 from stridewise_decomp.aliases import Aliases
 from stridewise_decomp.calls import CONVOLUTIONS, name_of, tensors_of
 from stridewise_decomp.strides import has_departure
@@ -46,7 +53,7 @@ def _loses_strides(call: Node, aliases: Aliases, is_misled: bool) -> bool:
         return False
     if name_of(call) not in _REWRITE_ALL | _SCATTER:
         return is_elementwise_write(call) and _may_change_format(target, call)
-    if (is_known_contiguous(target) and not is_misled) or "0" in map(str, target.stride()):
+    if (is_known_contiguous(target) and not is_misled) or is_expanded(target):
         return False
     # A scatter into an input writes a few elements, where a copy would write all. Mere gaps are not worth that.
     return name_of(call) in _REWRITE_ALL or aliases.owner(call).op != "placeholder" or is_permuted(target)

@@ -43,7 +43,7 @@ def may_have_been_misled(module: GraphModule) -> bool:
 def corrected(traced: Node | GraphModule, run: Callable[[], Any]) -> Any:
     """The fake result of a call that is being traced, or the results of a traced body, in eager's layout."""
     if is_in_transform():
-        result, has_corrected = in_eager_layouts(traced, run)
+        result, has_corrected = in_eager_layouts(run)
         if has_corrected:
             traced.meta[_CORRECTED_BENEATH] = True
         return result

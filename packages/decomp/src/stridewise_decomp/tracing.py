@@ -41,14 +41,25 @@ def faithful_tracing(*, standalone: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
         for operator, expansion in (_EXPANSIONS | AS_LOOPS if standalone else _EXPANSIONS).items():
             stack.enter_context(expanded_early(operator, expansion))
+        stack.enter_context(faithful_resizing())
+        stack.enter_context(with_fake_kernel(aten.multilabel_margin_loss_backward.default, _gradient_of_margins))
+        # The check that raises on a singular matrix has no result, so 2.11 drops it, and later versions do in a `cond`.
+        stack.enter_context(never_dead(aten._linalg_check_errors.default))
+        yield
+
+
+@contextmanager
+def faithful_resizing() -> Iterator[None]:
+    """Torch's expansions differ beside an infinity, for bytes, and where a scale leaves the size unchanged."""
+    with ExitStack() as stack:
+        for operator in _RESIZES:
+            stack.enter_context(expanded_early(operator.default, None))
+            stack.enter_context(expanded_early(operator.vec, functools.partial(_resize, operator.default)))
         for operator in (*_RESIZES, *_ANTIALIASED):
             fake = functools.partial(_gradient_of_resize, operator in _KEEP_THE_FORMAT)
             stack.enter_context(with_fake_kernel(gradient_of(operator), fake))
         for operator in (*NEAREST, *NEAREST_EXACT):
             stack.enter_context(with_fake_kernel(operator.default, _resized))
-        stack.enter_context(with_fake_kernel(aten.multilabel_margin_loss_backward.default, _gradient_of_margins))
-        # The check that raises on a singular matrix has no result, so 2.11 drops it, and later versions do in a `cond`.
-        stack.enter_context(never_dead(aten._linalg_check_errors.default))
         yield
 
 
@@ -139,9 +150,6 @@ _EXPANSIONS: dict[Any, Callable[..., Any] | None] = {
     # Its shrinks take any dtype, and have other gradients at NaN.
     aten.hardshrink.default: None,
     aten.softshrink.default: None,
-    # Its resizing differs beside an infinity, for bytes, and where a scale leaves the size unchanged.
-    **{operator.default: None for operator in _RESIZES},
-    **{operator.vec: functools.partial(_resize, operator.default) for operator in _RESIZES},
     aten.cumprod_backward.default: _gradient_of_cumprod,
     aten.dropout.default: _dropout,
     aten.one_hot.default: _one_hot,

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.fx.node import map_arg
 
-from stridewise_decomp._torch import example_of, is_higher_order, real_tensors
+from stridewise_decomp._torch import example_of, is_expanded, is_higher_order, real_tensors
 from stridewise_decomp.aliases import ASSIGNMENTS, REPLACE_THE_STORAGE, Aliases
 from stridewise_decomp.calls import is_pointwise, is_torchs_own, name_of, storages_of, tensors_of, told
 from stridewise_decomp.views import (
@@ -162,11 +162,7 @@ def _cannot_be_inverted(view: Node) -> bool:
             return True
         [source], (dim, size, step) = tensors_of(view.all_input_nodes[0]), settings
         return source.ndim > 0 and not has_whole_steps(source.shape[dim], size, step)  # type: ignore[index]
-    return any(may_overlap_itself(x) for x in tensors_of(view) if view.op == "placeholder" or _has_zero_stride(x))
-
-
-def _has_zero_stride(tensor: Tensor) -> bool:
-    return any(type(stride) is int and stride == 0 for stride in tensor.stride())
+    return any(may_overlap_itself(x) for x in tensors_of(view) if view.op == "placeholder" or is_expanded(x))
 
 
 def _meets_an_operand(node: Node, target: Node, aliases: Aliases) -> bool:

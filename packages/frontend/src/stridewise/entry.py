@@ -27,7 +27,7 @@ from .boundary import Role, devices_of
 from .denormals import keeping_denormals
 from .finishing import Observer, is_logging
 from .freezing import thaw_unwatchable_weights
-from .guarding import compile_guarded, insist_on_eagers_strides
+from .guarding import compile_guarded, insist_on_a_faithful_trace
 from .options import Options
 from .pipeline import compile_graph
 from .progress import showing
@@ -68,7 +68,7 @@ def compile_traced(
     compile_whole = partial(_compile_whole, options=options, observer=observer)
     example_inputs = widen_python_floats(graph, example_inputs)
     if aot.is_boxed(example_inputs):
-        insist_on_eagers_strides(graph)
+        insist_on_a_faithful_trace(graph)
         return compile_whole(graph, example_inputs)
     # An effect between two pieces may change a weight unseen, so nothing is frozen.
     compile_piece = partial(compile_whole, options=replace(options, freezing=False), piece=True)

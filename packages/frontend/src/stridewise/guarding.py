@@ -21,7 +21,7 @@ from stridewise_ir import leaves
 from stridewise_lowering import convolutions_allow_tf32
 from stridewise_runtime import OverlapError, overlapping_tensors
 
-from ._torch import calls, fakes, retracing
+from ._torch import calls, custom_derivatives, fakes, retracing
 from .pieces import Pieces, needs_pieces
 from .result_hooks import Watch, sources_of_results
 
@@ -39,7 +39,7 @@ def compile_guarded(
     graph: GraphModule, example_inputs: Sequence[Any], compile_whole: Backend, compile_piece: Backend
 ) -> Function:
     """Both backends may change their graph, and take its inputs to be plain tensors that do not overlap."""
-    insist_on_eagers_strides(graph)
+    insist_on_a_faithful_trace(graph)
     left = untraceable_nodes(graph, _written_inside_subclasses(graph))
     if left or (compile_whole is not compile_piece and needs_pieces(graph)):
         return _in_pieces(graph, left, compile_piece)
@@ -61,9 +61,9 @@ def compile_guarded(
     return _Checks(sources, hollow, sensitive, traced_dtypes, needs_tf32, is_piece_of_ddp).around(compiled, detours)
 
 
-def insist_on_eagers_strides(graph: GraphModule) -> None:
-    """If Dynamo may have told the program other strides, have it drop this graph and trace the frame again."""
-    if may_have_been_misled(graph):
+def insist_on_a_faithful_trace(graph: GraphModule) -> None:
+    """If Dynamo may have told the program other strides or lost a derivative, have it trace the frame again."""
+    if custom_derivatives.guard_own_tangents() or may_have_been_misled(graph):
         retracing.trace_again(corrected)
 
 

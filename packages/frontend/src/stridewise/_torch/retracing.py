@@ -6,8 +6,11 @@ from typing import Any
 
 from torch._dynamo import symbolic_convert, utils
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch._functorch.autograd_function import AutogradFunctionApply
 from torch.fx import GraphModule, Node
+
+from .custom_derivatives import insist_on_own_derivatives
 
 # Dynamo traces their bodies in eager too, and holds the traced layouts of their results against each other.
 _CONTROL_FLOW = "cond", "while_loop", "scan", "associative_scan", "map"
@@ -40,7 +43,7 @@ def _corrected(traced: Node | GraphModule, run: Callable[[], Any]) -> Any:
 
 @cache
 def _let_results_be_corrected() -> None:
-    run_node, apply = utils.run_node, AutogradFunctionApply.__call__
+    run_node, apply, call_apply = utils.run_node, AutogradFunctionApply.__call__, AutogradFunctionVariable.call_apply
 
     def run_corrected(tracer: Any, node: Node, *args: Any) -> Any:
         return _corrected(node, partial(run_node, tracer, node, *args))
@@ -49,5 +52,11 @@ def _let_results_be_corrected() -> None:
         """Dynamo runs the traced body once more for the results, and not by `run_node`."""
         return _corrected(forward, partial(apply, self, forward, *args, **kwargs))
 
+    def call_apply_checked(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if hasattr(_speculation_log(), "stridewise_correct"):
+            insist_on_own_derivatives(self.fn_cls, (args, kwargs))
+        return call_apply(self, tx, args, kwargs)
+
+    AutogradFunctionVariable.call_apply = call_apply_checked  # type: ignore[method-assign]
     utils.run_node = run_corrected  # type: ignore[assignment]
     AutogradFunctionApply.__call__ = apply_corrected  # type: ignore[assignment, method-assign]

@@ -1,0 +1,86 @@
+"""An `autograd.Function` keeps its own derivatives inside `torch.func`'s transforms and in forward mode."""
+
+import pytest
+import torch
+from torch._dynamo.exc import Unsupported
+from torch.autograd import forward_ad
+from torch.func import grad, jacrev, jvp, vmap
+
+
+class Surrogate(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x.round()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos()
+
+
+class WithTangent(Surrogate):
+    @staticmethod
+    def jvp(ctx, tangent):
+        return tangent * 5
+
+
+@pytest.fixture(autouse=True)
+def forget_skipped_frames():
+    """All transforms share their wrappers' code, which Dynamo skips once it has broken a graph there."""
+    yield
+    torch._dynamo.reset()
+
+
+def loss(x):
+    return Surrogate.apply(x).sin().sum()
+
+
+def tangent_of_a_dual(x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(WithTangent.apply(forward_ad.make_dual(x, x))).tangent
+
+
+NESTED = {
+    "vmap-of-grad": vmap(grad(loss)),
+    "grad-of-vmap": grad(lambda x: vmap(loss)(x).sum()),
+    "grad-of-grad": grad(lambda x: grad(loss)(x).sum()),
+    "jvp": lambda x: jvp(WithTangent.apply, (x,), (x,)),
+    "dual": tangent_of_a_dual,
+}
+
+
+@pytest.mark.parametrize("function", [grad(loss), jacrev(loss), vmap(loss)], ids=["grad", "jacrev", "vmap"])
+def test_one_derivative_or_none_is_compiled_whole(check, function):
+    check(function, (torch.randn(3, 4),), native=False)
+
+
+@pytest.mark.parametrize("case", NESTED)
+def test_nested_and_forward_derivatives(case):
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(torch.compile(NESTED[case], backend="stridewise")(x), NESTED[case](x))
+
+
+@pytest.mark.parametrize("function", [vmap(loss), grad(loss)], ids=["vmap", "grad"])
+def test_backward_through_a_transform(function):
+    x = torch.randn(3, 4, requires_grad=True)
+    actual, expected = (
+        torch.autograd.grad(f(x).sum(), x) for f in (torch.compile(function, backend="stridewise"), function)
+    )
+    torch.testing.assert_close(actual, expected)
+
+
+def test_a_dual_input_after_a_plain_one():
+    compiled, x = torch.compile(lambda x: WithTangent.apply(x) + 1, backend="stridewise"), torch.randn(4)
+    compiled(x)
+    with forward_ad.dual_level():
+        torch.testing.assert_close(forward_ad.unpack_dual(compiled(forward_ad.make_dual(x, x))).tangent, x * 5)
+
+
+def test_a_whole_graph_is_refused_by_name():
+    with pytest.raises(Unsupported, match="lose the derivatives that Surrogate defines"):
+        torch.compile(vmap(grad(loss)), backend="stridewise", fullgraph=True)(torch.randn(3, 4))
