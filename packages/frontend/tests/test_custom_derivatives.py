@@ -84,3 +84,9 @@ def test_a_dual_input_after_a_plain_one():
 def test_a_whole_graph_is_refused_by_name():
     with pytest.raises(Unsupported, match="lose the derivatives that Surrogate defines"):
         torch.compile(vmap(grad(loss)), backend="stridewise", fullgraph=True)(torch.randn(3, 4))
+
+
+def test_compiling_ahead_is_refused_by_name():
+    with torch._dynamo.config.patch(enable_aot_compile=True), pytest.raises(NotImplementedError, match="of Surrogate"):
+        compiled = torch.compile(lambda x: grad(loss)(x), backend="stridewise", fullgraph=True)
+        compiled.aot_compile(((torch.randn(4),), {}))

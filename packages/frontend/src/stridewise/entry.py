@@ -21,7 +21,7 @@ from stridewise_decomp import (
 from stridewise_ir import Preparing
 from stridewise_runtime import release_memory
 
-from ._torch import aot, aot_cache, overhead, registry, saving
+from ._torch import aot, aot_cache, custom_derivatives, overhead, registry, saving
 from .ahead import Saveable
 from .boundary import Role, devices_of
 from .denormals import keeping_denormals
@@ -48,6 +48,7 @@ def backend(
     if saving.is_compiling_ahead():
         if parsed.verify:
             raise ValueError("a function with the option 'verify' cannot be compiled ahead of time")
+        custom_derivatives.refuse_transformed_functions(graph)
         return Saveable(compile_traced(graph, example_inputs, parsed))
     if not parsed.verify:
         return compile_traced(graph, example_inputs, parsed)

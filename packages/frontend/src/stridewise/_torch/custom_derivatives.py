@@ -17,6 +17,7 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.tensor import TensorVariable
 from torch._guards import Guard, TracingContext
 from torch.autograd import Function, forward_ad
+from torch.fx import GraphModule
 
 
 def insist_on_own_derivatives(function: type, arguments: Any) -> None:
@@ -51,6 +52,24 @@ def guard_own_tangents() -> bool:
     return forward_ad._current_level >= 0
 
 
+def refuse_transformed_functions(graph: GraphModule) -> None:
+    """For a graph that cannot be traced again, in which only the source lines show that a `forward` was inlined."""
+    nodes = (node for part in graph.modules() if isinstance(part, GraphModule) for node in part.graph.nodes)
+    stacks = {node.stack_trace for node in nodes if _is_wrapped(node.meta.get("example_value")) and node.stack_trace}
+    frames = {line.strip() for stack in stacks for line in stack.splitlines()}
+    for function in _subclasses(Function):
+        code = getattr(function.forward, "__code__", None)
+        lines = code.co_lines() if code and not function.__module__.startswith("torch.") else ()
+        if code and any(f'File "{code.co_filename}", line {n}, in {code.co_name}' in frames for *_, n in lines):
+            raise NotImplementedError(
+                f"aot_compile would lose the derivatives of {function.__qualname__} inside a transform of torch.func"
+            )
+
+
+def _is_wrapped(value: object) -> bool:
+    return isinstance(value, Tensor) and _functorch.is_functorch_wrapped_tensor(value)
+
+
 def _subclasses(base: type[Function]) -> Iterator[type[Function]]:
     for subclass in base.__subclasses__():
         yield subclass
@@ -59,5 +78,5 @@ def _subclasses(base: type[Function]) -> Iterator[type[Function]]:
 
 def _layers(x: Tensor) -> Iterator[Tensor]:
     yield x
-    if _functorch.is_functorch_wrapped_tensor(x):
+    if _is_wrapped(x):
         yield from _layers(_functorch.get_unwrapped(x))
