@@ -76,7 +76,9 @@ WITH_PYTHONS_RANDOM = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64])
 @pytest.mark.parametrize("case", WITH_PYTHONS_RANDOM)
-def test_a_float_from_pythons_generator(check, case, dtype):
+def test_a_float_from_pythons_generator(check, case, dtype, request):
+    if torch.__version__ < "2.12" and case == "cond":
+        request.applymarker(pytest.mark.xfail(reason="Dynamo fails in tracing the branches", raises=AssertionError))
     function, x = WITH_PYTHONS_RANDOM[case], torch.arange(7, device=check.device).to(dtype)
     compiled = torch.compile(function, backend="stridewise", options=check.options)
     for seed in range(2):

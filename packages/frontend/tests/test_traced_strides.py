@@ -55,8 +55,8 @@ CASES = {
         torch.randn(3, 30, 1).mT,
         torch.randn(6, 1, 3),
     ),
-    "native-group-norm": (
-        lambda x: torch.native_group_norm(x, None, None, 2, 4, 15, 2, 1e-5)[0],
+    "native-group-norm": (  # a GPU's kernel takes only a contiguous input
+        lambda x: torch.native_group_norm(x if x.is_cpu else x.contiguous(), None, None, 2, 4, 15, 2, 1e-5)[0],
         channels_last(2, 4, 3, 5),
     ),
     "native-batch-norm": (

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.exc import TorchRuntimeError
 from torch.func import grad, jvp, vmap
 
 
@@ -37,7 +38,10 @@ def images():
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("operator", OPERATORS)
-def test_strides_inside_and_after_a_transform(check, images, operator, transform):
+def test_strides_inside_and_after_a_transform(check, images, operator, transform, request):
+    if torch.__version__ < "2.12" and operator == "group-norm" and transform != "grad" and check.device == "cpu":
+        request.applymarker(pytest.mark.xfail(reason="eager refuses it too", raises=TorchRuntimeError))
+
     def function(x):
         return marked(TRANSFORMS[transform](lambda image: marked(OPERATORS[operator](image)), x))
 
