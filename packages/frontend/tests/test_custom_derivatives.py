@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.exc import Unsupported
 from torch.autograd import forward_ad
-from torch.func import grad, jacrev, jvp, vmap
+from torch.func import grad, jacrev, jvp, vjp, vmap
 
 
 class Surrogate(torch.autograd.Function):
@@ -45,10 +45,15 @@ def tangent_of_a_dual(x):
         return forward_ad.unpack_dual(WithTangent.apply(forward_ad.make_dual(x, x))).tangent
 
 
+def grad_by_the_cotangent(pull_back, cotangent):
+    return grad(lambda v: pull_back(v)[0].sin().sum())(cotangent)
+
+
 NESTED = {
     "vmap-of-grad": vmap(grad(loss)),
     "grad-of-vmap": grad(lambda x: vmap(loss)(x).sum()),
     "grad-of-grad": grad(lambda x: grad(loss)(x).sum()),
+    "grad-of-vjp": lambda x: grad_by_the_cotangent(vjp(Surrogate.apply, x)[1], x),
     "jvp": lambda x: jvp(WithTangent.apply, (x,), (x,)),
     "dual": tangent_of_a_dual,
 }
@@ -70,6 +75,19 @@ def test_backward_through_a_transform(function):
     x = torch.randn(3, 4, requires_grad=True)
     actual, expected = (
         torch.autograd.grad(f(x).sum(), x) for f in (torch.compile(function, backend="stridewise"), function)
+    )
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("before", [lambda x: x, lambda x: x * 2], ids=["input", "computed"])
+def test_a_weight_that_reaches_backward_by_the_cotangent(before):
+    x, weight = torch.randn(4), torch.randn(4, requires_grad=True)
+
+    def penalty(x):
+        return grad(lambda x: (Surrogate.apply(before(x)) * weight).sum())(x).square().sum()
+
+    actual, expected = (
+        torch.autograd.grad(f(x), weight) for f in (torch.compile(penalty, backend="stridewise"), penalty)
     )
     torch.testing.assert_close(actual, expected)
 

@@ -64,7 +64,7 @@ def compile_guarded(
 def insist_on_a_faithful_trace(graph: GraphModule) -> None:
     """If Dynamo may have told the program other strides or lost a derivative, have it trace the frame again."""
     if custom_derivatives.guard_own_tangents() or may_have_been_misled(graph):
-        retracing.trace_again(corrected)
+        retracing.trace_again(graph, corrected)
 
 
 class _Checks(NamedTuple):

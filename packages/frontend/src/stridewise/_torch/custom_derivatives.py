@@ -17,10 +17,20 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.tensor import TensorVariable
 from torch._guards import Guard, TracingContext
 from torch.autograd import Function, forward_ad
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
+
+_START_A_DERIVATIVE = "_grad_increment_nesting", "_enter_dual_level"
 
 
-def insist_on_own_derivatives(function: type, arguments: Any) -> None:
+def may_differentiate_twice(graph: GraphModule) -> bool:
+    """Whether anything but one transform takes derivatives of it. They could reach a `backward` by its cotangent."""
+    nodes = list(_nodes(graph))
+    levels = sum(getattr(node.target, "__name__", "") in _START_A_DERIVATIVE for node in nodes)
+    values = (node.meta.get("example_value") for node in nodes)
+    return levels > 1 or any(torch.func.debug_unwrap(x).requires_grad for x in values if isinstance(x, Tensor))
+
+
+def insist_on_own_derivatives(function: type, arguments: Any, is_differentiated_twice: bool) -> None:
     """Before Dynamo traces `function.apply`, correct its belief or have it leave the transform to eager."""
     is_forward_mode = forward_ad._current_level >= 0
     if not (is_forward_mode or _functorch.get_dynamic_layer_stack_depth()):
@@ -28,10 +38,10 @@ def insist_on_own_derivatives(function: type, arguments: Any) -> None:
     variables: list[Any] = []
     VariableTracker.visit(lambda x: variables.append(x) if isinstance(x, TensorVariable) else None, arguments)
     values = [x.as_proxy().node.meta["example_value"] for x in variables]
-    levels = {_functorch.maybe_get_level(x) for value in values for x in _layers(value) if x.requires_grad}
-    if not is_forward_mode and not (levels and torch.is_grad_enabled()):
+    requires_grad = any(x.requires_grad for value in values for x in _layers(value))
+    if not is_forward_mode and not (requires_grad and torch.is_grad_enabled()):
         return
-    if is_forward_mode or _functorch.get_dynamic_layer_stack_depth() > 1 or levels != {1}:
+    if is_forward_mode or is_differentiated_twice or _functorch.get_dynamic_layer_stack_depth() > 1:
         unimplemented(
             gb_type="autograd.Function under nested or forward-mode differentiation",
             context=function.__qualname__,
@@ -54,8 +64,7 @@ def guard_own_tangents() -> bool:
 
 def refuse_transformed_functions(graph: GraphModule) -> None:
     """For a graph that cannot be traced again, in which only the source lines show that a `forward` was inlined."""
-    nodes = (node for part in graph.modules() if isinstance(part, GraphModule) for node in part.graph.nodes)
-    stacks = {node.stack_trace for node in nodes if _is_wrapped(node.meta.get("example_value")) and node.stack_trace}
+    stacks = {x.stack_trace for x in _nodes(graph) if _is_wrapped(x.meta.get("example_value")) and x.stack_trace}
     frames = {line.strip() for stack in stacks for line in stack.splitlines()}
     for function in _subclasses(Function):
         code = getattr(function.forward, "__code__", None)
@@ -64,6 +73,10 @@ def refuse_transformed_functions(graph: GraphModule) -> None:
             raise NotImplementedError(
                 f"aot_compile would lose the derivatives of {function.__qualname__} inside a transform of torch.func"
             )
+
+
+def _nodes(graph: GraphModule) -> Iterator[Node]:
+    return (node for part in graph.modules() if isinstance(part, GraphModule) for node in part.graph.nodes)
 
 
 def _is_wrapped(value: object) -> bool:

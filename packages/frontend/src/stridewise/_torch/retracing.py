@@ -10,19 +10,19 @@ from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch._functorch.autograd_function import AutogradFunctionApply
 from torch.fx import GraphModule, Node
 
-from .custom_derivatives import insist_on_own_derivatives
+from .custom_derivatives import insist_on_own_derivatives, may_differentiate_twice
 
 # Dynamo traces their bodies in eager too, and holds the traced layouts of their results against each other.
 _CONTROL_FLOW = "cond", "while_loop", "scan", "associative_scan", "map"
 
 
-def trace_again(correct: Callable[[Node | GraphModule, Callable[[], Any]], Any]) -> None:
+def trace_again(graph: GraphModule, correct: Callable[[Node | GraphModule, Callable[[], Any]], Any]) -> None:
     """`correct` will run each call. Returns only if no frame is being traced, or if it already has."""
     if (log := _speculation_log()) is None or hasattr(log, "stridewise_correct"):
         return
     _let_results_be_corrected()
     log.clear()  # the program may take other branches now
-    log.stridewise_correct = correct
+    log.stridewise_correct, log.stridewise_differentiates_twice = correct, may_differentiate_twice(graph)
     raise TensorifyScalarRestartAnalysis  # the only restart that a backend may ask for
 
 
@@ -53,8 +53,8 @@ def _let_results_be_corrected() -> None:
         return _corrected(forward, partial(apply, self, forward, *args, **kwargs))
 
     def call_apply_checked(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        if hasattr(_speculation_log(), "stridewise_correct"):
-            insist_on_own_derivatives(self.fn_cls, (args, kwargs))
+        if hasattr(log := _speculation_log(), "stridewise_correct"):
+            insist_on_own_derivatives(self.fn_cls, (args, kwargs), log.stridewise_differentiates_twice)
         return call_apply(self, tx, args, kwargs)
 
     AutogradFunctionVariable.call_apply = call_apply_checked  # type: ignore[method-assign]
