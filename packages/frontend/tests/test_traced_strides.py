@@ -26,6 +26,7 @@ read.register_fake(lambda x, strides: x.new_empty(x.shape))
 
 CASES = {
     "roll": (lambda x: x.roll(1, 2), channels_last(2, 3, 4, 5)),
+    "roll-all-the-way": (lambda x: x.roll(-5, 3), channels_last(2, 3, 4, 5)),
     "group-norm": (lambda x: F.group_norm(x, 2), channels_last(2, 4, 3, 5)),
     "batch-norm": (lambda x: F.batch_norm(x, None, None, training=True), torch.randn(4, 3, 2).permute(2, 1, 0)),
     "power-by-name": (lambda x: torch.pow(self=2, exponent=x), torch.randn(5, 4).t()),

@@ -102,7 +102,7 @@ def _rule_for(name: str, function: Any, args: Any, kwargs: Any, result: Tensor) 
     if name.endswith("_backward") and name.startswith(_GRADIENTS_OF_IMAGES):
         layout = _true_layout
     elif is_plain_traced(first) and _keeps_the_format(name, first, args, kwargs):
-        return _rolled_order if name == "roll" else _kept_format
+        return rolled_order if name == "roll" else _kept_format
     elif name in CONVOLUTIONS and _may_lose_channels_last(args, kwargs) and not is_known_contiguous(result):
         layout = _true_layout  # the sizes and the device decide which of ATen's kernels runs
     elif name in _LIKE_POINTWISE or is_pointwise(name):
@@ -141,8 +141,11 @@ def _kept_format(result: Tensor, args: Any, kwargs: Any) -> Order:
     return format_of(0)(result, [_with_a_batch(_first(args, kwargs))])
 
 
-def _rolled_order(result: Tensor, args: Any, kwargs: Any) -> Order | None:
-    return _kept_format(result, args, kwargs) if is_channels_last(_with_a_batch(_first(args, kwargs))) else None
+def rolled_order(result: Tensor, args: Any, kwargs: Any) -> Order | None:
+    """Eager joins two slices, and one that is empty or narrow may not count as channels-last."""
+    if not is_channels_last(_with_a_batch(_first(args, kwargs))):
+        return None
+    return _tried(torch.roll, args, kwargs, _true_layout) or _kept_format(result, args, kwargs)
 
 
 def _with_a_batch(x: Tensor) -> Tensor:

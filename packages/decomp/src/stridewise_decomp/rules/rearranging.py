@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from stridewise_decomp._torch import aten, is_channels_last
 from stridewise_decomp.layouts import format_of
+from stridewise_decomp.orders import rolled_order
 from stridewise_decomp.registry import decomposes
 from stridewise_decomp.rules.common import cast, widen
 
@@ -120,6 +121,8 @@ def rot90(x: Tensor, turns: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
 def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
     """Only corrects the strides: on the CPU channels stay last. At a higher rank, the operator is kept."""
     if not dims or x.device.type != "cpu" or not is_channels_last(x):
+        return NotImplemented
+    if rolled_order(x, (x, shifts, dims), {}) == tuple(range(x.ndim)):
         return NotImplemented
     return x[None, None].roll(list(shifts), [dim % x.ndim + 2 for dim in dims])[0, 0]
 
