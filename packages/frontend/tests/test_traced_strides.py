@@ -126,6 +126,27 @@ def test_a_write_by_the_reported_strides(check, case):
     check(written, arguments, native=False)
 
 
+@pytest.mark.parametrize(
+    ("dim", "calls"),
+    [
+        (3, [((2, 3, 4, 5), shift) for shift in (5, 2, 3)]),
+        (3, [((2, 3, 4, 5), shift) for shift in (2, -5, 10)]),
+        (3, [((2, 3, 6, width), 4) for width in (7, 4, 2, 5)]),
+        (2, [((2, 1, 6, 1), shift) for shift in (3, 5, 7, 6, 2)]),
+    ],
+)
+def test_the_layout_of_a_roll_follows_its_shift_and_size(dim, calls):
+    def function(x, shift):
+        y = x.roll(shift, dim)
+        y.reshape(-1).zero_()  # a copy, unless `y` is contiguous
+        return y, F.adaptive_avg_pool2d(y, (2, 3))
+
+    compiled = torch.compile(function, backend="stridewise", dynamic=True)
+    for shape, shift in calls:
+        x = torch.empty(shape, memory_format=torch.channels_last).normal_()
+        torch.testing.assert_close(compiled(x, shift), function(x, shift), check_stride=1 not in shape)
+
+
 def test_a_write_through_a_view_that_the_reported_strides_allow(check):
     def written(x):
         y = F.group_norm(x, 2)

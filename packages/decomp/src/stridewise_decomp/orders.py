@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.fx.node import map_aggregate, map_arg
 
 from stridewise_decomp._torch import (
@@ -145,7 +146,18 @@ def rolled_order(result: Tensor, args: Any, kwargs: Any) -> Order | None:
     """Eager joins two slices, and one that is empty or narrow may not count as channels-last."""
     if not is_channels_last(_with_a_batch(_first(args, kwargs))):
         return None
+    named = dict(zip(("input", "shifts", "dims"), args)) | kwargs
+    _guard_the_slices(_first(args, kwargs), named["shifts"], named["dims"])
     return _tried(torch.roll, args, kwargs, _true_layout) or _kept_format(result, args, kwargs)
+
+
+def _guard_the_slices(x: Tensor, shifts: Any, dims: Any) -> None:
+    """A trial holds only for the shifts and sizes at which the same slices of a roll are empty or narrow."""
+    shifts, dims = (each if isinstance(each, list | tuple) else [each] for each in (shifts, dims))
+    for shift, dim in zip(shifts, dims):
+        if not isinstance(shift, Tensor) and example_of(size := x.shape[dim]):
+            for width in (0, 1, size - 1) if 1 in _sizes(x)[1:] else (0,):
+                guard_or_false(shift % size == width)
 
 
 def _with_a_batch(x: Tensor) -> Tensor:
