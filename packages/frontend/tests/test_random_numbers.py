@@ -78,7 +78,8 @@ WITH_PYTHONS_RANDOM = {
 @pytest.mark.parametrize("case", WITH_PYTHONS_RANDOM)
 def test_a_float_from_pythons_generator(check, case, dtype, request):
     if torch.__version__ < "2.12" and case == "cond":
-        request.applymarker(pytest.mark.xfail(reason="Dynamo fails in tracing the branches", raises=AssertionError))
+        raises = pytest.RaisesExc(AssertionError, match="should not be called on root SubgraphTracer")
+        request.applymarker(pytest.mark.xfail(reason="Dynamo fails in tracing the branches", raises=raises))
     function, x = WITH_PYTHONS_RANDOM[case], torch.arange(7, device=check.device).to(dtype)
     compiled = torch.compile(function, backend="stridewise", options=check.options)
     for seed in range(2):
