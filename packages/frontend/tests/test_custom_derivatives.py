@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.exc import Unsupported
 from torch.autograd import forward_ad
-from torch.func import grad, jacrev, jvp, vjp, vmap
+from torch.func import functional_call, grad, jacrev, jvp, vjp, vmap
 
 
 class Surrogate(torch.autograd.Function):
@@ -92,6 +92,70 @@ def test_a_weight_that_reaches_backward_by_the_cotangent(before):
     torch.testing.assert_close(actual, expected)
 
 
+def test_a_weight_that_only_backward_reads():
+    x, weight = torch.randn(4), torch.randn(4, requires_grad=True)
+
+    class Scaled(Surrogate):
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * weight
+
+    function = grad(lambda x: (Scaled.apply(x) * x).sum())
+    actual, expected = (
+        torch.autograd.grad((f(x) + weight).square().sum(), weight)
+        for f in (torch.compile(function, backend="stridewise"), function)
+    )
+    torch.testing.assert_close(actual, expected)
+
+
+def test_a_modules_replaced_parameters_do_not_break_the_graph():
+    layer, x = torch.nn.Linear(4, 4), torch.randn(4)
+    weights = {name: weight.detach() for name, weight in layer.named_parameters()}
+    function = grad(lambda weights: loss(functional_call(layer, weights, x)))
+    compiled = torch.compile(function, backend="stridewise", fullgraph=True)
+    torch.testing.assert_close(compiled(weights), function(weights))
+
+
+def test_its_own_rule_for_vmap():
+    class OverTheBatch(Surrogate):
+        generate_vmap_rule = False
+
+        @staticmethod
+        def vmap(info, dims, x):
+            return x / x.norm(), dims[0]
+
+    function, x = vmap(lambda x: OverTheBatch.apply(x) + 1), torch.randn(3, 4)
+    torch.testing.assert_close(torch.compile(function, backend="stridewise")(x), function(x))
+
+
+class SquareAndRoot(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, has_root_a_gradient):
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x)
+        square, root = x * x, x.sqrt()
+        if not has_root_a_gradient:
+            ctx.mark_non_differentiable(root)
+        return square, root
+
+    @staticmethod
+    def backward(ctx, of_square, of_root):
+        (x,) = ctx.saved_tensors
+        return 2 * x * of_square + (0 if of_root is None else of_root / (2 * x.sqrt())), None
+
+
+@pytest.mark.parametrize("has_root_a_gradient", [True, False])
+def test_an_unused_result_has_no_gradient(has_root_a_gradient):
+    def function(x):
+        return SquareAndRoot.apply(x, has_root_a_gradient)[0] + 1
+
+    x = torch.arange(4.0, requires_grad=True)
+    actual, expected = (
+        torch.autograd.grad(f(x).sum(), x) for f in (torch.compile(function, backend="stridewise"), function)
+    )
+    torch.testing.assert_close(actual, expected)
+
+
 def test_a_dual_input_after_a_plain_one():
     compiled, x = torch.compile(lambda x: WithTangent.apply(x) + 1, backend="stridewise"), torch.randn(4)
     compiled(x)
@@ -108,3 +172,9 @@ def test_compiling_ahead_is_refused_by_name():
     with torch._dynamo.config.patch(enable_aot_compile=True), pytest.raises(NotImplementedError, match="of Surrogate"):
         compiled = torch.compile(lambda x: grad(loss)(x), backend="stridewise", fullgraph=True)
         compiled.aot_compile(((torch.randn(4),), {}))
+
+
+def test_compiling_ahead_does_not_ignore_missing_gradients():
+    with torch._dynamo.config.patch(enable_aot_compile=True), pytest.raises(NotImplementedError, match="SquareAndRoot"):
+        compiled = torch.compile(lambda x: SquareAndRoot.apply(x, True)[0], backend="stridewise", fullgraph=True)
+        compiled.aot_compile(((torch.rand(4, requires_grad=True),), {}))

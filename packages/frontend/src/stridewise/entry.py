@@ -48,7 +48,7 @@ def backend(
     if saving.is_compiling_ahead():
         if parsed.verify:
             raise ValueError("a function with the option 'verify' cannot be compiled ahead of time")
-        custom_derivatives.refuse_transformed_functions(graph)
+        custom_derivatives.refuse_lost_derivatives(graph)
         return Saveable(compile_traced(graph, example_inputs, parsed))
     if not parsed.verify:
         return compile_traced(graph, example_inputs, parsed)

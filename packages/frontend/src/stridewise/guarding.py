@@ -63,7 +63,8 @@ def compile_guarded(
 
 def insist_on_a_faithful_trace(graph: GraphModule) -> None:
     """If Dynamo may have told the program other strides or lost a derivative, have it trace the frame again."""
-    if custom_derivatives.guard_own_tangents() or may_have_been_misled(graph):
+    lost_a_derivative = custom_derivatives.guard_own_tangents() or custom_derivatives.may_expect_missing_gradients()
+    if lost_a_derivative or may_have_been_misled(graph):
         retracing.trace_again(graph, corrected)
 
 

@@ -1,10 +1,11 @@
-"""Keeps the derivatives of an `autograd.Function` inside `torch.func`'s transforms and in forward mode.
+"""Keeps the rules of an `autograd.Function` that Dynamo would lose, above all in transforms and in forward mode.
 
 Dynamo traces only its `forward`, unless it believes that an argument requires a gradient. That belief misses what
 `grad` has just marked, what lies beneath a wrapper, and tangents. Nor can the `backward` that it traces be transformed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -15,46 +16,61 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.tensor import TensorVariable
+from torch._functorch.autograd_function import autograd_function_apply
 from torch._guards import Guard, TracingContext
 from torch.autograd import Function, forward_ad
-from torch.fx import GraphModule, Node
+from torch.autograd.function import FunctionCtx
+from torch.fx import Graph, GraphModule, Node
+
+from stridewise_ir import leaves
+
+from .fakes import all_nodes
 
 _START_A_DERIVATIVE = "_grad_increment_nesting", "_enter_dual_level"
+_TWICE = "in a transform that is nested, or beside another derivative or a tensor that requires a gradient"
 
 
 def may_differentiate_twice(graph: GraphModule) -> bool:
     """Whether anything but one transform takes derivatives of it. They could reach a `backward` by its cotangent."""
-    nodes = list(_nodes(graph))
-    levels = sum(getattr(node.target, "__name__", "") in _START_A_DERIVATIVE for node in nodes)
-    values = (node.meta.get("example_value") for node in nodes)
-    return levels > 1 or any(torch.func.debug_unwrap(x).requires_grad for x in values if isinstance(x, Tensor))
+    levels = sum(getattr(node.target, "__name__", "") in _START_A_DERIVATIVE for node in all_nodes(graph))
+    return levels > 1 or _has_outer_gradient(all_nodes(graph))
 
 
-def insist_on_own_derivatives(function: type, arguments: Any, is_differentiated_twice: bool) -> None:
-    """Before Dynamo traces `function.apply`, correct its belief or have it leave the transform to eager."""
-    is_forward_mode = forward_ad._current_level >= 0
-    if not (is_forward_mode or _functorch.get_dynamic_layer_stack_depth()):
-        return
-    variables: list[Any] = []
-    VariableTracker.visit(lambda x: variables.append(x) if isinstance(x, TensorVariable) else None, arguments)
-    values = [x.as_proxy().node.meta["example_value"] for x in variables]
-    requires_grad = any(x.requires_grad for value in values for x in _layers(value))
-    if not is_forward_mode and not (requires_grad and torch.is_grad_enabled()):
-        return
-    if is_forward_mode or is_differentiated_twice or _functorch.get_dynamic_layer_stack_depth() > 1:
-        unimplemented(
-            gb_type="autograd.Function under nested or forward-mode differentiation",
-            context=function.__qualname__,
-            explanation=f"Dynamo would lose the derivatives that {function.__qualname__} defines.",
-            hints=["Leave out fullgraph=True, or call the transform outside the compiled function."],
-        )
-    for variable, value in zip(variables, values):
-        variable.requires_grad = value.requires_grad
+def trace_faithfully(
+    function: type[Function], arguments: Any, trace: Callable[[], Any], graph: Graph, is_differentiated_twice: bool
+) -> Any:
+    """Have Dynamo `trace` `function.apply` into `graph` with a corrected belief, or leave it to eager."""
+    variables = _tensors_in(arguments)
+    layers = [layer for x in variables for layer in _layers(_fake(x))]
+    depth = _functorch.get_dynamic_layer_stack_depth()
+    if forward_ad._current_level >= 0:
+        _break_the_graph(function, "in forward mode")
+    if function.vmap is not Function.vmap and any(map(_functorch.is_batchedtensor, layers)):
+        _break_the_graph(function, "with its own vmap")
+    if not (torch.is_grad_enabled() and any(x.requires_grad for x in layers)):
+        return trace()
+    if depth > 1 or (depth and is_differentiated_twice):
+        _break_the_graph(function, _TWICE)
+    for variable in variables if depth else ():
+        variable.requires_grad = _fake(variable).requires_grad
+    known = len(_traced_code())
+    results = trace()
+    # Only now has `backward` been read, and what it closes over.
+    if depth and _has_outer_gradient(node for node in graph.nodes if node.users):
+        _break_the_graph(function, _TWICE)
+    if may_expect_missing_gradients(known) and len(_tensors_in(results)) > 1:
+        _break_the_graph(function, "with several results and set_materialize_grads")
+    return results
+
+
+def may_expect_missing_gradients(since: int = 0) -> bool:
+    """Dynamo gives `backward` zeros for a result that was not used, even if it asked for None."""
+    return FunctionCtx.set_materialize_grads.__code__ in _traced_code()[since:]
 
 
 def guard_own_tangents() -> bool:
     """Keep a trace that has only the `forward` of a function with a `jvp` from forward mode. True if that is on now."""
-    traced = TracingContext.get_traced_code() or ()
+    traced = _traced_code()
     functions = (each for each in _subclasses(Function) if each.jvp is not Function.jvp)
     if not any(getattr(function.forward, "__code__", None) in traced for function in functions):
         return False
@@ -62,21 +78,57 @@ def guard_own_tangents() -> bool:
     return forward_ad._current_level >= 0
 
 
-def refuse_transformed_functions(graph: GraphModule) -> None:
-    """For a graph that cannot be traced again, in which only the source lines show that a `forward` was inlined."""
-    stacks = {x.stack_trace for x in _nodes(graph) if _is_wrapped(x.meta.get("example_value")) and x.stack_trace}
-    frames = {line.strip() for stack in stacks for line in stack.splitlines()}
+def refuse_lost_derivatives(graph: GraphModule) -> None:
+    """For a graph that cannot be traced again, in which only the source lines show which functions it holds."""
+    for function in _functions_at(x for x in all_nodes(graph) if _is_wrapped(x.meta.get("example_value"))):
+        raise NotImplementedError(
+            f"aot_compile would lose the derivatives of {function.__qualname__} inside a transform of torch.func"
+        )
+    for call in all_nodes(graph):
+        if call.target is autograd_function_apply and len([*leaves(call.meta["example_value"])]) > 1:
+            forward = getattr(call.graph.owning_module, str(call.all_input_nodes[0].target))
+            for function in _functions_at(forward.graph.nodes):
+                codes = (getattr(each, "__code__", None) for each in (function.forward, function.setup_context))
+                if any(code and "set_materialize_grads" in code.co_names for code in codes):
+                    raise NotImplementedError(f"aot_compile would ignore set_materialize_grads in {function.__name__}")
+
+
+def _functions_at(nodes: Iterable[Node]) -> Iterator[type[Function]]:
+    """Those of the user's from whose `forward` one of the nodes comes."""
+    frames = {line.strip() for stack in {x.stack_trace or "" for x in nodes} for line in stack.splitlines()}
     for function in _subclasses(Function):
         code = getattr(function.forward, "__code__", None)
         lines = code.co_lines() if code and not function.__module__.startswith("torch.") else ()
         if code and any(f'File "{code.co_filename}", line {n}, in {code.co_name}' in frames for *_, n in lines):
-            raise NotImplementedError(
-                f"aot_compile would lose the derivatives of {function.__qualname__} inside a transform of torch.func"
-            )
+            yield function
 
 
-def _nodes(graph: GraphModule) -> Iterator[Node]:
-    return (node for part in graph.modules() if isinstance(part, GraphModule) for node in part.graph.nodes)
+def _break_the_graph(function: type, where: str) -> None:
+    unimplemented(
+        gb_type="autograd.Function whose own rules would be lost",
+        context=function.__qualname__,
+        explanation=f"Dynamo would lose the derivatives that {function.__qualname__} defines: it is applied {where}.",
+        hints=["Leave out fullgraph=True, or move the call out of the compiled function."],
+    )
+
+
+def _traced_code() -> list[CodeType]:
+    return TracingContext.get_traced_code() or []
+
+
+def _has_outer_gradient(nodes: Iterable[Node]) -> bool:
+    values = (node.meta.get("example_value") for node in nodes)
+    return any(torch.func.debug_unwrap(x).requires_grad for x in values if isinstance(x, Tensor))
+
+
+def _tensors_in(variables: Any) -> list[Any]:
+    found: list[Any] = []
+    VariableTracker.visit(lambda x: found.append(x) if isinstance(x, TensorVariable) else None, variables)
+    return found
+
+
+def _fake(variable: Any) -> Any:
+    return variable.as_proxy().node.meta["example_value"]
 
 
 def _is_wrapped(value: object) -> bool:

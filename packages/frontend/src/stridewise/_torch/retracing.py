@@ -10,7 +10,7 @@ from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch._functorch.autograd_function import AutogradFunctionApply
 from torch.fx import GraphModule, Node
 
-from .custom_derivatives import insist_on_own_derivatives, may_differentiate_twice
+from .custom_derivatives import may_differentiate_twice, trace_faithfully
 
 # Dynamo traces their bodies in eager too, and holds the traced layouts of their results against each other.
 _CONTROL_FLOW = "cond", "while_loop", "scan", "associative_scan", "map"
@@ -53,9 +53,11 @@ def _let_results_be_corrected() -> None:
         return _corrected(forward, partial(apply, self, forward, *args, **kwargs))
 
     def call_apply_checked(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        if hasattr(log := _speculation_log(), "stridewise_correct"):
-            insist_on_own_derivatives(self.fn_cls, (args, kwargs), log.stridewise_differentiates_twice)
-        return call_apply(self, tx, args, kwargs)
+        trace = partial(call_apply, self, tx, args, kwargs)
+        if not hasattr(log := _speculation_log(), "stridewise_correct"):
+            return trace()
+        is_twice = log.stridewise_differentiates_twice
+        return trace_faithfully(self.fn_cls, (args, kwargs), trace, tx.output.graph, is_twice)
 
     AutogradFunctionVariable.call_apply = call_apply_checked  # type: ignore[method-assign]
     utils.run_node = run_corrected  # type: ignore[assignment]
