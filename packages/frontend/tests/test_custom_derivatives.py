@@ -156,6 +156,17 @@ def test_an_unused_result_has_no_gradient(has_root_a_gradient):
     torch.testing.assert_close(actual, expected)
 
 
+def test_asking_for_zeros_does_not_break_the_graph(check):
+    class WithZeros(SquareAndRoot):
+        @staticmethod
+        def forward(ctx, x, has_root_a_gradient):
+            results = SquareAndRoot.forward(ctx, x, has_root_a_gradient)
+            ctx.set_materialize_grads(True)
+            return results
+
+    check(lambda x: WithZeros.apply(x, True)[0] + 1, ((torch.rand(4) + 1).requires_grad_(),), native=False)
+
+
 def test_a_dual_input_after_a_plain_one():
     compiled, x = torch.compile(lambda x: WithTangent.apply(x) + 1, backend="stridewise"), torch.randn(4)
     compiled(x)

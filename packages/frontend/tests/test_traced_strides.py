@@ -147,6 +147,13 @@ def test_the_layout_of_a_roll_follows_its_shift_and_size(dim, calls):
         torch.testing.assert_close(compiled(x, shift), function(x, shift), check_stride=1 not in shape)
 
 
+def test_a_roll_that_its_range_keeps_from_a_whole_turn_needs_no_guard():
+    x = channels_last(2, 3, 4, 14)
+    torch._dynamo.mark_dynamic(x, 3, min=8, max=64)
+    actual = torch.compile(lambda x: x.roll(-3, 3), backend="stridewise")(x)
+    torch.testing.assert_close(actual, x.roll(-3, 3), check_stride=True)
+
+
 def test_a_write_through_a_view_that_the_reported_strides_allow(check):
     def written(x):
         y = F.group_norm(x, 2)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.fx.node import map_aggregate, map_arg
 
 from stridewise_decomp._torch import (
@@ -155,9 +155,12 @@ def _guard_the_slices(x: Tensor, shifts: Any, dims: Any) -> None:
     """A trial holds only for the shifts and sizes at which the same slices of a roll are empty or narrow."""
     shifts, dims = (each if isinstance(each, list | tuple) else [each] for each in (shifts, dims))
     for shift, dim in zip(shifts, dims):
-        if not isinstance(shift, Tensor) and example_of(size := x.shape[dim]):
-            for width in (0, 1, size - 1) if 1 in _sizes(x)[1:] else (0,):
-                guard_or_false(shift % size == width)
+        if isinstance(shift, Tensor) or not example_of(size := x.shape[dim]):
+            continue
+        if not any(statically_known_true(n > 0) and statically_known_true(n < size) for n in (shift, -shift)):
+            guard_or_false(shift % size == 0)
+        if dim % x.ndim and sum(n != 1 for n in _sizes(x)[1:]) == 1:  # a slice could be a single element
+            guard_or_false((shift % size == 1) | (shift % size == size - 1))
 
 
 def _with_a_batch(x: Tensor) -> Tensor:

@@ -15,12 +15,12 @@ from torch._dynamo.exc import unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 from torch._dynamo.variables.tensor import TensorVariable
 from torch._functorch.autograd_function import autograd_function_apply
 from torch._guards import Guard, TracingContext
 from torch.autograd import Function, forward_ad
-from torch.autograd.function import FunctionCtx
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from stridewise_ir import leaves
 
@@ -37,9 +37,9 @@ def may_differentiate_twice(graph: GraphModule) -> bool:
 
 
 def trace_faithfully(
-    function: type[Function], arguments: Any, trace: Callable[[], Any], graph: Graph, is_differentiated_twice: bool
+    function: type[Function], arguments: Any, trace: Callable[[], Any], output: Any, is_differentiated_twice: bool
 ) -> Any:
-    """Have Dynamo `trace` `function.apply` into `graph` with a corrected belief, or leave it to eager."""
+    """Have Dynamo `trace` `function.apply` into its `output` with a corrected belief, or leave it to eager."""
     variables = _tensors_in(arguments)
     layers = [layer for x in variables for layer in _layers(_fake(x))]
     depth = _functorch.get_dynamic_layer_stack_depth()
@@ -53,19 +53,31 @@ def trace_faithfully(
         _break_the_graph(function, _TWICE)
     for variable in variables if depth else ():
         variable.requires_grad = _fake(variable).requires_grad
-    known = len(_traced_code())
+    known = set(output.side_effects.id_to_variable)
     results = trace()
     # Only now has `backward` been read, and what it closes over.
-    if depth and _has_outer_gradient(node for node in graph.nodes if node.users):
+    if depth and _has_outer_gradient(node for node in output.graph.nodes if node.users):
         _break_the_graph(function, _TWICE)
-    if may_expect_missing_gradients(known) and len(_tensors_in(results)) > 1:
-        _break_the_graph(function, "with several results and set_materialize_grads")
+    if _are_several(map(_fake, _tensors_in(results))) and _asks_for_missing_gradients(output.side_effects, known):
+        _break_the_graph(function, "with several results and set_materialize_grads(False)")
     return results
 
 
-def may_expect_missing_gradients(since: int = 0) -> bool:
+def may_expect_missing_gradients() -> bool:
     """Dynamo gives `backward` zeros for a result that was not used, even if it asked for None."""
-    return FunctionCtx.set_materialize_grads.__code__ in _traced_code()[since:]
+    return any("materialize_grads" in code.co_names for code in _traced_code())
+
+
+def _are_several(results: Iterable[object]) -> bool:
+    return sum(isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in results) > 1
+
+
+def _asks_for_missing_gradients(side_effects: Any, known: set[int]) -> bool:
+    """Whether the first context that is not among the `known` objects does."""
+    made = (x for key, x in side_effects.id_to_variable.items() if key not in known)
+    context = next((x for x in made if isinstance(x, AutogradFunctionContextVariable)), None)
+    flag = side_effects.store_attr_mutations.get(context, {}).get("materialize_grads")
+    return flag is not None and not (flag.is_python_constant() and flag.as_python_constant())
 
 
 def guard_own_tangents() -> bool:
@@ -85,11 +97,11 @@ def refuse_lost_derivatives(graph: GraphModule) -> None:
             f"aot_compile would lose the derivatives of {function.__qualname__} inside a transform of torch.func"
         )
     for call in all_nodes(graph):
-        if call.target is autograd_function_apply and len([*leaves(call.meta["example_value"])]) > 1:
+        if call.target is autograd_function_apply and _are_several(leaves(call.meta["example_value"])):
             forward = getattr(call.graph.owning_module, str(call.all_input_nodes[0].target))
             for function in _functions_at(forward.graph.nodes):
                 codes = (getattr(each, "__code__", None) for each in (function.forward, function.setup_context))
-                if any(code and "set_materialize_grads" in code.co_names for code in codes):
+                if any(name.endswith("materialize_grads") for code in codes if code for name in code.co_names):
                     raise NotImplementedError(f"aot_compile would ignore set_materialize_grads in {function.__name__}")
 
 

@@ -56,8 +56,7 @@ def _let_results_be_corrected() -> None:
         trace = partial(call_apply, self, tx, args, kwargs)
         if not hasattr(log := _speculation_log(), "stridewise_correct"):
             return trace()
-        is_twice = log.stridewise_differentiates_twice
-        return trace_faithfully(self.fn_cls, (args, kwargs), trace, tx.output.graph, is_twice)
+        return trace_faithfully(self.fn_cls, (args, kwargs), trace, tx.output, log.stridewise_differentiates_twice)
 
     AutogradFunctionVariable.call_apply = call_apply_checked  # type: ignore[method-assign]
     utils.run_node = run_corrected  # type: ignore[assignment]
