@@ -54,6 +54,7 @@ NESTED = {
     "grad-of-vmap": grad(lambda x: vmap(loss)(x).sum()),
     "grad-of-grad": grad(lambda x: grad(loss)(x).sum()),
     "grad-of-vjp": lambda x: grad_by_the_cotangent(vjp(Surrogate.apply, x)[1], x),
+    "jvp-of-vjp": lambda x: jvp(vjp(Surrogate.apply, x)[1], (x,), (x,)),
     "jvp": lambda x: jvp(WithTangent.apply, (x,), (x,)),
     "dual": tangent_of_a_dual,
 }
@@ -90,6 +91,21 @@ def test_a_weight_that_reaches_backward_by_the_cotangent(before):
         torch.autograd.grad(f(x), weight) for f in (torch.compile(penalty, backend="stridewise"), penalty)
     )
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("compiled", ["vjp", "pull-back"])
+@pytest.mark.parametrize("function", [torch.sin, Surrogate.apply], ids=["sin", "surrogate"])
+def test_a_pull_back_that_enters_or_leaves_the_graph(function, compiled):
+    x, cotangent = torch.randn(4), torch.randn(4, requires_grad=True)
+
+    def results(compiled):
+        halves = {"vjp": lambda x: vjp(function, x)[1], "pull-back": lambda pull_back, v: pull_back(v)[0] * v}
+        if compiled:
+            halves[compiled] = torch.compile(halves[compiled], backend="stridewise")
+        y = halves["pull-back"](halves["vjp"](x), cotangent)
+        return y, torch.autograd.grad(y.sum(), cotangent)
+
+    torch.testing.assert_close(results(compiled), results(None))
 
 
 def test_a_weight_that_only_backward_reads():

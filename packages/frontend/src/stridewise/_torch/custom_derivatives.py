@@ -24,7 +24,8 @@ from torch.fx import GraphModule, Node
 
 from stridewise_ir import leaves
 
-from .fakes import all_nodes
+from .fakes import all_nodes, is_wrapped
+from .pull_backs import shares_a_pull_back
 
 _START_A_DERIVATIVE = "_grad_increment_nesting", "_enter_dual_level"
 _TWICE = "in a transform that is nested, or beside another derivative or a tensor that requires a gradient"
@@ -33,7 +34,7 @@ _TWICE = "in a transform that is nested, or beside another derivative or a tenso
 def may_differentiate_twice(graph: GraphModule) -> bool:
     """Whether anything but one transform takes derivatives of it. They could reach a `backward` by its cotangent."""
     levels = sum(getattr(node.target, "__name__", "") in _START_A_DERIVATIVE for node in all_nodes(graph))
-    return levels > 1 or _has_outer_gradient(all_nodes(graph))
+    return levels > 1 or shares_a_pull_back(graph) or _has_outer_gradient(all_nodes(graph))
 
 
 def trace_faithfully(
@@ -92,7 +93,7 @@ def guard_own_tangents() -> bool:
 
 def refuse_lost_derivatives(graph: GraphModule) -> None:
     """For a graph that cannot be traced again, in which only the source lines show which functions it holds."""
-    for function in _functions_at(x for x in all_nodes(graph) if _is_wrapped(x.meta.get("example_value"))):
+    for function in _functions_at(x for x in all_nodes(graph) if is_wrapped(x.meta.get("example_value"))):
         raise NotImplementedError(
             f"aot_compile would lose the derivatives of {function.__qualname__} inside a transform of torch.func"
         )
@@ -143,10 +144,6 @@ def _fake(variable: Any) -> Any:
     return variable.as_proxy().node.meta["example_value"]
 
 
-def _is_wrapped(value: object) -> bool:
-    return isinstance(value, Tensor) and _functorch.is_functorch_wrapped_tensor(value)
-
-
 def _subclasses(base: type[Function]) -> Iterator[type[Function]]:
     for subclass in base.__subclasses__():
         yield subclass
@@ -155,5 +152,5 @@ def _subclasses(base: type[Function]) -> Iterator[type[Function]]:
 
 def _layers(x: Tensor) -> Iterator[Tensor]:
     yield x
-    if _is_wrapped(x):
+    if is_wrapped(x):
         yield from _layers(_functorch.get_unwrapped(x))

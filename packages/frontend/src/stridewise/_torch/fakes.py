@@ -23,6 +23,11 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
+def is_wrapped(value: object) -> bool:
+    """By a transform of `torch.func`."""
+    return isinstance(value, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(value)
+
+
 def all_nodes(graph: GraphModule) -> Iterator[Node]:
     """Those of its subgraphs too."""
     return (node for module in graph.modules() if isinstance(module, GraphModule) for node in module.graph.nodes)

@@ -11,6 +11,7 @@ from torch._functorch.autograd_function import AutogradFunctionApply
 from torch.fx import GraphModule, Node
 
 from .custom_derivatives import may_differentiate_twice, trace_faithfully
+from .pull_backs import break_at_a_foreign_pull_back
 
 # Dynamo traces their bodies in eager too, and holds the traced layouts of their results against each other.
 _CONTROL_FLOW = "cond", "while_loop", "scan", "associative_scan", "map"
@@ -46,6 +47,8 @@ def _let_results_be_corrected() -> None:
     run_node, apply, call_apply = utils.run_node, AutogradFunctionApply.__call__, AutogradFunctionVariable.call_apply
 
     def run_corrected(tracer: Any, node: Node, *args: Any) -> Any:
+        if hasattr(_speculation_log(), "stridewise_correct"):
+            break_at_a_foreign_pull_back(node)
         return _corrected(node, partial(run_node, tracer, node, *args))
 
     def apply_corrected(self: Any, forward: GraphModule, *args: Any, **kwargs: Any) -> Any:
