@@ -147,6 +147,28 @@ def test_the_layout_of_a_roll_follows_its_shift_and_size(dim, calls):
         torch.testing.assert_close(compiled(x, shift), function(x, shift), check_stride=1 not in shape)
 
 
+@pytest.mark.parametrize(
+    "roll",
+    [
+        lambda x, n: x.roll(n.item(), 2),
+        lambda x, n: torch.roll(x, shifts=(n,), dims=(2,)),
+        lambda x, n: x.roll(-int(n) + 4, 2),
+        lambda x, n: x.roll((n * 1).item(), 2),
+        lambda x, n: checkpoint(torch.roll, x, n.item(), 2, use_reentrant=False),
+    ],
+    ids=["item", "tensor", "arithmetic", "computed", "checkpoint"],
+)
+def test_the_layout_of_a_roll_follows_data(roll):
+    def function(x, n):
+        y = roll(x.cos(), n)
+        y.reshape(-1).zero_()  # a copy, unless `y` is contiguous
+        return y + 1
+
+    compiled, x = torch.compile(function, backend="stridewise", fullgraph=True), channels_last(6, 3, 4, 5)
+    for n in map(torch.tensor, (1, 4, 2, 0)):
+        torch.testing.assert_close(compiled(x, n), function(x, n), check_stride=True)
+
+
 def test_a_roll_that_its_range_keeps_from_a_whole_turn_needs_no_guard():
     x = channels_last(2, 3, 4, 14)
     torch._dynamo.mark_dynamic(x, 3, min=8, max=64)

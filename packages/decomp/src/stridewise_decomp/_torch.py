@@ -141,6 +141,14 @@ def example_of(number: Any) -> Any:
     return hint if isinstance(hint, int | float) and not number.node.is_nested_int() else None
 
 
+def is_read_from_data(number: Any) -> bool:
+    """Dynamo has an example of an input's `item()`, but AOTAutograd has none."""
+    if not isinstance(number, torch.SymInt):
+        return False
+    sources = (x for s in number.node.expr.free_symbols for x in number.node.shape_env.var_to_sources.get(s, ()))
+    return example_of(number) is None or any(x.name.endswith(".item()") for x in sources)
+
+
 def bound_above(size: Any, limit: int) -> None:
     """Guard that a dynamic size stays within the limit, unless the user has given it a range."""
     if isinstance(size, torch.SymInt):

@@ -20,6 +20,7 @@ from stridewise_decomp._torch import (
     is_channels_last,
     is_known_contiguous,
     is_plain_traced,
+    is_read_from_data,
     makes_new_memory,
     plain_eager,
 )
@@ -149,6 +150,17 @@ def rolled_order(result: Tensor, args: Any, kwargs: Any) -> Order | None:
     named = dict(zip(("input", "shifts", "dims"), args)) | kwargs
     _guard_the_slices(_first(args, kwargs), named["shifts"], named["dims"])
     return _tried(torch.roll, args, kwargs, _true_layout) or _kept_format(result, args, kwargs)
+
+
+def is_ordered_by_data(call: Node) -> bool:
+    """Whether it is a roll for which no guard can decide `rolled_order`."""
+    if name_of(call) != "roll" or eager_order_of(call, told(call)) is not rolled_order:
+        return False
+    x = _first(call.args, call.kwargs)
+    numbers = (told(node) for node in call.all_input_nodes if node is not x)
+    return any(isinstance(n, Tensor) or is_read_from_data(n) for n in numbers) and is_channels_last(
+        _with_a_batch(told(x))
+    )
 
 
 def _guard_the_slices(x: Tensor, shifts: Any, dims: Any) -> None:

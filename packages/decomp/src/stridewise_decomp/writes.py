@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 from stridewise_decomp._torch import example_of, is_expanded, is_higher_order, real_tensors
 from stridewise_decomp.aliases import ASSIGNMENTS, REPLACE_THE_STORAGE, Aliases
 from stridewise_decomp.calls import is_pointwise, is_torchs_own, name_of, storages_of, tensors_of, told
+from stridewise_decomp.orders import is_ordered_by_data
 from stridewise_decomp.views import (
     owners_that_leave_their_views,
     owners_whose_views_miss_a_write,
@@ -30,7 +31,7 @@ _MOST_CANDIDATES = 1000
 
 
 def untraceable_nodes(module: GraphModule, overlapping: Collection[int] = ()) -> set[Node]:
-    """The nodes that touch a tensor whose writes, views or shape AOTAutograd would get wrong. Most graphs have none.
+    """The nodes that touch a tensor whose writes, views or layout AOTAutograd would get wrong. Most graphs have none.
 
     `overlapping` are the positions of inputs that share memory, which AOTAutograd takes to be apart.
     """
@@ -47,7 +48,8 @@ def untraceable_nodes(module: GraphModule, overlapping: Collection[int] = ()) ->
             owners.add(node)
     calls = (node for node in module.graph.nodes if node.op != "output")
     touching = {node for node in calls if any(aliases.owner(x) in owners for x in node.all_input_nodes)}
-    return touching | views_without_history(module, aliases) | set(filter(_has_another_shape, module.graph.nodes))
+    mistraced = {node for node in module.graph.nodes if _has_another_shape(node) or is_ordered_by_data(node)}
+    return touching | views_without_history(module, aliases) | mistraced
 
 
 def _has_another_shape(node: Node) -> bool:
