@@ -172,6 +172,56 @@ def test_an_unused_result_has_no_gradient(has_root_a_gradient):
     torch.testing.assert_close(actual, expected)
 
 
+class Root(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x)
+        return x.sqrt()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return None if gradient is None else gradient / (2 * ctx.saved_tensors[0].sqrt())
+
+
+class AddConstant(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, constant):
+        return x + constant
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+@torch.library.custom_op("derivatives_test::add_constant", mutates_args=())
+def add_constant(x: torch.Tensor, constant: torch.Tensor) -> torch.Tensor:
+    return x + constant
+
+
+add_constant.register_fake(torch.add)
+add_constant.register_autograd(AddConstant.backward)
+
+
+@pytest.mark.parametrize("add", [AddConstant.apply, add_constant], ids=["function", "operator"])
+def test_a_gradient_that_the_next_backward_withholds(add):
+    def function(x):
+        return add(x, Root.apply(x) * 2)
+
+    x = torch.arange(4.0, requires_grad=True)
+    actual, expected = (
+        torch.autograd.grad(f(x).sum(), x) for f in (torch.compile(function, backend="stridewise"), function)
+    )
+    torch.testing.assert_close(actual, expected)
+
+
+def test_gradients_that_always_arrive_do_not_break_the_graph(check):
+    def function(x):
+        return AddConstant.apply(Root.apply(Root.apply(x)), x.detach())
+
+    check(function, ((torch.rand(4) + 1).requires_grad_(),), native=False)
+
+
 def test_asking_for_zeros_does_not_break_the_graph(check):
     class WithZeros(SquareAndRoot):
         @staticmethod
@@ -201,7 +251,10 @@ def test_compiling_ahead_is_refused_by_name():
         compiled.aot_compile(((torch.randn(4),), {}))
 
 
-def test_compiling_ahead_does_not_ignore_missing_gradients():
-    with torch._dynamo.config.patch(enable_aot_compile=True), pytest.raises(NotImplementedError, match="SquareAndRoot"):
-        compiled = torch.compile(lambda x: SquareAndRoot.apply(x, True)[0], backend="stridewise", fullgraph=True)
+@pytest.mark.parametrize(
+    "function", [lambda x: SquareAndRoot.apply(x, True)[0], lambda x: AddConstant.apply(x, Root.apply(x))]
+)
+def test_compiling_ahead_does_not_ignore_missing_gradients(function):
+    with torch._dynamo.config.patch(enable_aot_compile=True), pytest.raises(NotImplementedError, match=r"in \w*Root"):
+        compiled = torch.compile(function, backend="stridewise", fullgraph=True)
         compiled.aot_compile(((torch.rand(4, requires_grad=True),), {}))

@@ -6,7 +6,7 @@ Dynamo traces only its `forward`, unless it believes that an argument requires a
 
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 from torch._dynamo.variables.tensor import TensorVariable
 from torch._functorch.autograd_function import autograd_function_apply
 from torch._guards import Guard, TracingContext
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.autograd import Function, forward_ad
 from torch.fx import GraphModule, Node
 
@@ -31,14 +32,50 @@ _START_A_DERIVATIVE = "_grad_increment_nesting", "_enter_dual_level"
 _TWICE = "in a transform that is nested, or beside another derivative or a tensor that requires a gradient"
 
 
-def may_differentiate_twice(graph: GraphModule) -> bool:
+class Surroundings(NamedTuple):
+    """What a first trace shows of the graph in which a function is applied."""
+
+    may_differentiate_twice: bool
+    may_withhold_a_gradient: bool
+
+    @classmethod
+    def of(cls, graph: GraphModule) -> "Surroundings":
+        return cls(_may_differentiate_twice(graph), _may_withhold_a_gradient(graph))
+
+
+def _may_differentiate_twice(graph: GraphModule) -> bool:
     """Whether anything but one transform takes derivatives of it. They could reach a `backward` by its cotangent."""
     levels = sum(getattr(node.target, "__name__", "") in _START_A_DERIVATIVE for node in all_nodes(graph))
     return levels > 1 or shares_a_pull_back(graph) or _has_outer_gradient(all_nodes(graph))
 
 
+def _may_withhold_a_gradient(graph: GraphModule) -> bool:
+    """Whether a `backward` of the user's may return None for the result of another."""
+    calls = [node for node in all_nodes(graph) if node.target is autograd_function_apply or _is_custom_operator(node)]
+    return len(calls) > 1 and any(_requires_grad(x) for call in calls for x in _perhaps_without_gradient(call))
+
+
+def _is_custom_operator(call: Node) -> bool:
+    return isinstance(call.target, OpOverload | OpOverloadPacket) and not str(call.target).startswith("aten.")
+
+
+def _perhaps_without_gradient(call: Node) -> list[Any]:
+    if call.target is not autograd_function_apply:
+        return call.all_input_nodes
+    (gradients,) = _body(call, 1).graph.output_node().args
+    return [x for x, gradient in zip(call.args[2:], leaves(gradients)) if gradient is None]
+
+
+def _requires_grad(x: object) -> bool:
+    return isinstance(x, Node) and getattr(x.meta.get("example_value"), "requires_grad", False)
+
+
+def _body(call: Node, at: int) -> Any:
+    return getattr(call.graph.owning_module, str(call.all_input_nodes[at].target))
+
+
 def trace_faithfully(
-    function: type[Function], arguments: Any, trace: Callable[[], Any], output: Any, is_differentiated_twice: bool
+    function: type[Function], arguments: Any, trace: Callable[[], Any], output: Any, surroundings: Surroundings
 ) -> Any:
     """Have Dynamo `trace` `function.apply` into its `output` with a corrected belief, or leave it to eager."""
     variables = _tensors_in(arguments)
@@ -50,7 +87,7 @@ def trace_faithfully(
         _break_the_graph(function, "with its own vmap")
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in layers)):
         return trace()
-    if depth > 1 or (depth and is_differentiated_twice):
+    if depth > 1 or (depth and surroundings.may_differentiate_twice):
         _break_the_graph(function, _TWICE)
     for variable in variables if depth else ():
         variable.requires_grad = _fake(variable).requires_grad
@@ -59,8 +96,9 @@ def trace_faithfully(
     # Only now has `backward` been read, and what it closes over.
     if depth and _has_outer_gradient(node for node in output.graph.nodes if node.users):
         _break_the_graph(function, _TWICE)
-    if _are_several(map(_fake, _tensors_in(results))) and _asks_for_missing_gradients(output.side_effects, known):
-        _break_the_graph(function, "with several results and set_materialize_grads(False)")
+    may_miss_one = surroundings.may_withhold_a_gradient or _are_several(map(_fake, _tensors_in(results)))
+    if may_miss_one and _asks_for_missing_gradients(output.side_effects, known):
+        _break_the_graph(function, "with set_materialize_grads(False), where a result may get no gradient")
     return results
 
 
@@ -97,10 +135,12 @@ def refuse_lost_derivatives(graph: GraphModule) -> None:
         raise NotImplementedError(
             f"aot_compile would lose the derivatives of {function.__qualname__} inside a transform of torch.func"
         )
+    may_withhold = _may_withhold_a_gradient(graph)
     for call in all_nodes(graph):
-        if call.target is autograd_function_apply and _are_several(leaves(call.meta["example_value"])):
-            forward = getattr(call.graph.owning_module, str(call.all_input_nodes[0].target))
-            for function in _functions_at(forward.graph.nodes):
+        if call.target is autograd_function_apply and (
+            may_withhold or _are_several(leaves(call.meta["example_value"]))
+        ):
+            for function in _functions_at(_body(call, 0).graph.nodes):
                 codes = (getattr(each, "__code__", None) for each in (function.forward, function.setup_context))
                 if any(name.endswith("materialize_grads") for code in codes if code for name in code.co_names):
                     raise NotImplementedError(f"aot_compile would ignore set_materialize_grads in {function.__name__}")

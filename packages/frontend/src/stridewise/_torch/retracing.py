@@ -10,7 +10,7 @@ from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch._functorch.autograd_function import AutogradFunctionApply
 from torch.fx import GraphModule, Node
 
-from .custom_derivatives import may_differentiate_twice, trace_faithfully
+from .custom_derivatives import Surroundings, trace_faithfully
 from .pull_backs import break_at_a_foreign_pull_back
 
 # Dynamo traces their bodies in eager too, and holds the traced layouts of their results against each other.
@@ -23,7 +23,7 @@ def trace_again(graph: GraphModule, correct: Callable[[Node | GraphModule, Calla
         return
     _let_results_be_corrected()
     log.clear()  # the program may take other branches now
-    log.stridewise_correct, log.stridewise_differentiates_twice = correct, may_differentiate_twice(graph)
+    log.stridewise_correct, log.stridewise_surroundings = correct, Surroundings.of(graph)
     raise TensorifyScalarRestartAnalysis  # the only restart that a backend may ask for
 
 
@@ -59,7 +59,7 @@ def _let_results_be_corrected() -> None:
         trace = partial(call_apply, self, tx, args, kwargs)
         if not hasattr(log := _speculation_log(), "stridewise_correct"):
             return trace()
-        return trace_faithfully(self.fn_cls, (args, kwargs), trace, tx.output, log.stridewise_differentiates_twice)
+        return trace_faithfully(self.fn_cls, (args, kwargs), trace, tx.output, log.stridewise_surroundings)
 
     AutogradFunctionVariable.call_apply = call_apply_checked  # type: ignore[method-assign]
     utils.run_node = run_corrected  # type: ignore[assignment]
