@@ -145,7 +145,8 @@ def is_read_from_data(number: Any) -> bool:
     """Dynamo has an example of an input's `item()`, but AOTAutograd has none."""
     if not isinstance(number, torch.SymInt):
         return False
-    sources = (x for s in number.node.expr.free_symbols for x in number.node.shape_env.var_to_sources.get(s, ()))
+    node: Any = number.node
+    sources = (x for symbol in node.expr.free_symbols for x in node.shape_env.var_to_sources.get(symbol, ()))
     return example_of(number) is None or any(x.name.endswith(".item()") for x in sources)
 
 
