@@ -5,6 +5,7 @@ import torch
 from torch._dynamo.exc import Unsupported
 from torch.autograd import forward_ad
 from torch.func import functional_call, grad, jacrev, jvp, vjp, vmap
+from torch.utils.checkpoint import checkpoint
 
 
 class Surrogate(torch.autograd.Function):
@@ -108,6 +109,14 @@ def test_a_pull_back_that_enters_or_leaves_the_graph(function, compiled):
     torch.testing.assert_close(results(compiled), results(None))
 
 
+def test_a_pull_back_in_a_checkpoint_of_the_same_graph(check):
+    def function(x):
+        y, pull_back = vjp(torch.sin, x)
+        return checkpoint(lambda v: pull_back(v)[0], y, use_reentrant=False)
+
+    check(function, (torch.randn(4, requires_grad=True),), native=False)
+
+
 def test_a_weight_that_only_backward_reads():
     x, weight = torch.randn(4), torch.randn(4, requires_grad=True)
 
@@ -144,6 +153,15 @@ def test_its_own_rule_for_vmap():
     torch.testing.assert_close(torch.compile(function, backend="stridewise")(x), function(x))
 
 
+def assert_eagers_gradient(function):
+    """At 0 a root has no derivative, so a gradient of zero there gives NaN."""
+    x = torch.arange(4.0, requires_grad=True)
+    actual, expected = (
+        torch.autograd.grad(f(x).sum(), x) for f in (torch.compile(function, backend="stridewise"), function)
+    )
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+
+
 class SquareAndRoot(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, has_root_a_gradient):
@@ -162,14 +180,7 @@ class SquareAndRoot(torch.autograd.Function):
 
 @pytest.mark.parametrize("has_root_a_gradient", [True, False])
 def test_an_unused_result_has_no_gradient(has_root_a_gradient):
-    def function(x):
-        return SquareAndRoot.apply(x, has_root_a_gradient)[0] + 1
-
-    x = torch.arange(4.0, requires_grad=True)
-    actual, expected = (
-        torch.autograd.grad(f(x).sum(), x) for f in (torch.compile(function, backend="stridewise"), function)
-    )
-    torch.testing.assert_close(actual, expected)
+    assert_eagers_gradient(lambda x: SquareAndRoot.apply(x, has_root_a_gradient)[0] + 1)
 
 
 class Root(torch.autograd.Function):
@@ -205,19 +216,33 @@ add_constant.register_autograd(AddConstant.backward)
 
 @pytest.mark.parametrize("add", [AddConstant.apply, add_constant], ids=["function", "operator"])
 def test_a_gradient_that_the_next_backward_withholds(add):
-    def function(x):
-        return add(x, Root.apply(x) * 2)
+    assert_eagers_gradient(lambda x: add(x, Root.apply(x) * 2))
 
-    x = torch.arange(4.0, requires_grad=True)
-    actual, expected = (
-        torch.autograd.grad(f(x).sum(), x) for f in (torch.compile(function, backend="stridewise"), function)
+
+def test_an_integer_result_has_no_gradient():
+    class SquareAndFloor(SquareAndRoot):
+        @staticmethod
+        def forward(ctx, x, _):
+            setattr(ctx, "materialize_grads", False)  # noqa: B010
+            ctx.save_for_backward(x)
+            return x * x, x.long()
+
+    assert_eagers_gradient(lambda x: SquareAndFloor.apply(x, None)[0] + 1)
+
+
+def test_one_tensor_that_is_given_twice():
+    assert_eagers_gradient(lambda x: AddConstant.apply(x, x) * 2)
+
+
+def test_a_cond_gives_zeros_as_it_does_in_eager():
+    assert_eagers_gradient(
+        lambda x: torch.cond(x.sum() > 0, lambda x: SquareAndRoot.apply(x, True)[0] + 1, torch.sin, (x,))
     )
-    torch.testing.assert_close(actual, expected)
 
 
 def test_gradients_that_always_arrive_do_not_break_the_graph(check):
     def function(x):
-        return AddConstant.apply(Root.apply(Root.apply(x)), x.detach())
+        return AddConstant.apply(Root.apply(Root.apply(add_constant(x, x * 2))), x)
 
     check(function, ((torch.rand(4) + 1).requires_grad_(),), native=False)
 

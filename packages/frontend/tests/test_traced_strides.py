@@ -169,6 +169,18 @@ def test_the_layout_of_a_roll_follows_data(roll):
         torch.testing.assert_close(compiled(x, n), function(x, n), check_stride=True)
 
 
+def test_the_layout_of_a_roll_follows_data_inside_a_transform():
+    def loss(x, n):
+        y = x.roll(n.item(), 2)
+        y.reshape(-1).add_(1)
+        return y.square().sum()
+
+    function, x = torch.func.grad(loss), channels_last(2, 3, 4, 5)
+    compiled = torch.compile(function, backend="stridewise", fullgraph=True)
+    for n in map(torch.tensor, (1, 4)):
+        torch.testing.assert_close(compiled(x, n), function(x, n))
+
+
 def test_a_roll_that_its_range_keeps_from_a_whole_turn_needs_no_guard():
     x = channels_last(2, 3, 4, 14)
     torch._dynamo.mark_dynamic(x, 3, min=8, max=64)

@@ -2,6 +2,7 @@
 
 from stridewise_decomp.aliases import written_inputs
 from stridewise_decomp.attention import lift_query_masks
+from stridewise_decomp.calls import bodies_of
 from stridewise_decomp.cleanup import simplify
 from stridewise_decomp.complex_pairs import split_complex
 from stridewise_decomp.effects import has_effect, is_barrier
@@ -23,6 +24,7 @@ from stridewise_decomp.tracing import faithful_tracing
 from stridewise_decomp.writes import may_overlap_itself, untraceable_nodes
 
 __all__ = [
+    "bodies_of",
     "corrected",
     "corrected_calls",
     "decomposition_table",

@@ -21,6 +21,7 @@ from stridewise_decomp._torch import (
     is_known_contiguous,
     is_plain_traced,
     is_read_from_data,
+    is_transformed,
     makes_new_memory,
     plain_eager,
 )
@@ -154,13 +155,15 @@ def rolled_order(result: Tensor, args: Any, kwargs: Any) -> Order | None:
 
 def is_ordered_by_data(call: Node) -> bool:
     """Whether it is a roll for which no guard can decide `rolled_order`."""
-    if name_of(call) != "roll" or eager_order_of(call, told(call)) is not rolled_order:
+    if name_of(call) != "roll" or not is_torchs_own(call):
         return False
-    x = _first(call.args, call.kwargs)
-    numbers = (told(node) for node in call.all_input_nodes if node is not x)
-    return any(isinstance(n, Tensor) or is_read_from_data(n) for n in numbers) and is_channels_last(
-        _with_a_batch(told(x))
-    )
+    args, kwargs = map_arg((call.args, call.kwargs), told)
+    x = _first(args, kwargs)
+    numbers = (n for n in map(told, call.all_input_nodes) if n is not x)
+    if not any(isinstance(n, Tensor) or is_read_from_data(n) for n in numbers):
+        return False
+    may_keep = is_transformed(x) or (is_plain_traced(x) and is_channels_last(_with_a_batch(x)))
+    return may_keep and _keeps_the_format("roll", x, args, kwargs)
 
 
 def _guard_the_slices(x: Tensor, shifts: Any, dims: Any) -> None:

@@ -22,7 +22,7 @@ from stridewise_lowering import convolutions_allow_tf32
 from stridewise_runtime import OverlapError, overlapping_tensors
 
 from ._torch import calls, custom_derivatives, fakes, retracing
-from ._torch.pull_backs import shares_a_pull_back
+from ._torch.pull_backs import may_call_a_foreign_pull_back, shares_a_pull_back
 from .pieces import Pieces, needs_pieces
 from .result_hooks import Watch, sources_of_results
 
@@ -42,7 +42,7 @@ def compile_guarded(
     """Both backends may change their graph, and take its inputs to be plain tensors that do not overlap."""
     insist_on_a_faithful_trace(graph)
     if shares_a_pull_back(graph):
-        _log.warning("a graph is not compiled, since it holds only one half of a torch.func.vjp")
+        _log.warning("a graph is not compiled, since a tensor of a torch.func transform enters or leaves it")
         return graph.forward
     left = untraceable_nodes(graph, _written_inside_subclasses(graph))
     if left or (compile_whole is not compile_piece and needs_pieces(graph)):
@@ -67,8 +67,11 @@ def compile_guarded(
 
 def insist_on_a_faithful_trace(graph: GraphModule) -> None:
     """If Dynamo may have told the program other strides or lost a derivative, have it trace the frame again."""
-    lost_a_derivative = custom_derivatives.guard_own_tangents() or custom_derivatives.may_expect_missing_gradients()
-    if lost_a_derivative or shares_a_pull_back(graph) or may_have_been_misled(graph):
+    if (
+        custom_derivatives.needs_a_faithful_trace(graph)
+        or may_call_a_foreign_pull_back(graph)
+        or may_have_been_misled(graph)
+    ):
         retracing.trace_again(graph, corrected)
 
 

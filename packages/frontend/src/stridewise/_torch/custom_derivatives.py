@@ -15,20 +15,23 @@ from torch._dynamo.exc import unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.variables.base import VariableTracker
-from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 from torch._dynamo.variables.tensor import TensorVariable
 from torch._functorch.autograd_function import autograd_function_apply
 from torch._guards import Guard, TracingContext
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.autograd import Function, forward_ad
 from torch.fx import GraphModule, Node
 
+from stridewise_decomp import bodies_of
 from stridewise_ir import leaves
 
 from .fakes import all_nodes, is_wrapped
+from .missing_gradients import are_several, asks_for_none, may_ask_for_none, may_withhold_a_gradient
 from .pull_backs import shares_a_pull_back
 
+_CONTROL_FLOW = "cond", "while_loop", "scan", "associative_scan", "map"
 _START_A_DERIVATIVE = "_grad_increment_nesting", "_enter_dual_level"
+_LOSES_REPEATS = torch.__version__ < "2.14"
+"""Dynamo keeps one gradient of a tensor that is given twice. Later it breaks the graph itself."""
 _TWICE = "in a transform that is nested, or beside another derivative or a tensor that requires a gradient"
 
 
@@ -40,7 +43,7 @@ class Surroundings(NamedTuple):
 
     @classmethod
     def of(cls, graph: GraphModule) -> "Surroundings":
-        return cls(_may_differentiate_twice(graph), _may_withhold_a_gradient(graph))
+        return cls(_may_differentiate_twice(graph), may_withhold_a_gradient(graph))
 
 
 def _may_differentiate_twice(graph: GraphModule) -> bool:
@@ -49,33 +52,14 @@ def _may_differentiate_twice(graph: GraphModule) -> bool:
     return levels > 1 or shares_a_pull_back(graph) or _has_outer_gradient(all_nodes(graph))
 
 
-def _may_withhold_a_gradient(graph: GraphModule) -> bool:
-    """Whether a `backward` of the user's may return None for the result of another."""
-    calls = [node for node in all_nodes(graph) if node.target is autograd_function_apply or _is_custom_operator(node)]
-    return len(calls) > 1 and any(_requires_grad(x) for call in calls for x in _perhaps_without_gradient(call))
-
-
-def _is_custom_operator(call: Node) -> bool:
-    return isinstance(call.target, OpOverload | OpOverloadPacket) and not str(call.target).startswith("aten.")
-
-
-def _perhaps_without_gradient(call: Node) -> list[Any]:
-    if call.target is not autograd_function_apply:
-        return call.all_input_nodes
-    (gradients,) = _body(call, 1).graph.output_node().args
-    return [x for x, gradient in zip(call.args[2:], leaves(gradients)) if gradient is None]
-
-
-def _requires_grad(x: object) -> bool:
-    return isinstance(x, Node) and getattr(x.meta.get("example_value"), "requires_grad", False)
-
-
-def _body(call: Node, at: int) -> Any:
-    return getattr(call.graph.owning_module, str(call.all_input_nodes[at].target))
+def needs_a_faithful_trace(graph: GraphModule) -> bool:
+    """The graph shows neither a request for None, nor that one tensor was given twice."""
+    is_dual = _guard_own_tangents()
+    return is_dual or any(map(may_ask_for_none, _traced_code())) or (_LOSES_REPEATS and bool(_applications(graph)))
 
 
 def trace_faithfully(
-    function: type[Function], arguments: Any, trace: Callable[[], Any], output: Any, surroundings: Surroundings
+    function: type[Function], arguments: list[Any], trace: Callable[[], Any], output: Any, surroundings: Surroundings
 ) -> Any:
     """Have Dynamo `trace` `function.apply` into its `output` with a corrected belief, or leave it to eager."""
     variables = _tensors_in(arguments)
@@ -89,6 +73,9 @@ def trace_faithfully(
         return trace()
     if depth > 1 or (depth and surroundings.may_differentiate_twice):
         _break_the_graph(function, _TWICE)
+    given = [x.as_proxy().node for x in arguments if isinstance(x, TensorVariable) and _fake(x).requires_grad]
+    if len(set(given)) < len(given):
+        _break_the_graph(function, "to one tensor twice")
     for variable in variables if depth else ():
         variable.requires_grad = _fake(variable).requires_grad
     known = set(output.side_effects.id_to_variable)
@@ -96,30 +83,13 @@ def trace_faithfully(
     # Only now has `backward` been read, and what it closes over.
     if depth and _has_outer_gradient(node for node in output.graph.nodes if node.users):
         _break_the_graph(function, _TWICE)
-    may_miss_one = surroundings.may_withhold_a_gradient or _are_several(map(_fake, _tensors_in(results)))
-    if may_miss_one and _asks_for_missing_gradients(output.side_effects, known):
+    may_miss_one = surroundings.may_withhold_a_gradient or are_several(map(_fake, _tensors_in(results)))
+    if may_miss_one and asks_for_none(output.side_effects, known) and not is_in_control_flow(output):
         _break_the_graph(function, "with set_materialize_grads(False), where a result may get no gradient")
     return results
 
 
-def may_expect_missing_gradients() -> bool:
-    """Dynamo gives `backward` zeros for a result that was not used, even if it asked for None."""
-    return any("materialize_grads" in code.co_names for code in _traced_code())
-
-
-def _are_several(results: Iterable[object]) -> bool:
-    return sum(isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in results) > 1
-
-
-def _asks_for_missing_gradients(side_effects: Any, known: set[int]) -> bool:
-    """Whether the first context that is not among the `known` objects does."""
-    made = (x for key, x in side_effects.id_to_variable.items() if key not in known)
-    context = next((x for x in made if isinstance(x, AutogradFunctionContextVariable)), None)
-    flag = side_effects.store_attr_mutations.get(context, {}).get("materialize_grads")
-    return flag is not None and not (flag.is_python_constant() and flag.as_python_constant())
-
-
-def guard_own_tangents() -> bool:
+def _guard_own_tangents() -> bool:
     """Keep a trace that has only the `forward` of a function with a `jvp` from forward mode. True if that is on now."""
     traced = _traced_code()
     functions = (each for each in _subclasses(Function) if each.jvp is not Function.jvp)
@@ -135,15 +105,17 @@ def refuse_lost_derivatives(graph: GraphModule) -> None:
         raise NotImplementedError(
             f"aot_compile would lose the derivatives of {function.__qualname__} inside a transform of torch.func"
         )
-    may_withhold = _may_withhold_a_gradient(graph)
-    for call in all_nodes(graph):
-        if call.target is autograd_function_apply and (
-            may_withhold or _are_several(leaves(call.meta["example_value"]))
-        ):
-            for function in _functions_at(_body(call, 0).graph.nodes):
+    may_withhold = may_withhold_a_gradient(graph)
+    for call in _applications(graph):
+        if may_withhold or are_several(leaves(call.meta["example_value"])):
+            for function in _functions_at(bodies_of(call)[0].graph.nodes):
                 codes = (getattr(each, "__code__", None) for each in (function.forward, function.setup_context))
-                if any(name.endswith("materialize_grads") for code in codes if code for name in code.co_names):
+                if any(map(may_ask_for_none, filter(None, codes))):
                     raise NotImplementedError(f"aot_compile would ignore set_materialize_grads in {function.__name__}")
+
+
+def _applications(graph: GraphModule) -> list[Node]:
+    return [node for node in all_nodes(graph) if node.target is autograd_function_apply]
 
 
 def _functions_at(nodes: Iterable[Node]) -> Iterator[type[Function]]:
@@ -154,6 +126,11 @@ def _functions_at(nodes: Iterable[Node]) -> Iterator[type[Function]]:
         lines = code.co_lines() if code and not function.__module__.startswith("torch.") else ()
         if code and any(f'File "{code.co_filename}", line {n}, in {code.co_name}' in frames for *_, n in lines):
             yield function
+
+
+def is_in_control_flow(output: Any) -> bool:
+    """Dynamo traces such a body in eager too, and holds the traced layouts of its results against each other."""
+    return any(getattr(tracer.source_target, "__name__", "").startswith(_CONTROL_FLOW) for tracer in output.tracers)
 
 
 def _break_the_graph(function: type, where: str) -> None:

@@ -10,11 +10,8 @@ from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch._functorch.autograd_function import AutogradFunctionApply
 from torch.fx import GraphModule, Node
 
-from .custom_derivatives import Surroundings, trace_faithfully
+from .custom_derivatives import Surroundings, is_in_control_flow, trace_faithfully
 from .pull_backs import break_at_a_foreign_pull_back
-
-# Dynamo traces their bodies in eager too, and holds the traced layouts of their results against each other.
-_CONTROL_FLOW = "cond", "while_loop", "scan", "associative_scan", "map"
 
 
 def trace_again(graph: GraphModule, correct: Callable[[Node | GraphModule, Callable[[], Any]], Any]) -> None:
@@ -32,14 +29,13 @@ def _speculation_log() -> Any:
     return getattr(getattr(symbolic_convert.tls, "current_tx", None), "speculation_log", None)
 
 
-def _is_in_control_flow() -> bool:
-    tracers = symbolic_convert.tls.current_tx.output.tracers
-    return any(getattr(tracer.source_target, "__name__", "").startswith(_CONTROL_FLOW) for tracer in tracers)
+def _output() -> Any:
+    return symbolic_convert.tls.current_tx.output
 
 
 def _corrected(traced: Node | GraphModule, run: Callable[[], Any]) -> Any:
     correct = getattr(_speculation_log(), "stridewise_correct", None)
-    return run() if correct is None or _is_in_control_flow() else correct(traced, run)
+    return run() if correct is None or is_in_control_flow(_output()) else correct(traced, run)
 
 
 @cache
@@ -48,7 +44,7 @@ def _let_results_be_corrected() -> None:
 
     def run_corrected(tracer: Any, node: Node, *args: Any) -> Any:
         if hasattr(_speculation_log(), "stridewise_correct"):
-            break_at_a_foreign_pull_back(node)
+            break_at_a_foreign_pull_back(node, _output().current_tracer)
         return _corrected(node, partial(run_node, tracer, node, *args))
 
     def apply_corrected(self: Any, forward: GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +55,7 @@ def _let_results_be_corrected() -> None:
         trace = partial(call_apply, self, tx, args, kwargs)
         if not hasattr(log := _speculation_log(), "stridewise_correct"):
             return trace()
-        return trace_faithfully(self.fn_cls, (args, kwargs), trace, tx.output, log.stridewise_surroundings)
+        return trace_faithfully(self.fn_cls, [*args, *kwargs.values()], trace, tx.output, log.stridewise_surroundings)
 
     AutogradFunctionVariable.call_apply = call_apply_checked  # type: ignore[method-assign]
     utils.run_node = run_corrected  # type: ignore[assignment]
