@@ -1,5 +1,8 @@
 """An `autograd.Function` keeps its own derivatives inside `torch.func`'s transforms and in forward mode."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch._dynamo.exc import Unsupported
@@ -214,7 +217,21 @@ add_constant.register_fake(torch.add)
 add_constant.register_autograd(AddConstant.backward)
 
 
-@pytest.mark.parametrize("add", [AddConstant.apply, add_constant], ids=["function", "operator"])
+@torch.compiler.allow_in_graph
+def add_unseen(x, constant):
+    return AddConstant.apply(x, constant)
+
+
+@torch.compiler.allow_in_graph
+class AddUnseen(AddConstant):
+    pass
+
+
+@pytest.mark.parametrize(
+    "add",
+    [AddConstant.apply, add_constant, add_unseen, AddUnseen.apply],
+    ids=["function", "operator", "allowed call", "allowed function"],
+)
 def test_a_gradient_that_the_next_backward_withholds(add):
     assert_eagers_gradient(lambda x: add(x, Root.apply(x) * 2))
 
@@ -230,8 +247,43 @@ def test_an_integer_result_has_no_gradient():
     assert_eagers_gradient(lambda x: SquareAndFloor.apply(x, None)[0] + 1)
 
 
+def test_a_mask_whose_gradient_is_not_read_does_not_break_the_graph(check):
+    class RootAndMask(Root):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_non_differentiable(mask := x > 1.5)
+            return Root.forward(ctx, x), mask
+
+        @staticmethod
+        def backward(ctx, gradient, of_mask):
+            return gradient / (2 * ctx.saved_tensors[0].sqrt())
+
+    check(lambda x: torch.mul(*RootAndMask.apply(x)), ((torch.rand(4) + 1).requires_grad_(),), native=False)
+
+
 def test_one_tensor_that_is_given_twice():
     assert_eagers_gradient(lambda x: AddConstant.apply(x, x) * 2)
+
+
+IMPORTS_US_LATE = """
+import torch
+
+class Add(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, y: x + y)
+    backward = staticmethod(lambda ctx, gradient: (gradient, gradient))
+
+def backend(graph, inputs):
+    import stridewise
+    return stridewise.backend(graph, inputs)
+
+x = torch.ones((), requires_grad=True)
+torch.compile(lambda x: Add.apply(x, x) + 1, backend=backend)(x).backward()
+print(x.grad.item())
+"""
+
+
+def test_one_tensor_that_was_given_twice_before_we_were_imported():
+    assert subprocess.check_output([sys.executable, "-c", IMPORTS_US_LATE], text=True).split() == ["2.0"]
 
 
 def test_a_cond_gives_zeros_as_it_does_in_eager():
@@ -282,4 +334,11 @@ def test_compiling_ahead_is_refused_by_name():
 def test_compiling_ahead_does_not_ignore_missing_gradients(function):
     with torch._dynamo.config.patch(enable_aot_compile=True), pytest.raises(NotImplementedError, match=r"in \w*Root"):
         compiled = torch.compile(function, backend="stridewise", fullgraph=True)
+        compiled.aot_compile(((torch.rand(4, requires_grad=True),), {}))
+
+
+def test_compiling_ahead_refuses_one_tensor_that_is_given_twice():
+    refusal = pytest.raises((NotImplementedError, Unsupported), match=r"AddConstant is given twice|duplicate tensor")
+    with torch._dynamo.config.patch(enable_aot_compile=True), refusal:
+        compiled = torch.compile(lambda x: AddConstant.apply(x, x), backend="stridewise", fullgraph=True)
         compiled.aot_compile(((torch.rand(4, requires_grad=True),), {}))

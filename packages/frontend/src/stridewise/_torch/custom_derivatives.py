@@ -5,6 +5,7 @@ Dynamo traces only its `forward`, unless it believes that an argument requires a
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from torch._dynamo.exc import unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.lists import BaseListVariable
 from torch._dynamo.variables.tensor import TensorVariable
 from torch._functorch.autograd_function import autograd_function_apply
 from torch._guards import Guard, TracingContext
@@ -25,13 +27,12 @@ from stridewise_decomp import bodies_of
 from stridewise_ir import leaves
 
 from .fakes import all_nodes, is_wrapped
-from .missing_gradients import are_several, asks_for_none, may_ask_for_none, may_withhold_a_gradient
+from .missing_gradients import are_several, asks_for_none, may_ask_for_none, may_withhold_a_gradient, reads_gradient
 from .pull_backs import shares_a_pull_back
+from .repeated_arguments import functions_given_a_repeat, may_have_lost_a_gradient, repeats_among
 
 _CONTROL_FLOW = "cond", "while_loop", "scan", "associative_scan", "map"
 _START_A_DERIVATIVE = "_grad_increment_nesting", "_enter_dual_level"
-_LOSES_REPEATS = torch.__version__ < "2.14"
-"""Dynamo keeps one gradient of a tensor that is given twice. Later it breaks the graph itself."""
 _TWICE = "in a transform that is nested, or beside another derivative or a tensor that requires a gradient"
 
 
@@ -53,9 +54,8 @@ def _may_differentiate_twice(graph: GraphModule) -> bool:
 
 
 def needs_a_faithful_trace(graph: GraphModule) -> bool:
-    """The graph shows neither a request for None, nor that one tensor was given twice."""
-    is_dual = _guard_own_tangents()
-    return is_dual or any(map(may_ask_for_none, _traced_code())) or (_LOSES_REPEATS and bool(_applications(graph)))
+    is_dual = _guard_own_tangents()  # first, since every trace needs that guard
+    return is_dual or any(map(may_ask_for_none, _traced_code())) or may_have_lost_a_gradient(graph)
 
 
 def trace_faithfully(
@@ -73,8 +73,7 @@ def trace_faithfully(
         return trace()
     if depth > 1 or (depth and surroundings.may_differentiate_twice):
         _break_the_graph(function, _TWICE)
-    given = [x.as_proxy().node for x in arguments if isinstance(x, TensorVariable) and _fake(x).requires_grad]
-    if len(set(given)) < len(given):
+    if repeats_among(arguments) and not is_in_control_flow(output):
         _break_the_graph(function, "to one tensor twice")
     for variable in variables if depth else ():
         variable.requires_grad = _fake(variable).requires_grad
@@ -83,10 +82,17 @@ def trace_faithfully(
     # Only now has `backward` been read, and what it closes over.
     if depth and _has_outer_gradient(node for node in output.graph.nodes if node.users):
         _break_the_graph(function, _TWICE)
-    may_miss_one = surroundings.may_withhold_a_gradient or are_several(map(_fake, _tensors_in(results)))
+    may_miss_one = surroundings.may_withhold_a_gradient or _are_several(results, function)
     if may_miss_one and asks_for_none(output.side_effects, known) and not is_in_control_flow(output):
         _break_the_graph(function, "with set_materialize_grads(False), where a result may get no gradient")
     return results
+
+
+def _are_several(results: Any, function: type[Function]) -> bool:
+    if not isinstance(results, BaseListVariable):
+        return len(_tensors_in(results)) > 1
+    fakes = [_fake(x) if isinstance(x, TensorVariable) else None for x in results.items]
+    return are_several(fakes, partial(reads_gradient, function.backward))
 
 
 def _guard_own_tangents() -> bool:
@@ -105,17 +111,15 @@ def refuse_lost_derivatives(graph: GraphModule) -> None:
         raise NotImplementedError(
             f"aot_compile would lose the derivatives of {function.__qualname__} inside a transform of torch.func"
         )
+    for name in functions_given_a_repeat(graph):
+        raise NotImplementedError(f"aot_compile would lose a gradient of the tensor that {name} is given twice")
     may_withhold = may_withhold_a_gradient(graph)
-    for call in _applications(graph):
-        if may_withhold or are_several(leaves(call.meta["example_value"])):
+    for call in (node for node in all_nodes(graph) if node.target is autograd_function_apply):
+        if may_withhold or are_several([*leaves(call.meta["example_value"])]):
             for function in _functions_at(bodies_of(call)[0].graph.nodes):
                 codes = (getattr(each, "__code__", None) for each in (function.forward, function.setup_context))
                 if any(map(may_ask_for_none, filter(None, codes))):
                     raise NotImplementedError(f"aot_compile would ignore set_materialize_grads in {function.__name__}")
-
-
-def _applications(graph: GraphModule) -> list[Node]:
-    return [node for node in all_nodes(graph) if node.target is autograd_function_apply]
 
 
 def _functions_at(nodes: Iterable[Node]) -> Iterator[type[Function]]:

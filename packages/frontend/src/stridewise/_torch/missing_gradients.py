@@ -1,8 +1,9 @@
 """Finds where an `autograd.Function` that asked for None in place of a missing gradient would get Dynamo's zeros."""
 
-from collections.abc import Iterable, Iterator
+import dis
+from collections.abc import Callable, Iterator, Sequence
 from itertools import dropwhile
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +14,8 @@ from torch.fx import GraphModule, Node
 
 from stridewise_decomp import bodies_of
 from stridewise_ir import leaves
+
+_CALL_THE_USERS_CODE = "trampoline_autograd_apply", "flat_apply", "invoke_leaf_function"
 
 
 def may_ask_for_none(code: CodeType) -> bool:
@@ -27,9 +30,17 @@ def asks_for_none(side_effects: Any, known: set[int]) -> bool:
     return flag is not None and not (flag.is_python_constant() and flag.as_python_constant())
 
 
-def are_several(results: Iterable[object]) -> bool:
-    """Then one may be unused, or an integer."""
-    return sum(isinstance(x, Tensor) for x in results) > 1
+def are_several(results: Sequence[object], is_read: Callable[[int], bool] = lambda _: True) -> bool:
+    """Then one may be unused, or an integer. A mask or an index whose gradient is not read does not count."""
+    tensors = ((at, x) for at, x in enumerate(results) if isinstance(x, Tensor))
+    return sum(x.is_floating_point() or x.is_complex() or is_read(at) for at, x in tensors) > 1
+
+
+def reads_gradient(backward: Any, of_result: int) -> bool:
+    if not isinstance(backward, FunctionType) or of_result + 1 >= (code := backward.__code__).co_argcount:
+        return True
+    name = code.co_varnames[of_result + 1]
+    return any(name in leaves(instruction.argval) for instruction in dis.get_instructions(code))
 
 
 def may_withhold_a_gradient(graph: GraphModule) -> bool:
@@ -50,8 +61,15 @@ def _perhaps_withheld(call: Node) -> list[Any]:
     if call.target is autograd_function_apply:
         (gradients,) = bodies_of(call)[1].graph.output_node().args
         return [x for x, gradient in zip(call.args[2:], leaves(gradients)) if gradient is None]
-    is_custom = isinstance(call.target, OpOverload | OpOverloadPacket) and not str(call.target).startswith("aten.")
-    return call.all_input_nodes if is_custom else []
+    return call.all_input_nodes if call.op == "call_function" and _is_opaque(call.target) else []
+
+
+def _is_opaque(target: Any) -> bool:
+    """A custom operator, or a function into which only AOTAutograd traces."""
+    if isinstance(target, OpOverload | OpOverloadPacket):
+        return not str(target).startswith("aten.")
+    package = (getattr(target, "__module__", None) or "torch").partition(".")[0]
+    return package not in ("torch", "_operator", "builtins") or getattr(target, "__name__", "") in _CALL_THE_USERS_CODE
 
 
 def _has_history(node: object) -> bool:
