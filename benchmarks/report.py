@@ -146,5 +146,5 @@ def draw_chart(results: dict, path: Path) -> None:
         axes.set_title(machine, fontsize=10)
         axes.set_xlabel("speed-up over eager")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(loc="lower right", frameon=False)
+    chart.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     chart.savefig(path, dpi=110)
