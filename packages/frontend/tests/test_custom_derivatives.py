@@ -277,13 +277,13 @@ def backend(graph, inputs):
     return stridewise.backend(graph, inputs)
 
 x = torch.ones((), requires_grad=True)
-torch.compile(lambda x: Add.apply(x, x) + 1, backend=backend)(x).backward()
-print(x.grad.item())
+function = lambda x: Add.apply(x, x) + 1
 """
 
 
 def test_one_tensor_that_was_given_twice_before_we_were_imported():
-    assert subprocess.check_output([sys.executable, "-c", IMPORTS_US_LATE], text=True).split() == ["2.0"]
+    program = IMPORTS_US_LATE + "torch.compile(function, backend=backend)(x).backward(); print(x.grad.item())"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["2.0"]
 
 
 def test_a_cond_gives_zeros_as_it_does_in_eager():
@@ -342,3 +342,12 @@ def test_compiling_ahead_refuses_one_tensor_that_is_given_twice():
     with torch._dynamo.config.patch(enable_aot_compile=True), refusal:
         compiled = torch.compile(lambda x: AddConstant.apply(x, x), backend="stridewise", fullgraph=True)
         compiled.aot_compile(((torch.rand(4, requires_grad=True),), {}))
+
+
+def test_compiling_ahead_refuses_a_function_that_was_traced_before_we_were_imported():
+    program = IMPORTS_US_LATE + (
+        "torch._dynamo.config.enable_aot_compile = True\n"
+        "torch.compile(function, backend=backend, fullgraph=True).aot_compile(((x,), {}))"
+    )
+    errors = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False).stderr
+    assert "import stridewise before aot_compile" in errors or "duplicate tensor" in errors

@@ -29,7 +29,7 @@ from stridewise_ir import leaves
 from .fakes import all_nodes, is_wrapped
 from .missing_gradients import are_several, asks_for_none, may_ask_for_none, may_withhold_a_gradient, reads_gradient
 from .pull_backs import shares_a_pull_back
-from .repeated_arguments import functions_given_a_repeat, may_have_lost_a_gradient, repeats_among
+from .repeated_arguments import functions_given_a_repeat, may_have_lost_a_gradient, repeats_among, was_traced_unwatched
 
 _CONTROL_FLOW = "cond", "while_loop", "scan", "associative_scan", "map"
 _START_A_DERIVATIVE = "_grad_increment_nesting", "_enter_dual_level"
@@ -115,6 +115,10 @@ def refuse_lost_derivatives(graph: GraphModule) -> None:
         raise NotImplementedError(f"aot_compile would lose a gradient of the tensor that {name} is given twice")
     may_withhold = may_withhold_a_gradient(graph)
     for call in (node for node in all_nodes(graph) if node.target is autograd_function_apply):
+        if was_traced_unwatched():
+            raise NotImplementedError(
+                "import stridewise before aot_compile, or an autograd.Function may lose a gradient"
+            )
         if may_withhold or are_several([*leaves(call.meta["example_value"])]):
             for function in _functions_at(bodies_of(call)[0].graph.nodes):
                 codes = (getattr(each, "__code__", None) for each in (function.forward, function.setup_context))

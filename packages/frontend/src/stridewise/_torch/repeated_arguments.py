@@ -6,18 +6,19 @@ Before torch 2.14, Dynamo keeps one of their gradients, and its graph shows no s
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch._dynamo.variables.tensor import TensorVariable
-from torch._guards import CompileContext
+from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
 from .fakes import all_nodes
 
 _GIVEN_TWICE = "stridewise_given_twice_to"
 _LOSES_REPEATS = torch.__version__ < "2.14"
-_UNWATCHED = CompileContext.current_compile_id() if _LOSES_REPEATS else None
+_UNWATCHED = WeakSet(filter(None, [TracingContext.try_get()] if _LOSES_REPEATS else []))
 """The frame that has been traced already, if another backend imports this one only when it is called."""
 
 
@@ -31,9 +32,12 @@ def functions_given_a_repeat(graph: GraphModule) -> list[str]:
     return [node.meta[_GIVEN_TWICE] for node in all_nodes(graph) if _GIVEN_TWICE in node.meta]
 
 
+def was_traced_unwatched() -> bool:
+    return TracingContext.try_get() in _UNWATCHED
+
+
 def may_have_lost_a_gradient(graph: GraphModule) -> bool:
-    is_unwatched = _UNWATCHED is not None and CompileContext.current_compile_id() == _UNWATCHED
-    return is_unwatched or bool(functions_given_a_repeat(graph))
+    return was_traced_unwatched() or bool(functions_given_a_repeat(graph))
 
 
 def _note_repeats() -> None:
