@@ -236,6 +236,29 @@ def test_a_gradient_that_the_next_backward_withholds(add):
     assert_eagers_gradient(lambda x: add(x, Root.apply(x) * 2))
 
 
+class WithPenalty(torch.autograd.Function):
+    """Adds a gradient of its own, as an auxiliary loss does."""
+
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient + 10)
+
+
+@pytest.mark.parametrize("add", [AddConstant.apply, add_constant, add_unseen], ids=["function", "operator", "call"])
+def test_what_made_an_input_runs_though_its_gradient_is_withheld(add):
+    compiled = torch.compile(lambda x, y: add(x, y * 2).t(), backend="stridewise", fullgraph=True)
+    x = torch.ones(2, 3, requires_grad=True)
+    compiled(x, WithPenalty.apply(x)).sum().backward()
+    assert x.grad.eq(11).all()
+
+
+@pytest.mark.parametrize("read", [torch.detach, torch.ones_like, lambda y: torch.ones(3).type_as(y)])
+def test_what_made_an_input_does_not_run_if_no_gradient_leads_to_it(read):
+    compiled = torch.compile(lambda x, y: add_constant(x, read(y)), backend="stridewise", fullgraph=True)
+    x = torch.ones(3, requires_grad=True)
+    compiled(x, WithPenalty.apply(x)).sum().backward()
+    assert x.grad.eq(1).all()
+
+
 def test_an_integer_result_has_no_gradient():
     class SquareAndFloor(SquareAndRoot):
         @staticmethod

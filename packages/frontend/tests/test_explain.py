@@ -98,6 +98,11 @@ def test_timing_eager_runs_no_python_again_and_does_not_change_what_the_function
     assert report.eager_seconds > 0 and seen == [(1, torch.rand(2).tolist())]
 
 
+def test_our_own_draw_of_seeds_gets_no_advice():
+    report = stridewise.explain(lambda x: F.dropout(x), torch.randn(8), options=QUICK)
+    assert "aten.randint.low" in str(report) and not any("randint" in advice.finding for advice in report.advice)
+
+
 def test_a_graph_that_fails_in_eager_is_still_explained():
     calls = []
 

@@ -16,6 +16,8 @@ _NEAR_THE_LIMIT = 0.6
 _SLOWER = 1.25
 _BRIEF = 1e-4
 """Below this many seconds, the cost of a call outweighs the steps, and timings are mostly noise."""
+_DRAWS_SEEDS = "aten.randint.low"
+"""We add this call to a graph with random numbers, and the user cannot avoid it."""
 
 
 def advise(found: Findings, options: Mapping[str, Any], is_needless_training: bool = False) -> tuple[Advice, ...]:
@@ -46,6 +48,8 @@ def _tips(row: Row, graph: Graph, options: Mapping[str, Any]) -> Iterator[Tip]:
         )
     elif row.operations or row.kind == "library":
         yield from _product_tips(row, graph)
+    elif row.name == _DRAWS_SEEDS and not options["fallback_random"]:
+        return
     elif row.kind == "aten":
         yield f"{row.name} is not fused, since {row.reason}.", _aten_remedy(row, options)
     elif (row.bandwidth_share or 0) >= _NEAR_THE_LIMIT:

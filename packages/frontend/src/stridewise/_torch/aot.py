@@ -19,6 +19,7 @@ from torch.fx import GraphModule, Node
 
 from stridewise_decomp import may_overlap_itself
 
+from .attachment import reached_inputs_attached
 from .autograd_function import mended_functions
 from .autograd_nodes import noting_autograd_nodes
 from .overhead import direct_inference
@@ -65,6 +66,7 @@ def aot_autograd(
         _config.patch(settings),
         _inputs_apart(),
         _twins_by_layout(),
+        reached_inputs_attached(graph),
         mended_functions(),
         noting_autograd_nodes(),
         direct_inference(),
