@@ -259,6 +259,22 @@ def test_what_made_an_input_does_not_run_if_no_gradient_leads_to_it(read):
     assert x.grad.eq(1).all()
 
 
+@pytest.mark.parametrize("other", [lambda x, y: y[1:], AddConstant.apply], ids=["view", "withheld"])
+def test_what_made_an_input_does_not_run_if_only_an_unused_result_leads_to_it(other):
+    compiled = torch.compile(lambda x, y: (x + y.detach(), other(x, y)), backend="stridewise", fullgraph=True)
+    x = torch.ones(3, requires_grad=True)
+    compiled(x, WithPenalty.apply(x))[0].sum().backward()
+    assert x.grad.eq(1).all()
+
+
+def test_an_input_is_not_reached_through_a_view_that_only_the_first_call_had():
+    compiled = torch.compile(lambda base, row: base.detach() + row, backend="stridewise", fullgraph=True)
+    x = torch.ones(2, 3, requires_grad=True)
+    compiled(base := WithPenalty.apply(x), base[0])
+    compiled(base, x[0] * 1).sum().backward()
+    assert x.grad.tolist() == [[2] * 3, [0] * 3]
+
+
 def test_an_integer_result_has_no_gradient():
     class SquareAndFloor(SquareAndRoot):
         @staticmethod
