@@ -136,6 +136,10 @@ def test_a_variance_down_columns_survives_outliers_in_the_first_row(check):
     check(lambda x: torch.var_mean(x.float(), 0), (x,), (x.half(),))
 
 
+def test_a_variance_down_the_columns_of_an_input_that_is_updated_in_place(check):
+    check(lambda x: torch.var_mean(x.mul_(3).add_(100), 0), (torch.randn(3001, 32),))
+
+
 def test_statistics_down_columns_with_one_huge_or_infinite_value_each(check):
     x = torch.randn(2049, 256)
     x[torch.arange(256) + 1024, torch.arange(256)] = 1e17

@@ -168,6 +168,15 @@ def test_an_input_is_not_overwritten_while_another_iteration_needs_it():
     assert len(launches(t.check())) == 2
 
 
+def test_a_variance_takes_no_samples_of_what_its_kernel_overwrites():
+    t = Tape()
+    x = t.input(64, 40)
+    t.assign(x, doubled := t.map(lambda x: x + x, x))
+    sampling = Machine(Traits(rows_to_fill=8, columns_to_fill=512, least_block=4, longest_cached_column=0))
+    first, _ = launches(t.check(t.reduce(Op.SQUARED_DEVIATIONS, doubled, 0), machine=sampling))
+    assert x.buffer in first.writes
+
+
 def test_a_small_update_of_an_input_copies_nothing():
     t = Tape()
     cache, row = t.input(100, 8), t.input(1, 8)

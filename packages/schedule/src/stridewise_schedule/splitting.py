@@ -39,8 +39,9 @@ from stridewise_ir import (
 from .cost import size
 from .loops import arrange, fresh_number, typical_stride
 from .merging import runs_down_columns
-from .nests import Nest, flat, put
+from .nests import Nest, buffer_of, flat, put
 from .statistics import moments, sampled_moments, squared_deviations
+from .usage import storages
 
 _FEWEST_ROWS_IN_BLOCK = 32  # so that partial results are few beside the data
 _MOST_SHORT_BLOCKS = 8
@@ -168,6 +169,12 @@ class _Blocks:
         return [store for store, original in pairs if not original.axes.isdisjoint(self.whole.inner)]
 
     @property
+    def overwrites(self) -> bool:
+        """Whether the sweep writes over what it reads, so that no element may be read out of turn."""
+        written = {storage for store in self.along for storage in storages(buffer_of(store))}
+        return any(not written.isdisjoint(storages(buffer)) for buffer in self.cut.reads)
+
+    @property
     def count(self) -> Expr:
         """The number of elements in the current block."""
         return index_value(self.stop * volume(self.cut.inner[1:]))
@@ -192,7 +199,7 @@ def _split_reductions(parts: _Blocks, traits: Traits) -> Iterator[Nest]:
         # Blocks are combined in float64, around the mean of the first.
         count = parts.count.to(DType.FLOAT64)
         terms = fold.body, fold.over, parts.count.to(fold.dtype)
-        is_sampled = size(cut.inner) > traits.longest_cached_column and runs_down_columns(cut)
+        is_sampled = size(cut.inner) > traits.longest_cached_column and runs_down_columns(cut) and not parts.overwrites
         found = sampled_moments(*terms, parts.stop) if is_sampled else moments(*terms)
         centre, distances, squares = (x.to(DType.FLOAT64) for x in found)
         means, address = keep(centre + distances / count)
