@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from stridewise_decomp._torch import (
+    contiguous_strides,
     example_of,
     is_channels_last,
     is_expanded,
@@ -64,6 +65,8 @@ def _may_change_format(target: Tensor, call: Node) -> bool:
     lone = [type(n) is int and n == 1 for n in target.shape]
     if target.ndim not in (3, 4, 5) or call.kwargs.get("out") is not None:
         return False
+    if any(lone) and _has_a_stray_stride(target):
+        return True
     if target.ndim == 3:  # a convolution takes a signal as an image of one line
         return lone[1] and not CONVOLUTIONS.isdisjoint(map(name_of, call.graph.nodes))
     if any(lone) and is_permuted(target) and not is_channels_last(target):  # only a lone side's stride may deny it
@@ -71,6 +74,15 @@ def _may_change_format(target: Tensor, call: Node) -> bool:
     if not (lone[1] or all(lone[2:])):
         return False
     return any(str(x.stride()) != str(target.stride()) for node in call.all_input_nodes for x in tensors_of(node))
+
+
+def _has_a_stray_stride(x: Tensor) -> bool:
+    """Whether `x` is dense, but a side of one element has a stride that neither memory format would give it."""
+    sizes, strides = [example_of(n) for n in x.shape], tuple(map(example_of, x.stride()))
+    if None in (*sizes, *strides) or not is_known_contiguous(x.permute(_memory_order(x))):
+        return False
+    images, *sides, channel = contiguous_strides([sizes[0], *sizes[2:], sizes[1]])
+    return strides != contiguous_strides(sizes) and (x.ndim == 3 or strides != (images, channel, *sides))
 
 
 def _can_scatter_in_memory_order(call: Node) -> bool:
