@@ -48,7 +48,7 @@ CASES = {
     ),
     "written-column": (lambda x: F.adaptive_avg_pool2d(x.add_(1), [2, 5]), strided((3, 5, 4, 1), (20, 1, 5, 20))),
     "written-line": (lambda x: F.pad(x.mul_(2).permute(0, 3, 1, 2), [1, 1]), strided((3, 5, 1, 4), (20, 4, 1, 1))),
-    "written-signal": (lambda x: F.pad(x.mul_(2)[None].permute(), [1, 1]), strided((5, 1, 3), (3, 99, 1))),
+    "written-signal": (lambda x: F.pad(x.mul_(2)[None].permute(0, 3, 1, 2), [1, 1]), strided((5, 1, 3), (3, 99, 1))),
     "index-fill": (lambda x, i: x.index_fill(1, i, 1), strided((2, 5, 3), (4, 8, 1)), torch.tensor([0, 3])),
     "one-column": (lambda x: F.pad(x.clamp(max=0.5), [1, 0, 0, 2]), strided((2, 3, 4, 1), (30, 1, 6, 1))),
     "flip": (lambda x: F.pad(x.flip(1, 2, 3), [1, -1]), strided((1, 4, 4, 3), (1, 1, 12, 4))),
