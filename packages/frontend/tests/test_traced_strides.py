@@ -34,6 +34,7 @@ CASES = {
     "reflect": (lambda x: F.pad(x, (1, 1, 1, 1), "reflect"), channels_last(2, 4, 3, 5)),
     "nearest": (lambda x: F.interpolate(x, scale_factor=3), torch.randn(6, 5, 2).transpose(0, 1)),
     "index": (lambda x, i: x[i.t()], torch.randn(5, 4), torch.randint(5, (3, 2))),
+    "index-of-windows": (lambda x, i: x.unfold(1, 3, 1)[2:, :, i], torch.randn(9, 4, 3), torch.randint(3, (6,))),
     "index-between-slices": (
         lambda x, i, j: x[1:4, i, 2::3, j],
         strided((5, 2, 3, 2), (3, 30, 1, 15)),

@@ -200,12 +200,13 @@ def _tried(function: Callable[..., Any], args: Any, kwargs: Any, layout: Callabl
         return None
     if any(None in (*_sizes(x), order_of(x)) or x.ndim > 8 for x in tensors):
         return None
-    if layout is _small_layout and not is_subscript and any(map(_sizes_break_a_tie, tensors)):
-        layout = partial(_small_layout, ranked=sorted({n for x in tensors for n in _sizes(x) if n > 1}))
-    layouts = {id(x): (layout(x), x.dtype) for x in tensors}
+    operands = {id(x): x for x in tensors}
     if is_subscript and isinstance(args[1], tuple):
-        layouts[id(args[0])] = layout(_sliced(*args)), args[0].dtype
+        operands[id(args[0])] = _sliced(*args)
         args = args[0], tuple(map(_within_reach, args[1]))
+    if layout is _small_layout and any(map(_sizes_break_a_tie, operands.values())):
+        layout = partial(_small_layout, ranked=sorted({n for x in operands.values() for n in _sizes(x) if n > 1}))
+    layouts = {key: (layout(x), x.dtype) for key, x in operands.items()}
 
     def stand_in(x: Any, common: torch.dtype | None) -> Any:
         if not isinstance(x, Tensor):
