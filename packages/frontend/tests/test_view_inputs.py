@@ -138,6 +138,21 @@ def test_a_transposed_input_keeps_its_layout_through_a_scatter(check, method):
     check(write, (torch.randn(23, 8)[:, :5].t(), torch.tensor([3, 20])))
 
 
+@pytest.mark.parametrize(
+    "write",
+    [lambda y, i: y[:, :1].clamp_(-0.5, 0.5), lambda y, i: y.mT.index_fill_(1, i, 0)],
+    ids=["lone-side", "scatter"],
+)
+def test_a_view_of_a_trained_tensor_may_be_written_under_no_grad(check, write):
+    def function(x, i):
+        y = x + 1
+        with torch.no_grad():
+            write(y, i)
+        return y.sin()
+
+    check(function, (torch.randn(2, 5, 4, requires_grad=True), torch.tensor([1])))
+
+
 WRITES = {
     "foreach": lambda w: torch._foreach_add_([w], 1),
     "functional": lambda w: torch.nn.functional.relu(w, True),

@@ -79,7 +79,7 @@ def _may_change_format(target: Tensor, call: Node) -> bool:
 def _has_a_stray_stride(x: Tensor) -> bool:
     """Whether `x` is dense, but a side of one element has a stride that neither memory format would give it."""
     sizes, strides = [example_of(n) for n in x.shape], tuple(map(example_of, x.stride()))
-    if None in (*sizes, *strides) or not is_known_contiguous(x.permute(_memory_order(x))):
+    if None in (*sizes, *strides) or not _is_dense(x):
         return False
     images, *sides, channel = contiguous_strides([sizes[0], *sizes[2:], sizes[1]])
     return strides != contiguous_strides(sizes) and (x.ndim == 3 or strides != (images, channel, *sides))
@@ -89,8 +89,12 @@ def _can_scatter_in_memory_order(call: Node) -> bool:
     is_method = call.op == "call_method" and call.target in _SCATTER
     has_tensors_by_name = any(isinstance(x, Node) for x in call.kwargs.values())
     is_by_position = is_method and len(call.args) > 2 and type(call.args[1]) is int and not has_tensors_by_name
-    target = call.meta["example_value"]
-    return is_by_position and is_known_contiguous(target.permute(_memory_order(target)))
+    return is_by_position and _is_dense(call.meta["example_value"])
+
+
+def _is_dense(x: Tensor) -> bool:
+    """Detached, since autograd refuses any use of a view that was made and written under `no_grad`."""
+    return is_known_contiguous(x.detach().permute(_memory_order(x)))
 
 
 def _memory_order(x: Tensor) -> list[int]:
