@@ -1,5 +1,6 @@
 """Threads, forks, long runs, huge tensors and huge graphs."""
 
+import functools
 import gc
 import logging
 import multiprocessing
@@ -9,6 +10,7 @@ import re
 import sys
 import threading
 import warnings
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,7 +24,10 @@ from torch.testing import assert_close
 import stridewise
 from stridewise.options import Options
 from stridewise.pipeline import compile_graph
-from stridewise_ir import InterpreterTarget
+from stridewise_codegen_numba import launching
+from stridewise_codegen_numba.loader import Library
+from stridewise_ir import Buffer, InterpreterTarget
+from stridewise_runtime import kernels
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -113,6 +118,40 @@ def test_memory_stays_flat_over_thousands_of_changing_shapes():
     before, after = run(1000), run(3000)
     assert after[0] - before[0] < 20
     assert after[1] - before[1] < 1000
+
+
+def census():
+    """The live objects by type, without those that Dynamo or a bounded cache of ours holds."""
+    torch._dynamo.reset()
+    for cached in [x for x in gc.get_objects() if type(x) is functools._lru_cache_wrapper]:
+        if str(cached.__module__).startswith("stridewise") and cached.cache_info().maxsize:
+            cached.cache_clear()
+    gc.collect(), gc.collect()  # the first drops the keys of interned nodes
+    return Counter(map(type, gc.get_objects()))
+
+
+def test_a_graph_that_is_gone_leaves_no_buffer_operator_or_kernel(monkeypatch, tmp_path):
+    def compile_and_count(width):
+        function = torch.compile(lambda x, w: F.gelu(x @ w).softmax(1), backend="stridewise")
+        function(torch.randn(40, 24), torch.randn(24, width))
+        return census()
+
+    monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(kernels, "_MOST_LOADED", 0)
+    before, _, after = map(compile_and_count, (33, 34, 35))
+    assert not {Buffer, Library, torch._ops.OpOverload} & set(after - before)
+
+
+def test_a_program_keeps_its_kernels_loaded_when_the_caches_drop_them(monkeypatch):
+    def function(x, w):
+        return F.gelu(x @ w)
+
+    monkeypatch.setattr(kernels, "_MOST_LOADED", 0)
+    compiled, operands = torch.compile(function, backend="stridewise"), (torch.randn(70, 48), torch.randn(48, 80))
+    compiled(*operands)
+    torch.compile(torch.cos, backend="stridewise")(torch.randn(77))
+    launching._shared_library.cache_clear(), launching._shared_kernel.cache_clear(), gc.collect()
+    assert_close(compiled(*operands), function(*operands), rtol=1e-4, atol=1e-4)
 
 
 @linux

@@ -14,6 +14,7 @@ from stridewise_codegen_numba.loader import Library
 from stridewise_ir import Launcher, Wiring
 
 LAUNCH_HEADER = 3  # words before the arguments: runs, threads and faults
+_MOST_SHARED = 1024  # routines that stay loaded for later kernels, when no kernel needs them
 _WORD = ctypes.c_int64
 _Launch = ctypes.CFUNCTYPE(None, _WORD, _WORD, _WORD)
 _Chain = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, ctypes.c_char_p, ctypes.c_char_p)
@@ -119,21 +120,22 @@ class Compiled(NamedTuple):
         return marshal.dumps(tuple(self), 2)  # later versions record sharing, so equal values may differ
 
 
-@functools.cache
+@functools.lru_cache(_MOST_SHARED)
 def _shared_library(code: bytes, name: str) -> Library:
     return Library(code, [name])
 
 
-@functools.cache
+@functools.lru_cache(_MOST_SHARED)
 def _shared_kernel(code: bytes) -> Library:
     return _link(code)[1]
 
 
 def _link(code: bytes) -> tuple[Compiled, Library]:
     compiled = Compiled(*marshal.loads(code))
-    imports = {free: _shared_library(*other).address(other[1]) for free, other in compiled.linked.items()}
-    imports |= {free: _shared_kernel(other).address("launch") for free, other in compiled.kernels.items()}
-    return compiled, Library(compiled.code, ["launch"], imports)
+    found = {free: (_shared_library(*other), other[1]) for free, other in compiled.linked.items()}
+    found |= {free: (_shared_kernel(other), "launch") for free, other in compiled.kernels.items()}
+    imports = {free: library.address(name) for free, (library, name) in found.items()}
+    return compiled, Library(compiled.code, ["launch"], imports, [library for library, _ in found.values()])
 
 
 def load(code: bytes) -> Launcher:

@@ -25,9 +25,17 @@ class Library:
     """Object code, or LLVM's text, in executable memory, for as long as this object lives.
 
     A symbol that the process cannot supply raises `RuntimeError` here, not at the first call.
+    The libraries that `imports` point into are `needed`, and live as long as this one.
     """
 
-    def __init__(self, code: bytes | str, names: Sequence[str], imports: Mapping[str, int] | None = None) -> None:
+    def __init__(
+        self,
+        code: bytes | str,
+        names: Sequence[str],
+        imports: Mapping[str, int] | None = None,
+        needed: Sequence[Library] = (),
+    ) -> None:
+        self._needed = needed
         builder = llvm.JITLibraryBuilder().add_current_process()
         if isinstance(code, str):
             builder.add_ir(code)

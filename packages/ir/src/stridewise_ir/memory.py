@@ -26,8 +26,9 @@ class Buffer:
     device: str = "cpu"
     aliases: tuple[Buffer | Handle, ...] = ()
 
-    @cached_property
+    @property
     def whole(self) -> View:
+        """Not cached: the table of interned nodes holds a view's buffer, so neither would ever be freed."""
         return View(self, self.shape, self.strides, 0, self.dtype)
 
     @property

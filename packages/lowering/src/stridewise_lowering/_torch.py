@@ -46,9 +46,11 @@ def is_higher_order(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator)
 
 
-@cache
 def operator_name(target: Any) -> str:
-    """Such as "aten::add.Tensor", "aten::add" for a packet, "higher_order::cond", or a function's own name."""
+    """Such as "aten::add.Tensor", "aten::add" for a packet, "higher_order::cond", or a function's own name.
+
+    It is not cached, since each node holds a copy of its own of the operator that it came from.
+    """
     if isinstance(target, OpOverload):
         return f"{target._schema.name}.{target._overloadname}"
     if isinstance(target, OpOverloadPacket):

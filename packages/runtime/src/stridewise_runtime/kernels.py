@@ -9,6 +9,7 @@ from stridewise_ir import Kernel, Launch, Launcher, Program, Target, blaming
 from .store import Store
 
 _log = logging.getLogger("stridewise.kernels")
+_MOST_LOADED = 1024  # a loaded kernel takes two memory mappings, of which Linux allows a process 65,530
 
 
 class KernelCache:
@@ -37,9 +38,11 @@ class KernelCache:
 
     def launcher(self, device: str, target: Target, code: bytes) -> Launcher:
         key = device, _identity(target), code
-        if key not in self._launchers:
-            self._launchers[key] = target.load(code)
-        return self._launchers[key]
+        if (launcher := self._launchers.get(key)) is None:
+            if len(self._launchers) >= _MOST_LOADED:
+                self._launchers.clear()  # a program holds those that it needs
+            launcher = self._launchers[key] = target.load(code)
+        return launcher
 
     def _key(self, target: Target, kernel: Kernel) -> str:
         return "kernel-" + hashlib.sha256(f"{self._version}\n{_identity(target)}\n{kernel}".encode()).hexdigest()
