@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,10 @@ import llvmlite.binding as llvm
 from stridewise_codegen_numba.machine import Machine, target_machine
 
 _library_numbers = itertools.count()
+
+if hasattr(os, "register_at_fork"):  # a child could neither load nor free a library if a lost thread held LLVM's lock
+    _lock = llvm.ffi.lib._lock._lock
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)
 
 
 @functools.cache
