@@ -138,7 +138,7 @@ def test_a_graph_that_is_gone_leaves_no_buffer_operator_or_kernel(monkeypatch, t
 
     monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(kernels, "_MOST_LOADED", 0)
-    before, _, after = map(compile_and_count, (33, 34, 35))
+    _, before, after = map(compile_and_count, (33, 34, 35))  # the first may share routines with earlier tests
     assert not {Buffer, Library, torch._ops.OpOverload} & set(after - before)
 
 
