@@ -48,6 +48,23 @@ def test_variance_survives_a_mean_that_dwarfs_the_spread(check):
     check(lambda x: (x.var(1), x.std()), (torch.randn(3, 2500) + mean,))
 
 
+@pytest.mark.parametrize("length", [7, 768, 70_001])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_norm_of_equal_values_is_zero(check, length, dtype):
+    def norms(rows, columns):
+        return F.layer_norm(rows, [length], eps=1e-12), F.layer_norm(rows[0], [length]), torch.var_mean(columns, 0)
+
+    rows = (torch.rand(20, 1, dtype=dtype) * 1000).repeat(1, length)
+    check(norms, (rows, rows.t().contiguous()), exact=True)
+
+
+def test_the_mean_of_sparse_values_is_as_exact_as_their_sum(check):
+    x = (torch.rand(6, 5001, dtype=torch.float64) < 0.01) * torch.tensor(3.0, dtype=torch.float64)
+    x[0, 5], x[1, 7] = INF, NAN
+    mean = check.compile(lambda x: torch.var_mean(x, 1)[1])(x.to(check.device))
+    torch.testing.assert_close(mean.cpu(), x.sum(1) / 5001, rtol=0, atol=0, equal_nan=True)
+
+
 def test_norms_hold_until_their_sums_of_squares_overflow(check):
     def norms(x):
         by_channel = F.batch_norm(x[None] / (16 if x.is_cuda else 1), None, None, training=True)  # eager's limit there

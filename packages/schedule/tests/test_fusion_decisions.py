@@ -126,7 +126,7 @@ def test_a_product_that_the_target_declines_is_the_librarys_call():
 
 
 @pytest.mark.parametrize("length", [50_000, 65_536, Symbol("n", 2, None, 70_000)])
-@pytest.mark.parametrize("op", [Op.ADD, Op.MAXIMUM, Op.SQUARED_DEVIATIONS])
+@pytest.mark.parametrize("op", [Op.ADD, Op.MAXIMUM, Op.SQUARED_DEVIATIONS, Op.CENTRE])
 def test_a_long_reduction_is_cut_into_blocks(op, length):
     t = Tape()
     first, second = launches(

@@ -143,9 +143,11 @@ class Evaluator:
         combine: Any = np.logaddexp if node.op is Op.LOGADDEXP else node.op.reference
         if isinstance(node, Scan):
             result = combine.accumulate(wide, dims[0], dtype=wide.dtype)
-        elif node.op is Op.SQUARED_DEVIATIONS:
-            count = max(math.prod(self.shape[d] for d in dims), 1)
-            result = np.square(wide - wide.sum(dims, keepdims=True) / count).sum(dims, keepdims=True)
+        elif node.op.is_statistic:
+            count = math.prod(self.shape[d] for d in dims)
+            centre = wide.sum(dims, keepdims=True) / count
+            centre += (wide - centre).sum(dims, keepdims=True) / count
+            result = centre if node.op is Op.CENTRE else np.square(wide - centre).sum(dims, keepdims=True)
         else:
             start = node.op.identity(node.dtype)
             result = combine.reduce(wide, dims, dtype=wide.dtype, keepdims=True, initial=start)

@@ -220,7 +220,7 @@ class _Fold(Expr):
 
 
 class Reduce(_Fold):
-    """`body` combined over all positions of `over`, in any order: ADD, MUL, MINIMUM, MAXIMUM or SQUARED_DEVIATIONS."""
+    """`body` combined over all positions of `over`, in any order: ADD, MUL, MINIMUM, MAXIMUM or a statistic."""
 
     def _free_axes(self, below: frozenset[Any]) -> frozenset[Any]:
         return below - frozenset(self.over)

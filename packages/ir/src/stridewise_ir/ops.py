@@ -113,6 +113,8 @@ class Op(Enum):
     BITCAST = "bitcast", 1, _ANY, 0, None
     SQUARED_DEVIATIONS = "squared_deviations", 0, _FLOATS, 4, None
     """In a `Reduce` only: the sum of squared distances from the mean. No target sees it."""
+    CENTRE = "centre", 0, _FLOATS, 1, None
+    """Likewise: the mean, refined so that equal values give that very value. It may be NaN where that is infinite."""
 
     def __init__(
         self,
@@ -135,13 +137,18 @@ class Op(Enum):
         return self.label
 
     @property
+    def is_statistic(self) -> bool:
+        """Whether scheduling makes it out of plain sums."""
+        return self in (Op.SQUARED_DEVIATIONS, Op.CENTRE)
+
+    @property
     def compares(self) -> bool:
         return self in (Op.LT, Op.LE, Op.EQ, Op.NE)
 
     def identity(self, dtype: DType) -> float:
         """The result of reducing nothing with this operator."""
         neutral = {Op.MUL: 1, Op.MINIMUM: dtype.highest, Op.MAXIMUM: dtype.lowest, Op.LOGADDEXP: dtype.lowest}
-        return neutral.get(self, 0)
+        return math.nan if self is Op.CENTRE else neutral.get(self, 0)
 
 
 class Fault(IntFlag):

@@ -94,8 +94,8 @@ def _kernel_problems(kernel: Kernel) -> Iterator[str]:
             yield f"{node.source} is read at another address than it is written"
         elif isinstance(node, Symbol | Scalar) and node not in kernel.numbers:
             yield f"{node} is not a parameter"
-        elif isinstance(node, Reduce) and node.op is Op.SQUARED_DEVIATIONS:
-            yield "a sum of squared deviations is left in a kernel"
+        elif isinstance(node, Reduce) and node.op.is_statistic:
+            yield f"the statistic {node.op.label} is left in a kernel"
         elif isinstance(node, AnchorValue) and (kernel.head is None or node.at != kernel.outer):
             yield "an anchor's value does not match the kernel"
         elif isinstance(node, Contraction) and not kernel.attends:
@@ -155,10 +155,10 @@ def _store_problems(
     yield from _value_problems(stores, {*outer, *inner, serial})
     for node in walk(roots_of(stores)):
         if isinstance(node, Reduce | Scan):
-            extra = Op.LOGADDEXP if isinstance(node, Scan) else Op.SQUARED_DEVIATIONS
+            is_special = node.op is Op.LOGADDEXP if isinstance(node, Scan) else node.op.is_statistic
             if node.over not in (inner, (serial,)) or (isinstance(node, Scan) and len(node.over) != 1):
                 yield f"a {type(node).__name__.lower()} is over {node.over}, but the inner axes are {inner}"
-            if node.op not in _COMBINERS | {extra} or node.dtype not in node.op.dtypes:
+            if not (is_special or node.op in _COMBINERS) or node.dtype not in node.op.dtypes:
                 yield f"values of {node.dtype} cannot be combined by {node.op.label}"
         elif isinstance(node, Contraction):
             if node.over != inner:

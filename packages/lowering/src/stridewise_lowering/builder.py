@@ -147,7 +147,7 @@ class Builder:
         inner = axes_for(extents, self._rank)
         value = body(positions(inner))
         if all(n == 1 for n in extents):
-            if op is Op.ADD and value.dtype.is_float:
+            if op in (Op.ADD, Op.CENTRE) and value.dtype.is_float:
                 return value + 0.0  # sums start from 0, which clears the sign of a zero
             return value - value if op is Op.SQUARED_DEVIATIONS else value
         if 0 in extents:

@@ -249,7 +249,7 @@ def _are_rows_and_columns(a: Nest, b: Nest, traits: Traits) -> bool:
     if not (a.inner and b.inner and a.outer and b.outer) or a.is_anchored or b.is_anchored:
         return False
     rows, columns = (b, a) if runs_down_columns(a) else (a, b)
-    if rows.scans or columns.scans or columns.has_columns or columns.has_deviations:
+    if rows.scans or columns.scans or columns.has_columns or columns.has_statistics:
         return False
     is_bounded = not traits.carried_in_registers or all(isinstance(axis.extent, int) for axis in rows.inner)
     return (

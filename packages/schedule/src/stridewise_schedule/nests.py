@@ -20,7 +20,6 @@ from stridewise_ir import (
     Index,
     Load,
     Node,
-    Op,
     Origin,
     Placement,
     Reduce,
@@ -151,8 +150,8 @@ class Nest:
         return any(isinstance(fold, Scan) for fold in self.folds)
 
     @property
-    def has_deviations(self) -> bool:
-        return any(fold.op is Op.SQUARED_DEVIATIONS for fold in self.folds)
+    def has_statistics(self) -> bool:
+        return any(fold.op.is_statistic for fold in self.folds)
 
     @property
     def scatters(self) -> bool:

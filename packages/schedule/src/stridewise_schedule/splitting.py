@@ -1,5 +1,6 @@
 """One rewrite for reductions that would leave the machine idle: partial results by blocks, then a small kernel."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -40,7 +41,7 @@ from .cost import size
 from .loops import arrange, fresh_number, typical_stride
 from .merging import runs_down_columns
 from .nests import Nest, buffer_of, flat, put
-from .statistics import moments, sampled_moments, squared_deviations
+from .statistics import moments, sampled_moments, statistic
 from .usage import storages
 
 _FEWEST_ROWS_IN_BLOCK = 32  # so that partial results are few beside the data
@@ -91,32 +92,32 @@ def blocks_wanted(nest: Nest, traits: Traits) -> int:
 
 
 def split(nest: Nest, traits: Traits) -> Iterator[Nest]:
-    """The kernels for an arranged nest. None sums squared deviations, or reduces over the outer axes."""
+    """The kernels for an arranged nest. None has a statistic, or reduces over the outer axes."""
     if nest.has_columns:
         first, second = _carry_columns(nest, traits)
-        yield from (_expand_deviations(first), arrange(second))
+        yield from (_expand_statistics(first), arrange(second))
     elif can_split(nest) and (run := _short_run(nest, traits)) is not None:
         by_column = nest.on_axes([*nest.outer, run], [axis for axis in nest.inner if axis is not run], {})
         parts = _Blocks.of(by_column, blocks_wanted(by_column, traits), traits)
         first, second = _split_reductions(_Blocks(nest, parts.cut, (*parts.blocks, run)), traits)
         yield from (arrange(first) if first.limit is None else first, second)
     elif can_split(nest) and (blocks := blocks_wanted(nest, traits)) > 1:
-        if nest.has_deviations and not runs_down_columns(nest):
+        if nest.has_statistics and not runs_down_columns(nest):
             blocks = max(blocks, -(-size(nest.inner) // traits.longest_cached_row))  # its second sweep is then free
         parts = _Blocks.of(nest, blocks, traits)
         yield from _split_scans(parts) if nest.scans else _split_reductions(parts, traits)
     else:
-        yield _expand_deviations(nest)
+        yield _expand_statistics(nest)
 
 
-def _expand_deviations(nest: Nest) -> Nest:
+def _expand_statistics(nest: Nest) -> Nest:
     def expand(node: Any) -> Any:
-        if isinstance(node, Reduce) and node.op is Op.SQUARED_DEVIATIONS:
+        if isinstance(node, Reduce) and node.op.is_statistic:
             count = index_value(volume(node.over)).to(node.dtype)
-            return squared_deviations(*moments(node.body, node.over, count)[1:], count)
+            return statistic(node.op, *moments(node.body, node.over, count), count)
         return node
 
-    return replace(nest, stores=rewrite_stores(nest.stores, rule=expand)) if nest.has_deviations else nest
+    return replace(nest, stores=rewrite_stores(nest.stores, rule=expand)) if nest.has_statistics else nest
 
 
 def _cut(extent: Index, pieces: int, number: int, traits: Traits) -> tuple[Axis, Axis, Index | None]:
@@ -184,6 +185,7 @@ def _split_reductions(parts: _Blocks, traits: Traits) -> Iterator[Nest]:
     whole, cut, blocks = parts.whole, parts.cut, parts.blocks
     partials: list[Store] = []
 
+    @functools.cache
     def keep(value: Expr) -> tuple[Buffer, Index]:
         buffer, address = _partials(whole, len(partials), value.dtype, cut.outer)
         partials.append(put(buffer, address, value))
@@ -194,7 +196,7 @@ def _split_reductions(parts: _Blocks, traits: Traits) -> Iterator[Nest]:
         return load(flat(buffer), [address])
 
     def finish(fold: Reduce | Scan) -> Expr:
-        if fold.op is not Op.SQUARED_DEVIATIONS:
+        if not fold.op.is_statistic:
             return Reduce(fold.op, blocks, kept(fold))
         # Blocks are combined in float64, around the mean of the first.
         count = parts.count.to(DType.FLOAT64)
@@ -202,14 +204,13 @@ def _split_reductions(parts: _Blocks, traits: Traits) -> Iterator[Nest]:
         is_sampled = size(cut.inner) > traits.longest_cached_column and runs_down_columns(cut) and not parts.overwrites
         found = sampled_moments(*terms, parts.stop) if is_sampled else moments(*terms)
         centre, distances, squares = (x.to(DType.FLOAT64) for x in found)
-        means, address = keep(centre + distances / count)
+        means, address = keep(statistic(Op.CENTRE, centre, distances, squares, count))
         origin = load(flat(means), [substitute(address, dict.fromkeys(blocks, 0))], nonnegative(volume(blocks) - 1))
         distance = load(flat(means), [address]) - origin
-        squares = kept(squared_deviations(distances, squares, count)) + count * distance * distance
-        sums = (Reduce(Op.ADD, blocks, x) for x in (count * distance, squares))
-        return squared_deviations(next(sums), next(sums), index_value(volume(whole.inner)).to(DType.FLOAT64)).to(
-            fold.dtype
-        )
+        spread = kept(statistic(Op.SQUARED_DEVIATIONS, centre, distances, squares, count)) + count * distance * distance
+        distances, squares = (Reduce(Op.ADD, blocks, x) for x in (count * distance, spread))
+        total = index_value(volume(whole.inner)).to(DType.FLOAT64)
+        return statistic(fold.op, origin, distances, squares, total).to(fold.dtype)
 
     last = [store for store in cut.stores if store not in parts.along]
     finished = {fold: finish(fold) for fold in cut.folds}

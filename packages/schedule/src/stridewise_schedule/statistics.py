@@ -1,4 +1,4 @@
-"""A stable sum of squared distances from the mean, out of plain sums."""
+"""A refined mean, and a stable sum of squared distances from it, out of plain sums."""
 
 import functools
 import math
@@ -9,9 +9,12 @@ from stridewise_ir import Axis, Expr, Index, Op, Reduce, apply, substitute, volu
 _LONGEST_SAMPLED, _VALUES_TO_A_DRAW = 4096, 512
 
 
-def squared_deviations(distances: Expr, squares: Expr, count: Expr) -> Expr:
-    """From the sums of the distances to any centre and of their squares. The first corrects a rounded mean."""
-    corrected = apply(Op.MAXIMUM, squares - distances * (distances / count), 0)
+def statistic(op: Op, centre: Expr, distances: Expr, squares: Expr, count: Expr) -> Expr:
+    """From any centre, and the sums of the distances to it and of their squares. The first sum corrects the centre."""
+    shift = distances / count
+    if op is Op.CENTRE:
+        return centre + shift
+    corrected = apply(Op.MAXIMUM, squares - distances * shift, 0)
     return where(squares.eq(math.inf), squares, corrected)
 
 

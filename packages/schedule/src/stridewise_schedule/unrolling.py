@@ -22,7 +22,7 @@ from stridewise_ir import (
 )
 
 from .products import Tiled
-from .statistics import squared_deviations
+from .statistics import statistic
 from .usage import Usage
 
 _LONGEST = 9  # a 3 by 3 window
@@ -67,8 +67,9 @@ def _unroll(node: Any) -> Any:
         assert not isinstance(node, Scan)
         return node
     values = unrolled_terms(node)
-    if node.op is not Op.SQUARED_DEVIATIONS:
+    if not node.op.is_statistic:
         return folded(node.op, values, node.dtype)
     count, total = const(len(values), node.dtype), functools.partial(folded, Op.ADD, dtype=node.dtype)
-    distances = [value - total(values) / count for value in values]
-    return squared_deviations(total(distances), total([d * d for d in distances]), count)
+    centre = total(values) / count
+    distances = [value - centre for value in values]
+    return statistic(node.op, centre, total(distances), total([d * d for d in distances]), count)

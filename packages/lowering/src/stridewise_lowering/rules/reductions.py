@@ -57,6 +57,12 @@ class _Rows:
     def mean(self, at: At, dtype: DType) -> Expr:
         return self.reduce(Op.ADD, at, dtype) / number(self.count, dtype.computed_as)
 
+    def centre(self, at: At, dtype: DType) -> Expr:
+        """The mean, refined where it exceeds the deviation, by which a norm will divide its error."""
+        mean = self.mean(at, dtype)
+        variance = self.reduce(Op.SQUARED_DEVIATIONS, at, dtype) / number(self.count, dtype)
+        return where(variance < mean * mean, self.reduce(Op.CENTRE, at, dtype), mean)
+
     def check_not_empty(self) -> None:
         self.b.check_not_empty(self.count, "cannot take an extreme over a dimension of size 0")
 
@@ -109,7 +115,7 @@ def _variance(finish: Callable[[Expr], Expr], alone: Any, with_mean: Any) -> Non
         result = b.define(lambda at: finish(rows.reduce(Op.SQUARED_DEVIATIONS, at, dtype) / freedom))
         if b.node.target is alone:
             return result
-        return result, b.define(lambda at: rows.mean(at, dtype), 1)
+        return result, b.define(lambda at: rows.centre(at, dtype), 1)
 
 
 _variance(lambda variance: variance, aten.var.correction, aten.var_mean.correction)
