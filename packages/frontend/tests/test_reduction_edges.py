@@ -58,6 +58,17 @@ def test_a_norm_of_equal_values_is_zero(check, length, dtype):
     check(norms, (rows, rows.t().contiguous()), exact=True)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_norms_of_a_blank_picture_are_zero(check, layout):
+    """Eager is no reference here: it multiplies before it subtracts."""
+
+    def norms(x):
+        return F.group_norm(x, 2), F.instance_norm(x), F.batch_norm(x, None, None, training=True)
+
+    x = torch.full((2, 8, 45, 47), 731.3, device=check.device).contiguous(memory_format=layout)
+    assert not any(result.any() for result in check.compile(norms)(x))
+
+
 def test_the_mean_of_sparse_values_is_as_exact_as_their_sum(check):
     x = (torch.rand(6, 5001, dtype=torch.float64) < 0.01) * torch.tensor(3.0, dtype=torch.float64)
     x[0, 5], x[1, 7] = INF, NAN

@@ -114,7 +114,7 @@ class Op(Enum):
     SQUARED_DEVIATIONS = "squared_deviations", 0, _FLOATS, 4, None
     """In a `Reduce` only: the sum of squared distances from the mean. No target sees it."""
     CENTRE = "centre", 0, _FLOATS, 1, None
-    """Likewise: the mean, refined so that equal values give that very value. It may be NaN where that is infinite."""
+    """Likewise: the mean, refined so that equal values give that very value. An infinity may make it NaN."""
 
     def __init__(
         self,

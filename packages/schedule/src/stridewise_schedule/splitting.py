@@ -185,7 +185,7 @@ def _split_reductions(parts: _Blocks, traits: Traits) -> Iterator[Nest]:
     whole, cut, blocks = parts.whole, parts.cut, parts.blocks
     partials: list[Store] = []
 
-    @functools.cache
+    @functools.cache  # a mean and a variance share their partial results
     def keep(value: Expr) -> tuple[Buffer, Index]:
         buffer, address = _partials(whole, len(partials), value.dtype, cut.outer)
         partials.append(put(buffer, address, value))

@@ -10,7 +10,7 @@ _LONGEST_SAMPLED, _VALUES_TO_A_DRAW = 4096, 512
 
 
 def statistic(op: Op, centre: Expr, distances: Expr, squares: Expr, count: Expr) -> Expr:
-    """From any centre, and the sums of the distances to it and of their squares. The first sum corrects the centre."""
+    """`CENTRE` or `SQUARED_DEVIATIONS`, from a rough centre and the sums of distances to it and of their squares."""
     shift = distances / count
     if op is Op.CENTRE:
         return centre + shift

@@ -58,7 +58,10 @@ class _Rows:
         return self.reduce(Op.ADD, at, dtype) / number(self.count, dtype.computed_as)
 
     def centre(self, at: At, dtype: DType) -> Expr:
-        """The mean, refined where it exceeds the deviation, by which a norm will divide its error."""
+        """The mean, refined where it exceeds the deviation, by which a norm will divide its error.
+
+        Elsewhere the distances are larger than the mean, and their sum would add more error than it takes away.
+        """
         mean = self.mean(at, dtype)
         variance = self.reduce(Op.SQUARED_DEVIATIONS, at, dtype) / number(self.count, dtype)
         return where(variance < mean * mean, self.reduce(Op.CENTRE, at, dtype), mean)
