@@ -51,11 +51,14 @@ def test_variance_survives_a_mean_that_dwarfs_the_spread(check):
 @pytest.mark.parametrize("length", [7, 768, 70_001])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_norm_of_equal_values_is_zero(check, length, dtype):
-    def norms(rows, columns):
-        return F.layer_norm(rows, [length], eps=1e-12), F.layer_norm(rows[0], [length]), torch.var_mean(columns, 0)
+    """As in eager on a CPU. On a GPU, eager's own mean can be a step off."""
 
-    rows = (torch.rand(20, 1, dtype=dtype) * 1000).repeat(1, length)
-    check(norms, (rows, rows.t().contiguous()), exact=True)
+    def norms(rows, columns):
+        return F.layer_norm(rows, [length], eps=1e-12), F.layer_norm(rows[0], [length]), *torch.var_mean(columns, 0)
+
+    rows = (torch.rand(20, 1, dtype=dtype) * 1000).repeat(1, length).to(check.device)
+    *zeros, mean = check.compile(norms)(rows, rows.t().contiguous())
+    assert not any(result.any() for result in zeros) and torch.equal(mean, rows[:, 0])
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
