@@ -144,7 +144,9 @@ class RowsPlan:
         is_computed = any(isinstance(x, Apply) and x.op is not Op.CAST for x in walk([self.operands.weight]))
         room = self.machine.registers - 1 - (0 if not is_computed else 3 if is_roomy else 1)
         unpacking = 2 if is_packed else 0
-        tallest, widest = (_TALLEST, _WIDEST if self.along_depth else 4) if is_roomy else (4, 4)
+        # Four sums of one row only just cover a multiply-add's latency.
+        tallest, most_dots = (_TALLEST, _WIDEST) if is_roomy else (4, 5)
+        widest = most_dots if self.along_depth else 4
         tallest = max(1, min(tallest, room // unit - 1))
         rows = self.operands.row.extent
         if isinstance(rows, int):
