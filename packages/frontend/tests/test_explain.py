@@ -181,6 +181,13 @@ def test_the_bytes_moved_follow_sizes_that_depend_on_data():
     assert report.graphs[0].rows[-1].nbytes == 2 * 5000 * 4
 
 
+def test_the_bytes_moved_for_bags_are_no_more_than_their_tensors_hold():
+    ids, table, offsets = torch.randint(100, (4000,)), torch.randn(100, 16), torch.arange(200) * 20
+    report = stridewise.explain(F.embedding_bag, ids, table, offsets, options=QUICK)
+    most = max(row.nbytes for row in report.graphs[0].rows)
+    assert ids.nbytes + table.nbytes < most < 2 * (ids.nbytes + table.nbytes)
+
+
 def test_a_frame_that_dynamo_gave_up_on_is_reported_every_time():
     def halve(x):
         for _ in range(2):
