@@ -181,11 +181,18 @@ def test_the_bytes_moved_follow_sizes_that_depend_on_data():
     assert report.graphs[0].rows[-1].nbytes == 2 * 5000 * 4
 
 
-def test_the_bytes_moved_for_bags_are_no_more_than_their_tensors_hold():
-    ids, table, offsets = torch.randint(100, (4000,)), torch.randn(100, 16), torch.arange(200) * 20
+@pytest.mark.parametrize("rows", [100, 20_000])
+def test_the_bytes_moved_for_bags_count_each_index_once(rows):
+    ids, table, offsets = torch.randint(rows, (4000,)), torch.randn(rows, 16), torch.arange(200) * 20
     report = stridewise.explain(F.embedding_bag, ids, table, offsets, options=QUICK)
-    most = max(row.nbytes for row in report.graphs[0].rows)
-    assert ids.nbytes + table.nbytes < most < 2 * (ids.nbytes + table.nbytes)
+    gathered = ids.nbytes + min(rows, len(ids)) * table[0].nbytes
+    assert gathered < max(row.nbytes for row in report.graphs[0].rows) < 2 * gathered
+
+
+def test_the_bytes_moved_by_a_gather_count_every_row():
+    x, at = torch.randn(300, 50), torch.randint(50, (300, 20))
+    [row] = stridewise.explain(torch.gather, x, 1, at, options=QUICK).graphs[0].rows
+    assert row.nbytes == at.numel() * (4 + 8 + 4)
 
 
 def test_a_frame_that_dynamo_gave_up_on_is_reported_every_time():

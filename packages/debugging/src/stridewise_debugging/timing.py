@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from stridewise_ir import Buffer, Call, DType, Index, Launch, Routine, Step, multiply_adds, smaller, total
+from stridewise_ir import Buffer, Call, DType, Index, Launch, Routine, Step, multiply_adds, total
 
 from . import _torch
 from .observing import Stages
@@ -54,8 +54,8 @@ def device_of(stages: Stages) -> str:
 
 
 def bytes_moved(step: Launch | Call) -> Index:
-    if isinstance(step, Launch):  # its own count takes a loop that ends early, as over a bag, to its bound
-        return smaller(step.nbytes, total(x.nbytes for x in (*step.reads, *step.writes)))
+    if isinstance(step, Launch):
+        return step.nbytes
     if step.routine is Routine.SELECTION:
         return 0
     return total(x.nbytes for x in {*step.uses, *step.defines} if isinstance(x, Buffer))

@@ -4,6 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from operator import is_
 from typing import Any
 
 from stridewise_ir import (
@@ -13,6 +15,7 @@ from stridewise_ir import (
     Buffer,
     DType,
     Index,
+    Indirect,
     Kernel,
     Launch,
     Load,
@@ -34,6 +37,7 @@ from stridewise_ir import (
     rewrite,
     rewrite_stores,
     roots_of,
+    smaller,
     terms,
     total,
     volume,
@@ -162,11 +166,20 @@ def _bytes_moved(nest: Nest) -> Index:
     moved: dict[tuple[Buffer, bool], Index] = {}
     for access in nest.accesses:
         key = buffer_of(access), isinstance(access, Store)
-        nbytes = volume(a for a in nest.axes + blocks if a in access.axes) * key[0].dtype.itemsize
+        nbytes = _elements(access, [a for a in nest.axes + blocks if a in access.axes]) * key[0].dtype.itemsize
         moved[key] = min(moved.get(key, 0) + nbytes, key[0].nbytes, key=hint)
     for view in nest.anchor.operands if nest.anchor else ():
         moved[view.buffer, False] = min(product(view.shape) * view.dtype.itemsize, view.buffer.nbytes, key=hint)
     return total(moved.values())
+
+
+def _elements(access: Load | Store, axes: Sequence[Axis]) -> Index:
+    """However many turns the loops take, a computed index has no more values than its bound."""
+    count = volume(axes)
+    for index in (node for node in walk([access.address]) if isinstance(node, Indirect)):
+        beside = set(walk([access.address], partial(is_, index)))
+        count = smaller(count, index.bound * volume(axis for axis in axes if axis in beside))
+    return count
 
 
 def _name(nest: Nest) -> str:
